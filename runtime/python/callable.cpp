@@ -1,0 +1,106 @@
+// The base class of functions. It is written against the C API, since every nanosecond here is launch time.
+#include <Python.h>
+#include <structmember.h>
+
+#include "invocation.h"
+#include "module.h"
+
+namespace tw::python {
+namespace {
+
+struct Callable {
+  PyObject ob_base;
+  vectorcallfunc vectorcall;
+  tw_function* function;
+  PyObject* names;        // a tuple of interned strings
+  Py_ssize_t positional;  // how many parameters may be given by position; -1 if there is *args or **kwargs
+};
+
+PyObject* recorder;  // a ContextVar that is set while host code is traced
+
+// Returns false for anything unusual, which Python's `_bind` then handles or reports.
+bool bind(const Callable& self, PyObject* const* given, Py_ssize_t count, PyObject* keywords,
+          Scratch<PyObject*, 16>& bound) {
+  if (count > self.positional) return false;
+  const Py_ssize_t total = PyTuple_GET_SIZE(self.names);
+  bound.resize(size_t(total));
+  std::fill(std::copy_n(given, count, bound.begin()), bound.end(), nullptr);
+  for (Py_ssize_t keyword = 0; keywords && keyword < PyTuple_GET_SIZE(keywords); ++keyword) {
+    Py_ssize_t index = count;
+    while (index < total && PyTuple_GET_ITEM(self.names, index) != PyTuple_GET_ITEM(keywords, keyword)) ++index;
+    if (index == total) return false;
+    bound[size_t(index)] = given[count + keyword];
+  }
+  return true;
+}
+
+nb::object forward(PyObject* self, const char* method, PyObject* const* given, Py_ssize_t count, PyObject* keywords) {
+  return steal(PyObject_Vectorcall(nb::getattr(self, method).ptr(), given, size_t(count), keywords));
+}
+
+PyObject* vectorcall(PyObject* object, PyObject* const* given, size_t flags, PyObject* keywords) {
+  const Callable& self = *reinterpret_cast<Callable*>(object);
+  const Py_ssize_t count = PyVectorcall_NARGS(flags);
+  try {
+    PyObject* tracing = nullptr;
+    if (PyContextVar_Get(recorder, nullptr, &tracing) != 0) return nullptr;
+    if (nb::steal(tracing).ptr() != Py_None) return forward(object, "_inline", given, count, keywords).release().ptr();
+    Scratch<PyObject*, 16> bound;
+    if (bind(self, given, count, keywords, bound))
+      return invoke(*self.function, bound.begin(), bound.size()).release().ptr();
+    const nb::object values = forward(object, "_bind", given, count, keywords);
+    bound.resize(0);
+    for (nb::handle value : values) bound.push(value.ptr() == Py_Ellipsis ? nullptr : value.ptr());
+    return invoke(*self.function, bound.begin(), bound.size()).release().ptr();
+  } catch (const Error& error) {
+    set_error(error);
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+void deallocate(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  Py_XDECREF(reinterpret_cast<Callable*>(object)->names);
+  type->tp_free(object);
+  Py_DECREF(type);
+}
+
+}  // namespace
+
+void add_callable(nb::module_& module) {
+  recorder = steal(PyContextVar_New("recorder", Py_None)).release().ptr();
+  module.attr("recorder") = nb::handle(recorder);
+
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(Callable, vectorcall), READONLY, nullptr}, {}};
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+                                {Py_tp_members, members},
+                                {}};
+  static PyType_Spec spec = {"tilewright._native.Callable", sizeof(Callable), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL, slots};
+  static PyObject* type = steal(PyType_FromSpec(&spec)).release().ptr();
+  module.attr("Callable") = nb::handle(type);
+
+  // The object must keep the function alive.
+  module.def("attach", [](nb::handle object, tw_function& function, nb::tuple names, Py_ssize_t positional) {
+    if (!nb::isinstance(object, type) || names.size() != function.interface->parameters.size() ||
+        positional > Py_ssize_t(names.size()))
+      nb::raise_type_error("attach() takes a Callable and the function's own parameters");
+    Callable& self = *reinterpret_cast<Callable*>(object.ptr());
+    Py_XSETREF(self.names, names.release().ptr());
+    self.function = &function;
+    self.positional = positional;
+    self.vectorcall = vectorcall;
+    // Before Python 3.12, a subclass does not inherit the flag.
+    if (Py_TYPE(object.ptr())->tp_call == PyVectorcall_Call) Py_TYPE(object.ptr())->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  });
+}
+
+}  // namespace tw::python

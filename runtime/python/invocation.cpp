@@ -1,0 +1,120 @@
+#include "invocation.h"
+
+#include <utility>
+
+namespace tw::python {
+namespace {
+
+// The state behind a call's allocator. Memory is given back when this ends, with the GIL held again.
+struct Invocation {
+  ~Invocation() {
+    if (blocked) PyEval_RestoreThread(blocked);
+    if (workspace) workspace->deleter(workspace);
+  }
+  Importer importer;
+  PyThreadState* blocked = nullptr;
+  DLManagedTensorVersioned* workspace = nullptr;
+};
+
+void* address_of(const DLTensor& tensor) { return static_cast<char*>(tensor.data) + tensor.byte_offset; }
+
+bool is_row_major(const DLTensor& tensor) {
+  int64_t dense = 1;
+  for (int dim = tensor.ndim - 1; dim >= 0; dense *= tensor.shape[dim--])
+    if (tensor.strides[dim] != dense) return false;
+  return true;
+}
+
+DLManagedTensorVersioned* allocate_managed(const DLPackExchangeAPI& api, const DLTensor& wanted) {
+  DLManagedTensorVersioned* managed = nullptr;
+  const auto raise = [](void*, const char*, const char* message) { PyErr_SetString(PyExc_MemoryError, message); };
+  if (api.managed_tensor_allocator(const_cast<DLTensor*>(&wanted), &managed, nullptr, raise)) throw nb::python_error();
+  return managed;
+}
+
+nb::object allocate_array(const Array& like, const DLTensor& wanted) {
+  const Library& library = *like.library;
+  if (!library.empty) {
+    if (!is_row_major(wanted)) nb::raise_type_error("this array type cannot hold a result that is not row-major");
+    void* object = nullptr;
+    library.exchange->managed_tensor_to_py_object_no_sync(allocate_managed(*library.exchange, wanted), &object);
+    return steal(static_cast<PyObject*>(object));
+  }
+  const nb::object shape = to_tuple(wanted.shape, wanted.ndim), dtype = pack(wanted.dtype);
+  const nb::object strides = is_row_major(wanted) ? nb::none() : to_tuple(wanted.strides, wanted.ndim);
+  PyObject* arguments[] = {like.object, shape.ptr(), strides.ptr(), dtype.ptr()};
+  return steal(PyObject_Vectorcall(library.empty, arguments, 4, nullptr));
+}
+
+int allocate(void* context, const DLTensor* wanted, int is_result, void*, void** data, void** handle) {
+  Invocation& invocation = *static_cast<Invocation*>(context);
+  const Array& like = *invocation.importer.first();
+  try {
+    if (!is_result && like.library->exchange) {
+      invocation.workspace = allocate_managed(*like.library->exchange, *wanted);
+      *data = address_of(invocation.workspace->dl_tensor);
+      return 0;
+    }
+    PyObject* array = invocation.importer.keep(allocate_array(like, *wanted));
+    const Library* library = library_of(array);
+    if (!library) nb::raise_type_error("the array library did not return an array");
+    *data = address_of(*invocation.importer.convert_array(array, *library, false).as.tensor);
+    *handle = array;
+    return 0;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const Unusable& unusable) {
+    PyErr_Format(PyExc_TypeError, "a new result %s", unusable.cause.c_str());
+  }
+  return 1;
+}
+
+void release_gil(void* context) { static_cast<Invocation*>(context)->blocked = PyEval_SaveThread(); }
+
+nb::object export_tensor(const DLTensor& tensor) {
+  const auto& result = reinterpret_cast<const ResultTensor&>(tensor);
+  PyObject* base = result.argument ? reinterpret_cast<const Array*>(result.argument)->object
+                                   : static_cast<PyObject*>(result.buffer->handle);
+  if (!result.view) return nb::borrow(base);
+  return nb::handle(library_of(base)->adapter)
+      .attr("view")(nb::handle(base), to_tuple(tensor.shape, tensor.ndim), to_tuple(tensor.strides, tensor.ndim),
+                    result.offset, pack(tensor.dtype));
+}
+
+}  // namespace
+
+void* current_stream(const Array* array) {
+  if (!array || array->tensor.device.device_type == kDLCPU) return nullptr;
+  const DLDevice device = array->tensor.device;
+  void* stream = nullptr;
+  if (const DLPackExchangeAPI* api = array->library->exchange) {
+    if (api->current_work_stream(device.device_type, device.device_id, &stream)) throw nb::python_error();
+    return stream;
+  }
+  const nb::object found = nb::handle(array->library->adapter).attr("stream")(nb::handle(array->object));
+  return reinterpret_cast<void*>(nb::cast<uintptr_t>(found));
+}
+
+tw_value convert_argument(Importer& importer, const Interface& interface, size_t index, PyObject* object) {
+  try {
+    return object ? importer.convert(object) : interface.defaults.at(index);
+  } catch (const Unusable& unusable) {
+    fail(TW_ERROR_ARGUMENT, interface.name, ": ", interface.parameters.at(index), " ", unusable.cause);
+  }
+}
+
+bool called_from_python(const Host& host) { return host.before_blocking == release_gil; }
+
+nb::object invoke(tw_function& function, PyObject* const* objects, size_t count) {
+  Invocation invocation;
+  Scratch<tw_value, 16> values(count);
+  for (size_t index = 0; index < count; ++index)
+    values[index] = convert_argument(invocation.importer, *function.interface, index, objects[index]);
+  const tw_allocator allocator{&invocation, allocate, [](void*, void*, void*, void*) {}};
+  tw_results results;
+  call(function, values.begin(), count, {current_stream(invocation.importer.first()), &allocator, release_gil}, &results);
+  if (invocation.blocked) PyEval_RestoreThread(std::exchange(invocation.blocked, nullptr));
+  return to_python(results.values[0], export_tensor);
+}
+
+}  // namespace tw::python

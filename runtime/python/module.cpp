@@ -1,0 +1,85 @@
+// tilewright._native. src/tilewright/_native.pyi describes it.
+#include "module.h"
+
+#include <nanobind/stl/string.h>
+
+#include "container.h"
+#include "invocation.h"
+#include "reader.h"
+
+namespace tw::python {
+
+void set_error(const Error& error) {
+  if (PyErr_Occurred()) return;
+  try {
+    const nb::object exception = nb::module_::import_("tilewright.errors")
+                                     .attr("from_status")(int(error.status), nb::bytes(error.what()), error.type);
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  } catch (nb::python_error& failure) {
+    failure.restore();
+  }
+}
+
+namespace {
+
+std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+nb::bytes copy(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+// Where the call's tensors are, and their description, as a miss would give them.
+nb::tuple describe_call(tw_function& function, nb::list objects) {
+  const Interface& interface = *function.interface;
+  Importer importer;
+  std::vector<tw_value> values;
+  nb::list described;
+  for (nb::handle object : objects)
+    values.push_back(convert_argument(importer, interface, values.size(), object.ptr() == Py_Ellipsis ? nullptr : object.ptr()));
+  if (values.size() != interface.parameters.size()) nb::raise_type_error("there must be a value for each parameter");
+  const DLDevice device = device_of(Arguments(interface.parameters, values.data())).location;
+  for (const tw_value& value : values) described.append(to_python(value, describe_tensor));
+  return nb::make_tuple(described, int(device.device_type), device.device_id,
+                        reinterpret_cast<uintptr_t>(current_stream(importer.first())));
+}
+
+}  // namespace
+}  // namespace tw::python
+
+NB_MODULE(_native, module) {
+  using namespace tw::python;
+  constexpr auto kBorrowed = nb::rv_policy::reference_internal;
+  // A function whose handle C code holds is kept for good.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const tw::Error& error) {
+      set_error(error);
+    }
+  });
+  module.attr("MAX_PLANS") = tw::kMaxPlans;
+
+  nb::class_<tw_function>(module, "Function")
+      .def_static("declare",
+                  [](nb::bytes bundle, nb::handle owner) {
+                    return tw::declare_function(view(bundle), owner.is_none() ? nullptr : owner.ptr()).release();
+                  },
+                  nb::arg(), nb::arg().none())
+      .def("extend", [](tw_function& self, nb::bytes bundle) { tw::extend_function(self, view(bundle)); })
+      .def("configured", [](tw_function& self, const std::string& text) { return &self.configured(text, false); }, kBorrowed)
+      .def("describe_call", describe_call)
+      .def_ro("configuration", &tw_function::configuration)
+      .def_prop_ro("generation", [](const tw_function& self) { return self.generation.load(); })
+      .def_prop_ro("address", [](const tw_function& self) { return reinterpret_cast<uintptr_t>(&self); });
+
+  nb::class_<tw_bundle>(module, "Bundle")
+      .def_static("read", [](nb::bytes bundle) { return tw::read_bundle(view(bundle)).release(); })
+      .def("find", &tw_bundle::find, kBorrowed);
+  module.def("read_container", [](nb::bytes path) { return copy(tw::read_container(path.c_str())); });
+  module.def("sections", [](nb::bytes bundle) {
+    const tw::Sections sections = tw::open_container(view(bundle));
+    return nb::make_tuple(copy(sections.manifest), copy(sections.binaries));
+  });
+
+  add_callable(module);
+  add_session(module);
+  start_jit();
+}

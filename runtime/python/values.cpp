@@ -1,0 +1,202 @@
+#include "values.h"
+
+#include "arguments.h"
+
+namespace tw::python {
+namespace {
+
+tw_value convert_integer(PyObject* object) {
+  int overflow = 0;
+  tw_value value = tw_int(PyLong_AsLongLongAndOverflow(object, &overflow));
+  if (!overflow) return value;
+  value.kind = TW_UINT;
+  value.as.integer = int64_t(PyLong_AsUnsignedLongLong(object));
+  if (!PyErr_Occurred()) return value;
+  PyErr_Clear();
+  throw Unusable{"is an integer that does not fit in 64 bits"};
+}
+
+tw_value convert_string(PyObject* object) {
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(object, &size);
+  if (!text) throw nb::python_error();
+  if (std::strlen(text) != size_t(size)) throw Unusable{"is a string with a null character"};
+  return tw_string(text);
+}
+
+bool dtype_of_format(const Py_buffer& buffer, DLDataType& dtype) {
+  const char* format = buffer.format + (buffer.format[0] == '=' || buffer.format[0] == '<');
+  if (!format[0] || format[1]) return false;
+  // clang-format off
+  switch (format[0]) {
+    case 'e': case 'f': case 'd': dtype.code = kDLFloat; break;
+    case 'b': case 'h': case 'i': case 'l': case 'q': dtype.code = kDLInt; break;
+    case 'B': case 'H': case 'I': case 'L': case 'Q': dtype.code = kDLUInt; break;
+    case '?': dtype.code = kDLBool; break;
+    default: return false;
+  }
+  // clang-format on
+  dtype.bits = uint8_t(8 * buffer.itemsize);
+  dtype.lanes = 1;
+  return true;
+}
+
+[[noreturn]] void refuse_unreadable() {
+  const nb::python_error error;
+  if (!error.matches(PyExc_Exception)) throw error;
+  const std::string cause = nb::str(error.value()).c_str();
+  throw Unusable{"is not a dense tensor in a device's memory: " + cause.substr(0, cause.find('\n'))};
+}
+
+void check_torch_tensor(PyObject* object, const Library& library) {
+  const descrgetfunc get = Py_TYPE(library.requires_grad)->tp_descr_get;
+  if (steal(get(library.requires_grad, object, nullptr)).ptr() == Py_True &&
+      nb::cast<bool>(nb::handle(library.adapter).attr("gradients_enabled")()))
+    throw Unusable{
+        "needs gradients, which a call would lose. Detach it, call under torch.no_grad(), or call from a "
+        "torch.autograd.Function."};
+  if (steal(PyObject_Vectorcall(library.is_negative, &object, 1, nullptr)).ptr() == Py_True)
+    throw Unusable{"is a lazily negated view. Call resolve_neg() on it."};
+}
+
+}  // namespace
+
+Importer::~Importer() {
+  for (size_t index = 0; index < std::min(count_, kInline); ++index)
+    if (inline_[index].buffer.obj) PyBuffer_Release(&inline_[index].buffer);
+  for (Array& array : more_) PyBuffer_Release(&array.buffer);
+  for (PyObject* object : kept_) Py_DECREF(object);
+}
+
+tw_value Importer::convert(PyObject* object, int depth) {
+  if (PyLong_Check(object)) return PyBool_Check(object) ? tw_bool(object == Py_True) : convert_integer(object);
+  if (PyFloat_CheckExact(object)) return tw_float(PyFloat_AS_DOUBLE(object));
+  if (object == Py_None) return tw_of_kind(TW_NONE);
+  if (PyUnicode_Check(object)) return convert_string(object);
+  if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object)) return convert_items(object, depth);
+  if (const Library* library = library_of(object)) return convert_array(object, *library, true);
+
+  static PyObject* simplify = nullptr;
+  if (!simplify) simplify = arrays_attribute("simplify").release().ptr();
+  const nb::object simple = steal(PyObject_CallOneArg(simplify, object));
+  if (PyUnicode_Check(simple.ptr())) throw Unusable{nb::str(simple).c_str()};
+  if (!PyTuple_Check(simple.ptr())) return convert(simple.ptr(), depth);
+  return tw_dtype(bit_cast<DLDataType>(nb::cast<uint32_t>(simple[0])));
+}
+
+tw_value Importer::convert_items(PyObject* object, int depth) {
+  if (depth >= kMaxNesting) throw Unusable{join("nests more than ", kMaxNesting, " deep")};
+  if (PyTuple_Check(object) && !PyTuple_CheckExact(object) && nb::hasattr(object, "_fields"))
+    throw Unusable{"is a named tuple, whose names would be lost. Pass a dict or a plain tuple."};
+  // A snapshot, since converting an item may run Python, and other threads run during the call.
+  const bool dict = PyDict_Check(object);
+  PyObject* snapshot = keep(steal(dict ? PyDict_Items(object) : PySequence_Tuple(object)));
+  const auto size = size_t(PySequence_Fast_GET_SIZE(snapshot));
+  if (size + kept_.size() > 2 * kMaxValues) throw Unusable{join("has more than ", kMaxValues, " values")};
+  std::vector<tw_value> items;
+  items.reserve(dict ? 2 * size : size);
+  for (size_t index = 0; index < size; ++index) {
+    PyObject* item = PySequence_Fast_GET_ITEM(snapshot, index);
+    if (dict) items.push_back(convert(PyTuple_GET_ITEM(item, 0), depth + 1));
+    items.push_back(convert(dict ? PyTuple_GET_ITEM(item, 1) : item, depth + 1));
+  }
+  const auto count = uint32_t(items.size());
+  return tw_items(dict ? TW_DICT : PyList_Check(object) ? TW_LIST : TW_TUPLE, store_.keep(std::move(items)), count);
+}
+
+tw_value Importer::convert_array(PyObject* object, const Library& library, bool checked) {
+  Array& array = count_ < kInline ? inline_[count_] : more_.emplace_front();
+  ++count_;
+  array.object = object;
+  array.library = &library;
+  array.buffer.obj = nullptr;
+  tw_value value = tw_tensor(&array.tensor);
+  if (library.exchange) {
+    if (checked && library.requires_grad) check_torch_tensor(object, library);
+    if (library.exchange->dltensor_from_py_object_no_sync(object, &array.tensor) != 0) refuse_unreadable();
+  } else if (!library.buffer || !read_buffer(array, value)) {
+    read_capsule(array, value);
+  }
+  DLDevice& device = array.tensor.device;
+  if (device.device_type == kDLCUDAManaged) device.device_type = kDLCUDA;
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) device = {kDLCPU, 0};
+  if (device.device_type == kDLExtDev && !array.tensor.data) throw Unusable{"is a meta tensor, which has no data"};
+  return value;
+}
+
+bool Importer::read_buffer(Array& array, tw_value& value) {
+  static_assert(sizeof(Py_ssize_t) == sizeof(int64_t));
+  Py_buffer& buffer = array.buffer;
+  DLDataType dtype;
+  if (PyObject_GetBuffer(array.object, &buffer, PyBUF_RECORDS_RO) != 0) return PyErr_Clear(), false;
+  if (!dtype_of_format(buffer, dtype) || buffer.ndim > TW_MAX_RANK) return false;
+  const int shift = __builtin_ctzll(uint64_t(buffer.itemsize));
+  for (int dim = 0; dim < buffer.ndim; ++dim) {
+    if (buffer.strides[dim] & (buffer.itemsize - 1)) throw Unusable{"has a stride that is not a whole number of elements"};
+    array.strides[dim] = buffer.strides[dim] >> shift;
+  }
+  array.tensor = {buffer.buf, {kDLCPU, 0}, buffer.ndim, dtype, reinterpret_cast<int64_t*>(buffer.shape), array.strides, 0};
+  value.flags = buffer.readonly ? TW_READ_ONLY : 0;
+  return true;
+}
+
+// The capsule is left unconsumed, so that dropping it frees its tensor.
+void Importer::read_capsule(Array& array, tw_value& value) {
+  PyObject* exported = PyObject_CallMethod(array.library->adapter, "export", "(O)", array.object);
+  if (!exported) refuse_unreadable();
+  const nb::handle pair = keep(nb::steal(exported));
+  const nb::object capsule = pair[0], dtype = pair[1];
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
+    const auto* managed = static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    if (managed->version.major != DLPACK_MAJOR_VERSION) throw Unusable{"uses another major version of DLPack"};
+    array.tensor = managed->dl_tensor;
+    value.flags = managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED) ? TW_READ_ONLY : 0;
+  } else if (const void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor")) {
+    array.tensor = static_cast<const DLManagedTensor*>(managed)->dl_tensor;
+  } else {
+    refuse_unreadable();
+  }
+  if (!dtype.is_none()) array.tensor.dtype = bit_cast<DLDataType>(nb::cast<uint32_t>(dtype));
+}
+
+nb::object to_tuple(const int64_t* numbers, int32_t count) {
+  nb::object tuple = steal(PyTuple_New(count));
+  for (int32_t index = 0; index < count; ++index)
+    PyTuple_SET_ITEM(tuple.ptr(), index, steal(PyLong_FromLongLong(numbers[index])).release().ptr());
+  return tuple;
+}
+
+nb::object pack(DLDataType dtype) { return steal(PyLong_FromUnsignedLong(bit_cast<uint32_t>(dtype))); }
+
+nb::object describe_tensor(const DLTensor& tensor) {
+  return arrays_attribute("describe_tensor")(
+      pack(tensor.dtype), to_tuple(tensor.shape, tensor.ndim),
+      tensor.strides ? to_tuple(tensor.strides, tensor.ndim) : nb::none(),
+      int64_t(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset));
+}
+
+nb::object to_python(const tw_value& value, nb::object (*tensor)(const DLTensor&)) {
+  // clang-format off
+  switch (value.kind) {
+    case TW_TENSOR: return tensor(*value.as.tensor);
+    case TW_NONE: return nb::none();
+    case TW_BOOL: return nb::bool_(value.as.integer != 0);
+    case TW_INT: return nb::int_(value.as.integer);
+    case TW_UINT: return nb::int_(uint64_t(value.as.integer));
+    case TW_FLOAT: return nb::float_(value.as.real);
+    case TW_STRING: return steal(PyUnicode_FromString(value.as.string));
+    case TW_DTYPE: return arrays_attribute("unpack_dtype")(pack(value.as.dtype));
+  }
+  // clang-format on
+  if (value.kind == TW_DICT) {
+    nb::dict dict;
+    for (uint32_t index = 0; index < value.count; index += 2)
+      dict[to_python(value.as.items[index], tensor)] = to_python(value.as.items[index + 1], tensor);
+    return std::move(dict);
+  }
+  nb::list list;
+  for (uint32_t index = 0; index < value.count; ++index) list.append(to_python(value.as.items[index], tensor));
+  return value.kind == TW_LIST ? nb::object(list) : steal(PyList_AsTuple(list.ptr()));
+}
+
+}  // namespace tw::python

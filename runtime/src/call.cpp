@@ -1,0 +1,113 @@
+// From arguments to a plan: the walk, the JIT's turn, and the message when there is no plan.
+#include "call.h"
+
+#include <set>
+
+namespace tw {
+namespace {
+
+const tw_value* with_defaults(const Interface& interface, const tw_value* values, size_t count,
+                              Scratch<tw_value, 16>& completed) {
+  const size_t wanted = interface.parameters.size();
+  if (count > wanted) fail(TW_ERROR_ARGUMENT, "takes ", wanted, " arguments but was given ", count);
+  if (count && !values) fail(TW_ERROR_ARGUMENT, "the arguments are a null pointer");
+  const auto is_default = [](const tw_value& value) { return value.kind == TW_DEFAULT; };
+  if (count == wanted && std::none_of(values, values + count, is_default)) return values;
+  for (size_t index = 0; index < wanted; ++index) {
+    completed.push(index < count && !is_default(values[index]) ? values[index] : interface.defaults[index]);
+    if (is_default(completed[index])) fail(TW_ERROR_ARGUMENT, interface.parameters[index], " is missing");
+  }
+  return completed.begin();
+}
+
+std::string listing(const std::set<std::string>& entries, const char* separator) {
+  std::string text;
+  size_t shown = 0;
+  for (const std::string& entry : entries) {
+    if (shown++ == 6) return join(text, separator, "and ", entries.size() - 6, " more");
+    text += (text.empty() ? "" : separator) + entry;
+  }
+  return text;
+}
+
+[[noreturn]] void explain_miss(const tw_function& function, const Arguments& arguments, const Device& device,
+                               const DeadEnd& end, const Launch* unsuited) {
+  if (end.refusal)
+    throw Error(TW_ERROR_REFUSED, join(end.refusal->message, " (", arguments.describe(), ")"), end.refusal->type);
+  std::set<std::string> targets, signatures;
+  function.trees.for_each([&](uint64_t, const Tree* tree) {
+    targets.insert(tree->target);
+    for (const TargetName& target : device.targets)
+      if (target.text == tree->target) signatures.insert("(" + tree->description + ")");
+  });
+  std::string cause;
+  if (unsuited) {
+    cause = join("No binary of ", unsuited->kernel, " suits the alignment and the integers of this call.");
+  } else if (end.question) {
+    cause = join("The nearest plan needs ", wanted_by(*end.question, end.value), ".");
+  } else if (!signatures.empty()) {
+    cause = join("It has plans for ", listing(signatures, ", "), ".");
+  } else if (!targets.empty()) {
+    cause = join("It was built for ", listing(targets, ", "), ", and this device runs ", device.info.targets, ".");
+  } else {
+    cause = "It has no plans.";
+  }
+  fail(TW_ERROR_NO_PLAN, "no plan for (", arguments.describe(), ") on ", device.targets[0].text, ".\n  ", cause,
+       " Prepare it for these arguments and save it again.");
+}
+
+void dispatch(tw_function& function, const tw_value* values, size_t count, const Host& host, tw_results* results) {
+  Scratch<tw_value, 16> completed;
+  Arguments arguments(function.interface->parameters, with_defaults(*function.interface, values, count, completed));
+  const Device& device = device_of(arguments);
+  arguments.registers[kMultiprocessors] = device.info.multiprocessors;
+  arguments.registers[kDeviceModel] = device.model_id;
+
+  Execution execution(arguments, device);
+  DeadEnd end;
+  const auto search = [&](const TargetName& target, bool exact) {
+    const Tree* tree = function.find(target, arguments);
+    return tree && tree->walk(arguments, exact, end, [&](const Plan& plan) {
+      if (exact && plan.provisional && !Scope(device, host.stream).capturing()) return false;
+      return execution.select(plan, exact);
+    });
+  };
+
+  while (const MissHandler handler = function.owner ? miss_handler() : nullptr) {
+    const uint64_t generation = function.generation.load(std::memory_order_acquire);
+    if (search(device.targets[0], true)) return execution.run(host, results);
+    handler({function, arguments, device, host, generation});
+    if (function.generation == generation) break;
+  }
+  end = {};
+  execution.unsuited = nullptr;
+  do {
+    for (const TargetName& target : device.targets)
+      if (search(target, false)) return execution.run(host, results);
+  } while (!end.refusal && arguments.normalise_strides());
+  explain_miss(function, arguments, device, end, execution.unsuited);
+}
+
+}  // namespace
+
+const Device& device_of(const Arguments& arguments) {
+  if (!arguments.tensors.size()) fail(TW_ERROR_ARGUMENT, "no argument is a tensor, so there is no device to run on");
+  const tw_value* first = arguments.tensors[0].value;
+  for (const Arguments::Tensor& tensor : arguments.tensors) {
+    const DLDevice& here = tensor.value->as.tensor->device;
+    if (std::memcmp(&here, &first->as.tensor->device, sizeof here) != 0)
+      fail(TW_ERROR_ARGUMENT, arguments.name_of(tensor.value), " is on ", name_of(here), " but ",
+           arguments.name_of(first), " is on ", name_of(first->as.tensor->device), ". Put them on one device.");
+  }
+  return device_at(first->as.tensor->device);
+}
+
+void call(tw_function& function, const tw_value* values, size_t count, const Host& host, tw_results* results) {
+  try {
+    dispatch(function, values, count, host, results);
+  } catch (const Error& error) {
+    throw Error(error.status, join(function.interface->name, ": ", error.what()), error.type);
+  }
+}
+
+}  // namespace tw

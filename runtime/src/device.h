@@ -1,0 +1,58 @@
+// Drivers, opened at first use, and the devices behind them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "error.h"
+#include "tilewright_driver.h"
+
+namespace tw {
+
+struct TargetName {
+  explicit TargetName(std::string name);
+  std::string text;
+  uint64_t hash;
+};
+
+struct Device {
+  const tw_driver* driver;
+  DLDevice location;
+  tw_device_info info;
+  std::vector<TargetName> targets;
+  int64_t model_id;  // the CRC-32 of the model's name
+};
+
+// Devices live until the process ends.
+TW_API const Device& device_at(DLDevice location);
+TW_API void load_driver(const char* path);
+// The device types that have a driver, which may yet fail to open.
+TW_API std::vector<int32_t> device_types();
+// "cuda:0", or "cpu".
+std::string name_of(DLDevice location);
+
+inline void check(const char* problem, tw_status status = TW_ERROR_DEVICE) {
+  if (problem) fail(status, problem);
+}
+
+// Makes a stream's context current while it lives.
+class Scope : public tw_scope {
+ public:
+  Scope(const Device& where, void* on_stream, void* in_context = nullptr)
+      : tw_scope{where.location.device_id, 0, on_stream, in_context, 0}, driver(*where.driver) {
+    check(driver.enter(this));
+  }
+  ~Scope() { driver.leave(this); }
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+  bool capturing() const {
+    int32_t answer = 0;
+    if (driver.is_capturing) check(driver.is_capturing(this, &answer));
+    return answer;
+  }
+
+  const tw_driver& driver;
+};
+
+}  // namespace tw

@@ -1,0 +1,86 @@
+#include "function.h"
+
+namespace tw {
+namespace {
+
+std::atomic<MissHandler> installed_handler{nullptr};
+
+std::string trim(const std::string& text) {
+  const size_t first = text.find_first_not_of(' ');
+  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(' ') + 1 - first);
+}
+
+// Sorts the settings by name and drops the spaces around them. Commas inside brackets belong to a value.
+std::string canonical(const std::string& text) {
+  std::map<std::string, std::string> settings;
+  int depth = 0;
+  for (size_t start = 0, end = 0; end <= text.size(); ++end) {
+    const char next = text.c_str()[end];
+    depth += (next == '(' || next == '[') - (next == ')' || next == ']');
+    if (end < text.size() && (next != ',' || depth > 0)) continue;
+    const std::string setting = trim(text.substr(start, end - start));
+    start = end + 1;
+    if (setting.empty()) continue;
+    const size_t equals = setting.find('=');
+    if (equals == 0 || equals == std::string::npos ||
+        !settings.emplace(trim(setting.substr(0, equals)), trim(setting.substr(equals + 1))).second)
+      fail(TW_ERROR_ARGUMENT, "a configuration sets each name once, as in 'block=512, warps=4'; got '", text, "'");
+  }
+  std::string result;
+  for (const auto& [name, value] : settings) result += (result.empty() ? "" : ",") + name + "=" + value;
+  return result;
+}
+
+template <class Map>
+std::string keys_of(const Map& map) {
+  std::string list;
+  for (const auto& entry : map) list += (list.empty() ? "'" : ", '") + entry.first + "'";
+  return list.empty() ? "none" : list;
+}
+
+}  // namespace
+
+void set_miss_handler(MissHandler handler) { installed_handler = handler; }
+MissHandler miss_handler() { return installed_handler.load(std::memory_order_acquire); }
+
+}  // namespace tw
+
+void tw_function::graft(const std::string& target, const tw::Arguments& like, std::vector<tw::Path> paths) {
+  std::lock_guard lock(mutex_);
+  if (plans_ + paths.size() > tw::kMaxPlans)
+    tw::fail(TW_ERROR_LIMIT, interface->name, " has reached the limit of ", tw::kMaxPlans, " plans");
+  const tw::TargetName name(target);
+  auto* tree = const_cast<tw::Tree*>(find(name, like));
+  if (!tree) {
+    tree = &owned_trees_.emplace_back();
+    tree->target = target;
+    tree->description = like.describe(false);
+    tree->signature.assign(like.signature.begin(), like.signature.end());
+    trees.insert(name.hash ^ like.hash, tree);
+  }
+  plans_ += paths.size();
+  for (tw::Path& path : paths) tree->graft(std::move(path));
+  ++generation;
+}
+
+tw_function& tw_function::configured(const std::string& text, bool create) {
+  const std::string key = tw::canonical(text);
+  if (key.empty()) return *this;
+  if (!configuration.empty())
+    tw::fail(TW_ERROR_ARGUMENT, interface->name, " is already configured with ", configuration);
+  std::lock_guard lock(mutex_);
+  if (const auto known = configurations_.find(key); known != configurations_.end()) return *known->second;
+  if (!create && !owner)
+    tw::fail(TW_ERROR_NO_PLAN, interface->name, " was not saved with the configuration '", key,
+             "'. It has: ", tw::keys_of(configurations_), ".");
+  auto fresh = std::make_unique<tw_function>(interface, owner);
+  fresh->configuration = key;
+  return *configurations_.emplace(key, std::move(fresh)).first->second;
+}
+
+tw_function& tw_bundle::find(const std::string& name) {
+  const auto found = functions.find(name);
+  if (found == functions.end())
+    tw::fail(TW_ERROR_ARGUMENT, "the bundle has no function '", name, "'. It has: ", tw::keys_of(functions), ".");
+  return *found->second;
+}

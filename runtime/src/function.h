@@ -1,0 +1,73 @@
+// Functions, and the bundles that hold them.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "tree.h"
+#include "value_store.h"
+
+namespace tw {
+
+constexpr size_t kMaxPlans = 1 << 14;  // in one function; refusals count too
+
+struct Interface {
+  std::string name;
+  std::vector<std::string> parameters;
+  std::vector<tw_value> defaults;  // TW_DEFAULT where there is none
+  ValueStore store;
+};
+
+struct Host;
+
+struct Miss {
+  tw_function& function;
+  const Arguments& arguments;
+  const Device& device;
+  const Host& host;
+  uint64_t generation;  // of the function, before the walk that missed
+};
+
+// Makes and grafts a plan, or throws. It runs with no lock held.
+using MissHandler = void (*)(const Miss&);
+TW_API void set_miss_handler(MissHandler handler);
+MissHandler miss_handler();
+
+}  // namespace tw
+
+struct TW_API tw_function {
+  explicit tw_function(std::shared_ptr<const tw::Interface> declared, void* traced_by = nullptr)
+      : interface(std::move(declared)), owner(traced_by) {}
+
+  // `like` gives the signature.
+  void graft(const std::string& target, const tw::Arguments& like, std::vector<tw::Path> paths);
+  const tw::Tree* find(const tw::TargetName& target, const tw::Arguments& arguments) const {
+    return trees.find(target.hash ^ arguments.hash, [&](const tw::Tree& tree) {
+      return std::equal(tree.signature.begin(), tree.signature.end(), arguments.signature.begin(),
+                        arguments.signature.end()) &&
+             tree.target == target.text;
+    });
+  }
+  // Fails for a configuration that has no plans, unless `create` is set or the JIT can make them.
+  tw_function& configured(const std::string& text, bool create);
+
+  const std::shared_ptr<const tw::Interface> interface;
+  void* const owner;          // the Python function that can trace it, or null
+  std::string configuration;  // "block=512,warps=4"; empty for the function as written
+  tw::Table<tw::Tree> trees;
+  std::atomic<uint64_t> generation{0};
+
+ private:
+  std::mutex mutex_;
+  size_t plans_ = 0;
+  std::deque<tw::Tree> owned_trees_;
+  std::map<std::string, std::unique_ptr<tw_function>> configurations_;
+};
+
+struct TW_API tw_bundle {
+  tw_bundle() = default;
+  tw_bundle(const tw_bundle&) = delete;
+  tw_function& find(const std::string& name);
+  std::map<std::string, std::unique_ptr<tw_function>> functions;
+};

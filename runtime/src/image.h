@@ -1,0 +1,37 @@
+// Compiled kernels. They are shared by content and never unloaded, since a captured graph may hold them.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "device.h"
+#include "table.h"
+
+namespace tw {
+
+class Image {
+ public:
+  // `info` gives the launch settings; its pointers are set here.
+  static Image& share(std::string_view bytes, const std::string& symbol, const tw_kernel_info& info,
+                      const std::vector<uint32_t>& parameter_bytes);
+
+  void* handle(const Scope& scope) {
+    if (void** known = handles_.find(scope.id)) return *known;
+    return load(scope);
+  }
+  const tw_kernel_info& info() const { return info_; }
+
+ private:
+  void* load(const Scope& scope);
+
+  std::string bytes_, symbol_;
+  std::vector<uint32_t> parameter_bytes_;
+  tw_kernel_info info_{};
+  std::mutex loading_;
+  void* shared_ = nullptr;
+  Table<void*> handles_;  // by the scope's id
+};
+
+}  // namespace tw

@@ -1,0 +1,200 @@
+#include "read_plan.h"
+
+#include "dtypes.h"
+
+namespace tw {
+namespace {
+
+constexpr uint32_t kMaxInstructions = 1 << 20, kMaxLaunches = 1 << 14, kMaxOperands = 1 << 10;
+
+tw_tensor_map_info read_tensor_map(const Json& json) {
+  tw_tensor_map_info map{};
+  for (const Json& size : list_at(json, "box", 5)) map.box[map.rank++] = uint32_t(integer(size, "a box", 1, 256));
+  expect(map.rank > 0, "a tensor map has no dimensions");
+  map.element_type = integer_at(json, "element_type", 0, 15);
+  map.element_bytes = integer_at(json, "element_bytes", 1, 8);
+  map.swizzle = integer_at(json, "swizzle", 0, 15);
+  map.fill_nan = json.at("fill_nan").get<bool>();
+  return map;
+}
+
+// Returns the parameter's size in bytes.
+uint32_t read_parameter(const Json& json, Binary& binary) {
+  static const struct {
+    const char* name;
+    Parameter::Kind kind;
+    uint32_t bytes;
+    int64_t low = INT64_MIN, high = INT64_MAX;
+  } kTypes[] = {
+      {"pointer", Parameter::kPointer, 8},
+      {"i32", Parameter::kInteger, 4, INT32_MIN, INT32_MAX},
+      {"null", Parameter::kNull, 8},
+      {"scratch", Parameter::kScratch, 8},
+      {"i64", Parameter::kInteger, 8},
+      {"u64", Parameter::kInteger, 8},
+      {"u32", Parameter::kInteger, 4, 0, UINT32_MAX},
+      {"i16", Parameter::kInteger, 2, INT16_MIN, INT16_MAX},
+      {"u16", Parameter::kInteger, 2, 0, UINT16_MAX},
+      {"i8", Parameter::kInteger, 1, INT8_MIN, INT8_MAX},
+      {"u8", Parameter::kInteger, 1, 0, UINT8_MAX},
+      {"u1", Parameter::kInteger, 1, 0, 1},
+      {"fp16", Parameter::kFloat16, 2},
+      {"bf16", Parameter::kBfloat16, 2},
+      {"fp32", Parameter::kFloat32, 4},
+      {"fp64", Parameter::kFloat64, 8},
+      {"tensor_map", Parameter::kTensorMap, 128},
+  };
+  const std::string& name = text(json.at("type"));
+  const auto type = std::find_if(std::begin(kTypes), std::end(kTypes), [&](auto& t) { return name == t.name; });
+  expect(type != std::end(kTypes), "unknown parameter type '", name, "'");
+  const bool implied = type->kind == Parameter::kNull || type->kind == Parameter::kScratch;
+  binary.parameters.push_back({type->kind, implied ? 0 : index_below(json.at("operand"), "an operand", kMaxOperands),
+                               uint32_t(binary.maps.size()), type->low, type->high,
+                               implied ? "" : text(json.at("name"))});
+  if (type->kind == Parameter::kTensorMap) binary.maps.push_back(read_tensor_map(json.at("map")));
+  return type->bytes;
+}
+
+void check_fit(const Binary& binary, const std::vector<Operand>& operands) {
+  const auto need = [&](size_t index, Operand::Kind kind) {
+    expect(index < operands.size() && operands[index].kind == kind, "a parameter of ",
+           binary.image->info().symbol, " does not match its operand");
+  };
+  for (uint32_t written : binary.writes) need(written, Operand::kPointer);
+  for (const Parameter& parameter : binary.parameters) {
+    if (parameter.kind == Parameter::kNull || parameter.kind == Parameter::kScratch) continue;
+    const bool map = parameter.kind == Parameter::kTensorMap;
+    need(parameter.operand, map || parameter.kind == Parameter::kPointer ? Operand::kPointer
+                            : parameter.kind == Parameter::kInteger      ? Operand::kInteger
+                                                                         : Operand::kReal);
+    for (uint32_t next = 1; map && next <= 2 * binary.maps[parameter.map].rank; ++next)
+      need(parameter.operand + next, Operand::kInteger);
+  }
+}
+
+struct PlanReader {
+  const std::string& target;
+  const Binaries& binaries;
+  Plan& plan;
+  size_t registers, memories;
+
+  Register reg(const Json& json) const { return index_below(json, "a register", registers); }
+
+  Layout layout(const Json& json) const {
+    Layout out{dtype_named(text(json.at("dtype"))), {}, {}};
+    for (const Json& size : list_at(json, "shape", TW_MAX_RANK)) out.shape.push_back(reg(size));
+    for (const Json& stride : list_at(json, "strides", TW_MAX_RANK)) out.strides.push_back(reg(stride));
+    expect(out.shape.size() == out.strides.size(), "a tensor's shape and strides differ in length");
+    return out;
+  }
+
+  Launch launch(const Json& json) const {
+    Launch out{text(json.at("kernel")), {}, {}, {}};
+    for (size_t axis = 0; axis < 3; ++axis) out.grid[axis] = reg(list_at(json, "grid", 3).at(axis));
+    for (const Json& operand : list_at(json, "operands", kMaxOperands)) {
+      const auto kind = Operand::Kind(one_of(operand.at(0), {"pointer", "int", "float"}));
+      const Memory memory = kind == Operand::kPointer ? index_below(operand.at(3), "a memory", memories + 1) : 0;
+      out.operands.push_back({kind, uint8_t(index_below(operand.at(2), "properties", 8)), memory, reg(operand.at(1))});
+    }
+    for (const Json& variant : list_at(json, "variants")) {
+      const auto binary = binaries.find(text(variant.at("binary")));
+      expect(binary != binaries.end(), "a launch of ", out.kernel, " names a binary that is not there");
+      expect(binary->second->target == target, "a plan for ", target, " has a binary for ", binary->second->target);
+      check_fit(*binary->second, out.operands);
+      out.variants.push_back({binary->second, {}, variant.at("prepared").get<bool>()});
+      for (const Json& needs : list_at(variant, "needs"))
+        out.variants.back().needs.push_back(uint8_t(index_below(needs, "properties", 8)));
+      expect(out.variants.back().needs.size() == out.operands.size(), "a variant's needs do not match its operands");
+    }
+    return out;
+  }
+
+  void result(const Json& json, size_t at, int depth) const {
+    Result out;
+    out.kind = kind_of(json);
+    expect(out.kind != TW_DEFAULT && depth <= kMaxNesting, "a result is malformed");
+    if (out.kind >= TW_BOOL && out.kind <= TW_FLOAT) out.value = reg(json.at("register"));
+    if (out.kind == TW_STRING) out.text = text(json.at("value"));
+    if (out.kind == TW_DTYPE) out.layout.dtype = dtype_named(text(json.at("value")));
+    if (out.kind == TW_TENSOR) {
+      out.memory = index_below(json.at("memory"), "a memory", memories);
+      out.view = json.contains("offset");
+      if (out.view) out.value = reg(json.at("offset")), out.layout = layout(json);
+    }
+    if (out.kind >= TW_TUPLE) {
+      const auto& items = list_at(json, "items", kMaxValues - plan.results.size());
+      out.first = uint32_t(plan.results.size());
+      out.count = uint32_t(items.size());
+      expect(out.kind != TW_DICT || out.count % 2 == 0, "a dict has a key without a value");
+      plan.results.resize(out.first + out.count);
+      for (size_t index = 0; index < items.size(); ++index) result(items[index], out.first + index, depth + 1);
+    }
+    plan.results[at] = std::move(out);
+  }
+};
+
+}  // namespace
+
+Binary read_binary(const Json& json, std::string_view section) {
+  Binary binary{};
+  binary.target = text(json.at("target"));
+  binary.scratch_bytes = integer_at(json, "scratch_bytes", 0, INT32_MAX);
+  binary.least_driver = integer_at(json, "least_driver", 0, INT32_MAX);
+  binary.work = integer_at(json, "work", 0, INT32_MAX);
+  std::vector<uint32_t> parameter_bytes;
+  for (const Json& parameter : list_at(json, "parameters", 2 * kMaxOperands))
+    parameter_bytes.push_back(read_parameter(parameter, binary));
+  for (const Json& operand : list_at(json, "writes", kMaxOperands))
+    binary.writes.push_back(index_below(operand, "an operand", kMaxOperands));
+
+  tw_kernel_info info{};
+  info.threads = integer_at(json, "threads", 1, 1 << 16);
+  info.shared_bytes = integer_at(json, "shared_bytes", 0, INT32_MAX);
+  info.cluster = integer_at(json, "cluster", 1, 16);
+  info.cooperative = json.at("cooperative").get<bool>();
+  info.dependent = json.at("dependent").get<bool>();
+  const size_t offset = index_below(json.at("offset"), "a binary's offset", section.size());
+  const auto size = size_t(integer(json.at("size"), "a binary's size", 1, int64_t(section.size() - offset)));
+  binary.image = &Image::share(section.substr(offset, size), text(json.at("symbol")), info, parameter_bytes);
+  return binary;
+}
+
+Program read_program(const Json& json, size_t inputs) {
+  Program program;
+  for (const Json& line : list_at(json, "code", kMaxInstructions)) {
+    Instruction instruction{};
+    const int operands = find_operation(text(line.at(0)), instruction.operation);
+    expect(operands >= 0, "unknown operation '", text(line[0]), "'");
+    expect(line.size() == size_t(std::max(operands, 1)) + 1, text(line[0]), " has the wrong number of operands");
+    if (operands == 0) {
+      const auto value = uint64_t(integer(line[1], "a constant"));
+      instruction.a = uint32_t(value), instruction.b = uint32_t(value >> 32);
+    }
+    // An instruction reads earlier registers only, so there can be no cycle.
+    Register* fields[] = {&instruction.a, &instruction.b, &instruction.c};
+    for (size_t index = 0; index < size_t(operands); ++index)
+      *fields[index] = index_below(line[index + 1], "a register", inputs + program.size());
+    program.push_back(instruction);
+  }
+  return program;
+}
+
+Plan read_plan(const Json& json, const std::string& target, const Arguments& like, const Binaries& binaries) {
+  Plan plan{};
+  plan.program = read_program(json, like.registers.size());
+  const auto& buffers = list_at(json, "buffers", kMaxValues);
+  const PlanReader reader{target, binaries, plan, like.registers.size() + plan.program.size(),
+                          like.tensors.size() + buffers.size()};
+  for (const Json& buffer : buffers) plan.buffers.push_back(reader.layout(buffer));
+  plan.workspace = reader.reg(json.at("workspace"));
+  for (const Json& launch : list_at(json, "launches", kMaxLaunches)) {
+    plan.launches.push_back(reader.launch(launch));
+    plan.operand_count += plan.launches.back().operands.size();
+  }
+  plan.results.resize(1);
+  reader.result(json.at("result"), 0, 0);
+  plan.provisional = json.at("provisional").get<bool>();
+  return plan;
+}
+
+}  // namespace tw

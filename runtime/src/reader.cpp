@@ -1,0 +1,150 @@
+#include "reader.h"
+
+#include "container.h"
+#include "dtypes.h"
+#include "read_plan.h"
+
+namespace tw {
+namespace {
+
+constexpr std::string_view kCapabilities[] = {"clusters", "cooperative", "dependent", "scratch", "tensor-maps"};
+constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10;
+constexpr int kMaxJsonDepth = 64;
+
+// The parser does not recurse, but it would spend about 80 bytes on each bracket.
+void check_depth(std::string_view manifest) {
+  int depth = 0;
+  for (size_t at = 0; at < manifest.size(); ++at) {
+    const char next = manifest[at];
+    if (next == '"')
+      for (++at; at < manifest.size() && manifest[at] != '"'; ++at) at += manifest[at] == '\\';
+    depth += (next == '[' || next == '{') - (next == ']' || next == '}');
+    expect(depth <= kMaxJsonDepth, "it nests more than ", kMaxJsonDepth, " deep");
+  }
+}
+
+// A default, or an example of a signature: there, numbers have no value and tensors no elements.
+tw_value read_value(const Json& json, ValueStore& store) {
+  static int64_t no_elements[TW_MAX_RANK];
+  tw_value value = tw_of_kind(kind_of(json));
+  if (value.kind == TW_BOOL) value.as.integer = json.at("value").get<bool>();
+  if (value.kind >= TW_INT && value.kind <= TW_FLOAT)
+    value.as.integer = json.contains("value") ? integer(json["value"], "a number's bits") : -1;
+  if (value.kind == TW_STRING) value.as.string = store.keep(text(json.at("value")));
+  if (value.kind == TW_DTYPE) value.as.dtype = dtype_named(text(json.at("value")));
+  if (value.kind == TW_TENSOR)
+    value.as.tensor = store.keep(DLTensor{no_elements, {kDLCPU, 0}, int32_t(integer_at(json, "rank", 0, TW_MAX_RANK)),
+                                          dtype_named(text(json.at("dtype"))), no_elements, nullptr, 0});
+  if (value.kind >= TW_TUPLE) {
+    std::vector<tw_value> items;
+    for (const Json& item : list_at(json, "items", kMaxValues)) items.push_back(read_value(item, store));
+    value.count = uint32_t(items.size());
+    value.as.items = store.keep(std::move(items));
+  }
+  return value;
+}
+
+std::shared_ptr<const Interface> read_interface(const Json& json) {
+  auto interface = std::make_shared<Interface>();
+  interface->name = text(json.at("name"));
+  for (const Json& parameter : list_at(json, "parameters", kMaxParameters)) {
+    interface->parameters.push_back(text(parameter.at("name")));
+    interface->defaults.push_back(read_value(parameter.at("default"), interface->store));
+  }
+  return interface;
+}
+
+std::shared_ptr<const Guard> read_guard(const Json& json, size_t inputs) {
+  Guard guard{Guard::Kind(one_of(json.at("kind"), {"condition", "int", "float", "preference"})),
+              read_program(json, inputs), 0, text(json.at("text")), text(json.at("origin"))};
+  guard.result = index_below(json.at("result"), "a register", inputs + guard.program.size());
+  return std::make_shared<const Guard>(std::move(guard));
+}
+
+void read_tree(const Json& json, const Binaries& binaries, tw_function& function) {
+  ValueStore store;
+  std::vector<tw_value> examples;
+  for (const Json& value : list_at(json, "signature", kMaxParameters)) examples.push_back(read_value(value, store));
+  expect(examples.size() == function.interface->parameters.size(), "a signature does not match its parameters");
+  const Arguments like(function.interface->parameters, examples.data());
+  const std::string& target = text(json.at("target"));
+
+  std::vector<std::shared_ptr<const Guard>> guards;
+  for (const Json& guard : list_at(json, "guards")) guards.push_back(read_guard(guard, like.registers.size()));
+  std::vector<Path> paths;
+  for (const Json& entry : list_at(json, "paths", kMaxPlans)) {
+    Path& path = paths.emplace_back();
+    for (const Json& step : list_at(entry, "steps", kMaxGuards)) {
+      path.steps.push_back({guards[index_below(step.at(0), "a guard", guards.size())], std::nullopt});
+      if (!step.at(1).is_null() || path.steps.back().guard->kind != Guard::kPreference)
+        path.steps.back().value = integer(step[1], "an edge");
+    }
+    if (entry.contains("plan")) {
+      path.plan = std::make_unique<Plan>(read_plan(entry["plan"], target, like, binaries));
+    } else {
+      path.refusal = {text(entry.at("refusal").at("type")), text(entry["refusal"].at("message"))};
+    }
+  }
+  function.graft(target, like, std::move(paths));
+}
+
+// `choose` says which function an entry of the manifest adds to.
+template <class Choose>
+void read(std::string_view bytes, Choose choose) {
+  const Sections sections = open_container(bytes);
+  check_depth(sections.manifest);
+  try {
+    const Json manifest = Json::parse(sections.manifest);
+    for (const Json& needed : list_at(manifest, "requires"))
+      if (std::find(std::begin(kCapabilities), std::end(kCapabilities), text(needed)) == std::end(kCapabilities))
+        fail(TW_ERROR_BUNDLE, "the bundle needs the capability '", text(needed),
+             "', which this runtime lacks. Use a newer Tilewright.");
+    Binaries binaries;
+    for (const auto& [id, binary] : manifest.at("binaries").get_ref<const Json::object_t&>())
+      binaries[id] = std::make_shared<const Binary>(read_binary(binary, sections.binaries));
+    for (const Json& entry : list_at(manifest, "functions")) {
+      tw_function& function = choose(entry);
+      for (const Json& tree : list_at(entry, "trees"))
+        read_tree(tree, binaries, function.configured(text(tree.at("configuration")), true));
+    }
+  } catch (const Json::exception& error) {
+    expect(false, error.what());
+  } catch (const std::out_of_range&) {
+    expect(false, "a list is too short");
+  } catch (const Error& error) {
+    expect(error.status != TW_ERROR_ARGUMENT, error.what());
+    throw;
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes) {
+  auto bundle = std::make_unique<tw_bundle>();
+  read(bytes, [&](const Json& entry) -> tw_function& {
+    auto& function = bundle->functions[text(entry.at("name"))];
+    expect(!function, "two functions are named '", text(entry["name"]), "'");
+    return *(function = std::make_unique<tw_function>(read_interface(entry)));
+  });
+  return bundle;
+}
+
+std::unique_ptr<tw_bundle> open_bundle(const char* path) {
+  try {
+    return read_bundle(read_container(path));
+  } catch (const Error& error) {
+    fail(error.status, path, ": ", error.what());
+  }
+}
+
+std::unique_ptr<tw_function> declare_function(std::string_view bytes, void* owner) {
+  const auto bundle = read_bundle(bytes);
+  expect(bundle->functions.size() == 1, "there must be one function");
+  return std::make_unique<tw_function>(bundle->functions.begin()->second->interface, owner);
+}
+
+void extend_function(tw_function& function, std::string_view bytes) {
+  read(bytes, [&](const Json&) -> tw_function& { return function; });
+}
+
+}  // namespace tw

@@ -1,0 +1,199 @@
+"""Adapters for array libraries. The extension asks for one the first time that it meets a type."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import os
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from . import _native
+from .errors import ArgumentError
+from .plan.dtypes import DTYPES, find_dtype, unpack_dtype
+from .plan.values import TensorInfo, dense_strides
+
+Sizes = tuple[int, ...]
+
+
+class Adapter:
+    """For any array with `__dlpack__`. Dtypes arrive packed, strides in elements and offsets in bytes."""
+
+    buffer = False  # read it through the buffer protocol
+    exchange = True  # read it through DLPack's C exchange API, where the type has one
+    generic = True  # take results from that API too
+    requires_grad: object = None
+    is_negative: object = None
+
+    def export(self, array: Any) -> tuple[object, int | None]:
+        """A DLPack capsule, and the true dtype if the capsule's is a stand-in."""
+        try:
+            return array.__dlpack__(max_version=(1, 0)), None
+        except TypeError:
+            return array.__dlpack__(), None
+
+    def stream(self, array: Any) -> int:
+        return 0
+
+    def empty(self, like: Any, shape: Sizes, strides: Sizes | None, dtype: int) -> Any:
+        """`strides` is None for a row-major array."""
+        if strides is not None or not hasattr(like, "__array_namespace__"):
+            raise ArgumentError(f"cannot make this result as a {type(like).__name__}; pass an output to write into")
+        namespace = like.__array_namespace__()
+        return namespace.empty(shape, dtype=getattr(namespace, unpack_dtype(dtype).name), device=like.device)
+
+    def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
+        raise ArgumentError(f"cannot return a view of a {type(base).__name__}; return a whole tensor")
+
+
+class _Torch(Adapter):
+    # Results come from PyTorch itself. One that wraps the exchange API's memory could not be resized, and its
+    # record_stream() would silently do nothing.
+    generic = False
+
+    def __init__(self) -> None:
+        import torch
+
+        self.requires_grad = torch.Tensor.requires_grad
+        self.is_negative = torch.Tensor.is_neg
+        self.gradients_enabled = torch.is_grad_enabled
+        self._new_empty = torch.Tensor.new_empty
+        self._dtypes = {dtype.packed: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}
+
+    def empty(self, like: Any, shape: Sizes, strides: Sizes | None, dtype: int) -> Any:
+        wanted = self._dtypes[dtype]
+        if strides is not None:
+            return like.new_empty_strided(shape, strides, dtype=wanted)
+        return self._new_empty(like, shape) if like.dtype is wanted else self._new_empty(like, shape, dtype=wanted)
+
+    def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
+        start = base.storage_offset() + offset // base.element_size()
+        return base.as_strided(shape, strides, start).view(self._dtypes[dtype])
+
+
+@functools.cache
+def _numpy_dtype(packed: int) -> Any:
+    import numpy
+
+    name = unpack_dtype(packed).name
+    if hasattr(numpy, name):
+        return numpy.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise ArgumentError(f"NumPy has no {name}. Install ml_dtypes, or pass PyTorch tensors.") from None
+    return numpy.dtype(getattr(ml_dtypes, name))
+
+
+class _NumPy(Adapter):
+    buffer = True
+
+    def __init__(self) -> None:
+        self._numpy = sys.modules["numpy"]
+
+    def export(self, array: Any) -> tuple[object, int | None]:
+        dtype = find_dtype(array.dtype)
+        if dtype is None or not array.dtype.isnative:
+            raise TypeError(f"its dtype {array.dtype} is not supported")
+        return super().export(array.view(f"u{dtype.itemsize}"))[0], dtype.packed
+
+    def empty(self, like: Any, shape: Sizes, strides: Sizes | None, dtype: int) -> Any:
+        array = self._numpy.empty(shape, _numpy_dtype(dtype))
+        return array if strides is None else self.view(array, shape, strides, 0, dtype)
+
+    def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
+        address, read_only = base.__array_interface__["data"]
+        interface = {
+            "version": 3,
+            "data": (address + offset, read_only),
+            "typestr": f"<u{base.itemsize}",
+            "shape": shape,
+            "strides": tuple(stride * base.itemsize for stride in strides),
+        }
+        return self._numpy.asarray(SimpleNamespace(__array_interface__=interface, base=base)).view(_numpy_dtype(dtype))
+
+
+class _CuPy(Adapter):
+    exchange = False
+
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def export(self, array: Any) -> tuple[object, int | None]:
+        with array.device:
+            return array.__dlpack__(stream=-1), None
+
+    def stream(self, array: Any) -> int:
+        with array.device:
+            return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def empty(self, like: Any, shape: Sizes, strides: Sizes | None, dtype: int) -> Any:
+        with like.device:
+            array = self._cupy.empty(shape, _numpy_dtype(dtype))
+        return array if strides is None else self.view(array, shape, strides, 0, dtype)
+
+    def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
+        byte_strides = tuple(stride * base.itemsize for stride in strides)
+        return self._cupy.ndarray(shape, _numpy_dtype(dtype), base.data + offset, byte_strides)
+
+
+_ADAPTERS: tuple[tuple[str, str, Callable[[], Adapter]], ...] = (
+    ("torch", "Tensor", _Torch),
+    ("numpy", "ndarray", _NumPy),
+    ("cupy", "ndarray", _CuPy),
+)
+
+
+def _is_instance(kind: type, module: str, name: str) -> bool:
+    return module in sys.modules and issubclass(kind, getattr(sys.modules[module], name, ()))
+
+
+def _hides_its_data(kind: Any) -> bool:
+    """Whether the array's memory alone does not say what its values are."""
+    if _is_instance(kind, "torch", "Tensor"):
+        return kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__ or hasattr(kind, "_traced")
+    return _is_instance(kind, "numpy.ma", "MaskedArray")
+
+
+@functools.cache
+def load_drivers() -> None:
+    """Loads the drivers of installed vendor packages."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="tilewright.drivers"):
+        _native.load_driver(os.fspath(entry.load()))
+
+
+def adapter_for(kind: type) -> Adapter | None:
+    load_drivers()
+    if _hides_its_data(kind):
+        return None
+    for module, name, adapter in _ADAPTERS:
+        if _is_instance(kind, module, name):
+            return adapter()
+    return Adapter() if hasattr(kind, "__dlpack__") and not _is_instance(kind, "numpy", "generic") else None
+
+
+def simplify(value: Any) -> bool | int | float | tuple[int] | str:
+    """A number, a packed dtype in a tuple, or the reason why the value cannot be an argument."""
+    if dtype := find_dtype(value):
+        return (dtype.packed,)
+    kind = type(value)
+    if hasattr(kind, "_traced"):
+        return "comes from tracing host code, and means nothing outside that trace"
+    if _is_instance(kind, "numpy", "bool_"):
+        return bool(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if _hides_its_data(kind):
+        return f"is a {kind.__name__}, which has no plain memory to give a kernel. Pass an ordinary tensor."
+    return (
+        f"is a {kind.__name__}. An argument is a tensor, int, float, bool, None, string or dtype, "
+        "or a tuple, list or dict of these."
+    )
+
+
+def describe_tensor(dtype: int, shape: Sizes, strides: Sizes | None, address: int) -> TensorInfo:
+    return TensorInfo(unpack_dtype(dtype), shape, dense_strides(shape) if strides is None else strides, address)

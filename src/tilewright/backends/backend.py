@@ -1,0 +1,65 @@
+"""The compile side of a backend. Provisional: docs/backends.md tells how to write one."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..plan.binary import Binary, Parameter, Target, TensorMap
+from .source import Descriptor, KernelSource, Scalar
+
+
+class Backend(abc.ABC):
+    name: str
+    architectures: tuple[str, ...]  # those that `tw.targets()` lists; `target` may accept more
+    options: frozenset[str]  # the launch keywords that shape its code; it is never given others
+
+    @abc.abstractmethod
+    def target(self, architecture: str) -> Target:
+        """Raises ValueError for an unknown architecture. An empty one asks for a default."""
+
+    def missing(self) -> str:
+        """What this machine lacks to compile for it, or an empty string."""
+        return ""
+
+    @abc.abstractmethod
+    def toolchain(self, target: Target) -> str:
+        """The versions and settings that shape its code. They are part of each cache key."""
+
+    @abc.abstractmethod
+    def compile(self, source: KernelSource, target: Target) -> Binary:
+        """May be called from several threads at once."""
+
+
+@dataclass(frozen=True, slots=True)
+class Convention:
+    """How a compiler lays out a kernel's parameters."""
+
+    trailing: tuple[str, ...] = ()  # the types of the parameters that follow the kernel's own
+    widened: Mapping[str, str] = field(default_factory=dict)  # such as {"u1": "i32", "fp16": "fp32"}
+    descriptor_flags: int = 1  # how many flags a descriptor has where it is passed as a pointer
+
+    def parameters(self, source: KernelSource, maps: Mapping[int, TensorMap] | None = None) -> tuple[Parameter, ...]:
+        """`maps` has, by their first operands, the descriptors that are passed as tensor maps."""
+        found: list[Parameter] = []
+        for _, leaf in source.leaves():
+            if isinstance(leaf, Scalar):
+                kind = "pointer" if leaf.type.startswith("*") else "u1" if leaf.type == "i1" else leaf.type
+                found.append(Parameter(self.widened.get(kind, kind), leaf.operand, leaf.name))
+            elif isinstance(leaf, Descriptor):
+                found += self._descriptor(leaf, (maps or {}).get(leaf.operand))
+        return (*found, *map(Parameter, self.trailing))
+
+    def _descriptor(self, leaf: Descriptor, tensor_map: TensorMap | None) -> list[Parameter]:
+        def run(kind: str, start: int, count: int, what: str) -> list[Parameter]:
+            first = leaf.operand + 1 + start
+            return [Parameter(self.widened.get(kind, kind), first + i, f"{leaf.name}.{what}[{i}]") for i in range(count)]
+
+        rank = leaf.rank
+        strides = run("i64", rank, rank, "strides")
+        tail = run("i32", 0, rank, "shape") + strides
+        if tensor_map:
+            return [Parameter("tensor_map", leaf.operand, leaf.name, tensor_map), *tail]
+        flags = run("u1", 2 * rank, self.descriptor_flags, "flags")
+        return [Parameter("pointer", leaf.operand, leaf.name), *run("i64", 0, rank, "shape"), *strides, *flags, *tail]

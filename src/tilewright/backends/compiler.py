@@ -1,0 +1,72 @@
+"""Compiles each source once: for all threads, and through the disk cache for all processes."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+from ..errors import CompileError
+from ..log import log
+from ..plan.binary import Binary, Target
+from ..store import cache
+from ..store.identity import identity
+from ..store.manifest import binary_from_json, binary_json
+from .registry import absence, backend_named, backend_names
+from .source import KernelSource
+
+WORKERS = min(len(os.sched_getaffinity(0)), 32)
+
+
+class _State:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.binaries: dict[str, Future[Binary]] = {}
+        self.pool = ThreadPoolExecutor(WORKERS, "tilewright-compile")
+
+
+_state = _State()
+os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
+
+
+def _with_relevant_options(source: KernelSource, target: Target) -> KernelSource:
+    """Drops the options of other backends, so that the same host code serves all."""
+    own = backend_named(target.backend).options
+    for name, _ in source.options:
+        if name not in own and not any(name in backend_named(b).options for b in backend_names() if not absence(b)):
+            raise CompileError(f"{source.name} has no parameter {name!r}, and no backend has such an option")
+    return replace(source, options=tuple(sorted(option for option in source.options if option[0] in own)))
+
+
+def _obtain(source: KernelSource, target: Target, key: str) -> Binary:
+    def make() -> bytes:
+        backend, start = backend_named(target.backend), time.perf_counter()
+        if lacking := backend.missing():
+            raise CompileError(f"cannot compile {source.name} for {target}: {lacking}")
+        binary = backend.compile(source, target)
+        log(f"compile {source.name} for {target}: not in the cache, took {time.perf_counter() - start:.2f} s")
+        return json.dumps(binary_json(binary)).encode() + b"\n" + binary.image
+
+    metadata, _, image = cache.fetch("binaries", key, make).partition(b"\n")
+    return binary_from_json(json.loads(metadata), image)
+
+
+def submit(source: KernelSource, target: Target) -> Future[Binary]:
+    """Starts compiling, unless that is done or under way. Failures are not remembered."""
+    source = _with_relevant_options(source, target)
+    code = source.kernel.fn.__code__
+    place = os.path.basename(code.co_filename), code.co_firstlineno  # in the binary's line table
+    key = identity(source, place, str(target), backend_named(target.backend).toolchain(target))
+    with _state.lock:
+        future = _state.binaries.get(key)
+        if future is None or (future.done() and future.exception()):
+            try:
+                future = _state.pool.submit(_obtain, source, target, key)
+            except RuntimeError:  # the main thread has ended, which closes every pool
+                future = Future()
+                future.set_result(_obtain(source, target, key))
+            _state.binaries[key] = future
+    return future

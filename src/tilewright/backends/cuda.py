@@ -1,0 +1,71 @@
+"""NVIDIA GPUs, through Triton's own compiler."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import triton
+from triton.backends.nvidia.compiler import CUDAOptions, get_ptxas
+
+from ..plan.binary import Target, TensorMap
+from .gpu import GpuBackend, option_names
+from .source import Descriptor, KernelSource
+
+_HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}  # where CUtensorMapDataType differs from the device's numbering
+_TF32 = 11
+_TENSOR_MEMORY_COLUMNS = 512
+_REGISTER_COUNT = b"\x04\x2f\x08\x00"  # starts that attribute in a cubin's .nv.info section
+
+
+def _section(cubin: bytes, wanted: bytes) -> bytes:
+    (table,), (entry_size, count, names) = struct.unpack_from("<Q", cubin, 40), struct.unpack_from("<3H", cubin, 58)
+    headers = [struct.unpack_from("<I20xQQ", cubin, table + index * entry_size) for index in range(count)]
+    matches = (header for header in headers if cubin.startswith(wanted + b"\0", headers[names][1] + header[0]))
+    return next((cubin[offset : offset + size] for _, offset, size in matches), b"")
+
+
+class _Cuda(GpuBackend):
+    name = "cuda"
+    architectures = ("80", "86", "89", "90", "100", "120")
+    options = option_names(CUDAOptions)
+
+    def target(self, architecture: str) -> Target:
+        if not architecture.isdigit() or int(architecture) not in (75, 80, 86, 87, 88, 89, 90, *range(100, 130)):
+            raise ValueError(architecture)
+        return Target(self.name, int(architecture), 32)
+
+    def toolchain(self, target: Target) -> str:
+        knobs = triton.knobs
+        settings = knobs.nvidia.ptxas_options, knobs.nvidia.disable_ptxas_opt, knobs.runtime.override_arch
+        return f"{super().toolchain(target)} ptxas {self._ptxas_version(target)} {settings} {knobs.nvidia.libdevice_path}"
+
+    @staticmethod
+    def _ptxas_version(target: Target) -> str:
+        return str(get_ptxas(target.architecture).version)
+
+    def tensor_maps(self, source: KernelSource, found: list[dict[str, Any]]) -> dict[int, TensorMap]:
+        descriptors = [leaf for _, leaf in source.leaves() if isinstance(leaf, Descriptor)] if found else []
+        maps = {}
+        for descriptor, entry in zip(descriptors, found, strict=True):
+            if entry["fp4_padded"] or entry.get("is_im2col"):
+                raise NotImplementedError(f"{descriptor.name} is a padded fp4 or an im2col descriptor")
+            element = _TF32 if descriptor.round_to_tf32 else _HOST_ELEMENT_TYPES.get(entry["elem_type"], entry["elem_type"])
+            # The box may be narrower than the declared block, and lacks the dimensions that a load drops.
+            box = (*reversed(entry["block_size"]), *[1] * (descriptor.rank - len(entry["block_size"])))
+            maps[descriptor.operand] = TensorMap(box, element, entry["elem_size"], entry["swizzle"], descriptor.fill_nan)
+        return maps
+
+    def details(self, target: Target, stages: dict[str, Any], metadata: dict[str, Any]) -> dict[str, int]:
+        if (metadata.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
+            raise ValueError(f"it needs {metadata['tmem_size']} columns of tensor memory, and there are 512")
+        info = _section(stages["cubin"], b".nv.info")
+        start = info.find(_REGISTER_COUNT)
+        return {
+            # Any driver of the assembler's major version runs its code.
+            "least_driver": 1000 * max(12, int(self._ptxas_version(target).split(".")[0])),
+            "registers": struct.unpack_from("<I", info, start + 8)[0] if start >= 0 else 0,
+        }
+
+
+BACKEND = _Cuda()

@@ -1,0 +1,81 @@
+"""The few changes that we make to Triton. Each defers to the original outside our own tracing and compiling."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
+from triton.runtime import driver
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from .. import _native
+from ..plan.binary import Target
+
+_target: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def triton_target(target: Target) -> Any:
+    return GPUTarget(target.backend, target.architecture, target.warp_size)
+
+
+@contextlib.contextmanager
+def targeting(target: Target) -> Iterator[None]:
+    """Within it, Triton answers questions about the current target with this one."""
+    token = _target.set(target)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+def _divert(owner: Any, name: str, handler: str) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = _native.recorder.get()
+        if recorder is None:
+            return original(kernel, *args, **kwargs)
+        return getattr(recorder, handler)(kernel, args, kwargs)
+
+    setattr(owner, name, method)
+
+
+class _Driver:
+    def __init__(self, target: Target, real: Callable[[], Any]) -> None:
+        self._target, self._real = target, real
+
+    def get_current_target(self) -> Any:
+        return triton_target(self._target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real(), name)
+
+
+_real_driver = type(driver).active.fget
+_start_generator = CodeGenerator.__init__
+
+
+def _active_driver(config: Any) -> Any:
+    target = _target.get()
+    return _Driver(target, lambda: _real_driver(config)) if target else _real_driver(config)
+
+
+def _start_generator_without_folder(generator: Any, *args: Any, file_name: str | None = None, **kwargs: Any) -> None:
+    # The name goes into the binary's line table, and a bundle must not depend on where it was built.
+    if file_name and _target.get():
+        file_name = os.path.basename(file_name)
+    _start_generator(generator, *args, file_name=file_name, **kwargs)
+
+
+_divert(JITFunction, "run", "launch")
+_divert(Autotuner, "run", "autotune")
+type(driver).active = property(_active_driver)
+CodeGenerator.__init__ = _start_generator_without_folder

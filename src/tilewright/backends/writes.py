@@ -1,0 +1,90 @@
+"""Which of a kernel's pointers it may write through."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from .ttir import Module, Operation, Value
+
+# These take an address and do not write to it. Any other operation that takes one is assumed to.
+_HARMLESS = frozenset(
+    """tt.addptr tt.advance tt.bitcast tt.broadcast tt.cat tt.expand_dims tt.gather tt.int_to_ptr tt.join
+    tt.make_tensor_descriptor tt.make_tensor_ptr tt.print tt.assert tt.ptr_to_int tt.reshape tt.splat tt.split
+    tt.trans tt.unsplat tt.return tt.call tt.reduce tt.reduce.return tt.scan tt.scan.return ttg.convert_layout
+    ttg.warp_specialize ttg.warp_specialize.partitions ttg.warp_yield gluon.set_auto_layout""".split()
+)
+_READS = frozenset(
+    """tt.load tt.descriptor_load tt.descriptor_gather ttg.async_copy_global_to_local
+    ttng.async_tma_copy_global_to_local ttng.async_tma_gather""".split()
+)
+# What these store or return is data, even when it is an address.
+_WRITES_FIRST = frozenset(("tt.store", "tt.atomic_rmw", "tt.atomic_cas"))
+
+
+def _is_address(value: Value) -> bool:
+    return "!tt.ptr" in value.text or "tensordesc" in value.text
+
+
+def _returned(function: Operation, terminator: str) -> list[list[Value]]:
+    return [op.operands for block in function.regions[0] for op in block.operations if op.name == terminator]
+
+
+def _flows(op: Operation, module: Module) -> Iterable[tuple[Value, Value]]:
+    """Pairs of a value and one that may be computed from it."""
+    entries = [region[0].arguments for region in op.regions if region]
+    exits = [region[-1].operations[-1].operands for region in op.regions if region]
+    aligned: list[tuple[list[Value], list[Value]]] = []
+    if op.name == "scf.for":
+        aligned = [(source, sink) for source in (op.operands[3:], exits[0]) for sink in (entries[0][1:], op.results)]
+    elif op.name == "scf.while":
+        aligned = [(op.operands, entries[0]), (exits[1], entries[0]), (exits[0][1:], entries[1]), (exits[0][1:], op.results)]
+    elif op.name == "scf.if":
+        aligned = [(values, op.results) for values in exits]
+    elif op.name == "tt.call":
+        callee = module.functions[op.string("callee")]
+        aligned = [(op.operands, callee.regions[0][0].arguments)]
+        aligned += [(values, op.results) for values in _returned(callee, "tt.return")]
+    elif op.successors:
+        assert op.block.parent
+        blocks = {block.label: block for region in op.block.parent.regions if op.block in region for block in region}
+        aligned = [(values, blocks[label].arguments) for label, values in op.branches()]
+    elif op.name == "ttg.warp_specialize.partitions":
+        assert op.block.parent
+        aligned = [(op.operands or op.block.parent.operands, arguments) for arguments in entries]
+    elif op.name not in _READS and op.name not in _WRITES_FIRST:
+        sinks = op.results + [argument for arguments in entries for argument in arguments]
+        return [(source, sink) for source in op.operands + [v for values in exits for v in values] for sink in sinks]
+    return [pair for sources, sinks in aligned for pair in zip(sources, sinks, strict=True)]
+
+
+def written_arguments(module: Module) -> set[int]:
+    """Positions among the entry's arguments. Where the kernel makes an address out of data, all its pointers."""
+    arguments = module.entry.regions[0][0].arguments
+    operations = [op for function in module.functions.values() for op in function.walk()]
+    followers: dict[Value, list[Value]] = defaultdict(list)
+    for op in operations:
+        for source, sink in _flows(op, module):
+            followers[source].append(sink)
+
+    def reach(starts: Iterable[Value]) -> set[Value]:
+        pending = list(starts)
+        seen = set(pending)
+        while pending:
+            fresh = [value for value in followers[pending.pop()] if value not in seen]
+            seen.update(fresh)
+            pending += fresh
+        return seen
+
+    targets: set[Value] = set()
+    for op in operations:
+        if op.name in _WRITES_FIRST:
+            targets.add(op.operands[0])
+        elif op.name not in _HARMLESS | _READS and not op.name.startswith(("arith.", "math.", "scf.", "cf.")):
+            targets.update(op.operands)
+    pointers = {index for index, argument in enumerate(arguments) if _is_address(argument)}
+    made = [op for op in operations if op.name in ("tt.int_to_ptr", "tt.load")]
+    unknown = reach(result for op in made for result in op.results if _is_address(result))
+    if any(_is_address(value) for value in unknown & targets):
+        return pointers
+    return {index for index in pointers if reach([arguments[index]]) & targets}

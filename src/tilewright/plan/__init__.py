@@ -1,0 +1,1 @@
+"""Frozen values that every later stage shares."""

@@ -1,0 +1,83 @@
+"""Targets and compiled kernels."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What to compile for. It names no device."""
+
+    backend: str
+    architecture: int | str
+    warp_size: int
+
+    def __str__(self) -> str:
+        return f"{self.backend}:{self.architecture}"
+
+
+class Property(enum.IntFlag):
+    """What a binary may assume of an operand."""
+
+    NONE = 0
+    MULTIPLE_OF_16 = 1
+    ONE = 2
+    FITS_32_BITS = 4
+
+    @classmethod
+    def of(cls, value: int) -> Property:
+        return cls((value % 16 == 0) | (value == 1) << 1 | (-(2**31) <= value < 2**31) << 2)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    box: tuple[int, ...]  # innermost first
+    element_type: int  # a CUtensorMapDataType
+    element_bytes: int
+    swizzle: int
+    fill_nan: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """One entry of the list that the driver is given.
+
+    `type` is a scalar's ("i32", "u1", "bf16" and so on), "pointer", "tensor_map", or one of two pointers that take
+    no operand: "scratch" and "null".
+    """
+
+    type: str
+    operand: int = 0
+    name: str = ""
+    map: TensorMap | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class KernelMetadata:
+    symbol: str
+    parameters: tuple[Parameter, ...]
+    writes: tuple[int, ...]  # the operands that it may write through
+    threads: int
+    shared_bytes: int = 0
+    scratch_bytes: int = 0  # for each block
+    cluster: int = 1
+    cooperative: bool = False
+    dependent: bool = False
+    least_driver: int = 0
+    registers: int = 0  # 0 where unknown
+    work: int = 0  # on a CPU, roughly the operations of one program; 0 if there is no known bound
+
+
+@dataclass(frozen=True)
+class Binary:
+    target: str
+    image: bytes
+    metadata: KernelMetadata
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.target}{self.metadata}".encode() + self.image).hexdigest()[:24]

@@ -1,0 +1,84 @@
+"""Arguments and results, as the runtime sees them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .dtypes import DataType
+from .expr import Expr
+
+# The registers that come before the arguments' own.
+MULTIPROCESSORS, DEVICE_MODEL, DEVICE_INPUTS = 0, 1, 2
+MAX_RANK = 16
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """A tensor argument. Its numbers are ints in a call, and expressions in `prepare`."""
+
+    dtype: DataType
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    address: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    dtype: DataType
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """A tree of values: an argument's part in a signature, a default, or a plan's result.
+
+    In a signature, numbers have no `value` and a tensor's is its dtype. In a result, a number's value is an
+    expression and a tensor's is a `TensorResult`. A dict's items are its keys and values in turn.
+    """
+
+    kind: str
+    value: Any = None
+    rank: int = 0
+    items: tuple[Form, ...] = ()
+
+    def __str__(self) -> str:
+        if self.kind == "tensor":
+            return f"{self.rank}-D {self.value}"
+        if self.kind in ("tuple", "list", "dict"):
+            return f"{self.kind}({', '.join(map(str, self.items))})"
+        return self.kind if self.value is None else repr(self.value)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorResult:
+    memory: int
+    view: Layout | None = None  # without one, the memory as passed or allocated
+    offset: Expr | None = None  # of the view, in bytes
+
+
+def static_form(value: object) -> Form | None:
+    """The form of a value that is neither a number, a tensor nor a container."""
+    if value is None:
+        return Form("none")
+    for kind, python_type in (("bool", bool), ("string", str), ("dtype", DataType)):
+        if issubclass(type(value), python_type):
+            return Form(kind, value)
+    return None
+
+
+def container_items(value: object) -> tuple[str, list[Any]] | None:
+    """A container's kind and its items in order."""
+    if isinstance(value, dict):
+        return "dict", [part for pair in value.items() for part in pair]
+    if isinstance(value, tuple | list):
+        return "list" if isinstance(value, list) else "tuple", list(value)
+    return None
+
+
+def dense_strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.append(size * strides[-1])
+    return tuple(reversed(strides)) if shape else ()

@@ -1,0 +1,1 @@
+"""What goes to disk: identities, the cache, bundles and tuning results."""

@@ -1,0 +1,89 @@
+"""Packs manifests and binaries into the bytes of a bundle, and unpacks checked ones."""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .. import _native
+from ..errors import ArgumentError
+from ..plan.binary import Binary
+from ..plan.tree import Interface, Path, Plan
+from .manifest import Json, binary_from_json, binary_json, function_json
+
+FORMAT_VERSION = 1
+_HEADER = struct.Struct("<8sIIIIQ")
+_ALIGNMENT = 64
+
+
+def seal(manifest: bytes, binaries: bytes) -> bytes:
+    manifest += b" " * (-(_HEADER.size + len(manifest)) % _ALIGNMENT)
+    checksums = zlib.crc32(manifest), zlib.crc32(binaries)
+    return _HEADER.pack(b"TWBUNDLE", FORMAT_VERSION, *checksums, len(manifest), len(binaries)) + manifest + binaries
+
+
+def _capabilities(binary: Binary) -> set[str]:
+    metadata = binary.metadata
+    used = {
+        "clusters": metadata.cluster > 1,
+        "cooperative": metadata.cooperative,
+        "dependent": metadata.dependent,
+        "scratch": metadata.scratch_bytes,
+        "tensor-maps": any(parameter.map for parameter in metadata.parameters),
+    }
+    return {name for name, needed in used.items() if needed}
+
+
+@dataclass(frozen=True)
+class Contents:
+    functions: list[Json]
+    binaries: dict[str, Binary]  # by the names that plans use
+
+    @staticmethod
+    def of(functions: Sequence[tuple[Interface, Sequence[Path]]]) -> Contents:
+        plans = [path.leaf for _, paths in functions for path in paths if isinstance(path.leaf, Plan)]
+        used = [variant.binary for plan in plans for launch in plan.launches for variant in launch.variants]
+        return Contents([function_json(*function) for function in functions], {b.digest: b for b in used})
+
+    @staticmethod
+    def unpack(bundle: bytes) -> Contents:
+        """The runtime must have read the bundle first: only it checks the manifest."""
+        text, section = _native.sections(bundle)
+        manifest = json.loads(text)
+        binaries = {
+            name: binary_from_json(entry, section[entry["offset"] : entry["offset"] + entry["size"]])
+            for name, entry in manifest["binaries"].items()
+        }
+        return Contents(manifest["functions"], binaries)
+
+    def pack(self) -> bytes:
+        section = bytearray()
+        offsets: dict[bytes, int] = {}
+        entries = {}
+        for name, binary in sorted(self.binaries.items()):
+            if binary.image not in offsets:
+                section += bytes(-len(section) % _ALIGNMENT)
+                offsets[binary.image] = len(section)
+                section += binary.image
+            entries[name] = binary_json(binary) | {"offset": offsets[binary.image], "size": len(binary.image)}
+        needed = sorted(set().union(*map(_capabilities, self.binaries.values())))
+        manifest = {"requires": needed, "binaries": entries, "functions": self.functions}
+        text = json.dumps(manifest, separators=(",", ":"), ensure_ascii=False)
+        return seal(text.encode(errors="replace"), bytes(section))
+
+
+def merge(parts: Iterable[Contents]) -> Contents:
+    """Joins functions of the same name. Where two have the same path, the later one's plan is taken."""
+    functions: dict[str, Json] = {}
+    binaries: dict[str, Binary] = {}
+    for part in parts:
+        binaries |= part.binaries
+        for function in part.functions:
+            known = functions.setdefault(function["name"], function | {"trees": []})
+            if known["parameters"] != function["parameters"]:
+                raise ArgumentError(f"two functions are named {function['name']} but have different parameters")
+            known["trees"] = [tree for tree in known["trees"] if tree not in function["trees"]] + function["trees"]
+    return Contents(list(functions.values()), binaries)

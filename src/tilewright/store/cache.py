@@ -1,0 +1,140 @@
+"""The disk cache. It only ever saves work: any entry may be missing or damaged, and the folder unwritable."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..errors import ArgumentError
+from ..log import warn
+from .files import PARTIAL, write_whole
+
+# Raise it whenever the same source would give a different entry.
+SCHEMA = 1
+KINDS = ("binaries", "tuning")  # in the order of eviction
+_ENTRY = re.compile(r"[0-9a-f]{64}")
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+_state = threading.Lock()
+_warned: set[Path] = set()
+_written_since_eviction: dict[Path, int] = {}
+
+
+def folder() -> Path:
+    if given := os.environ.get("TILEWRIGHT_CACHE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(given)))
+    import platformdirs
+
+    return platformdirs.user_cache_path("tilewright")
+
+
+def size_limit() -> int:
+    text = os.environ.get("TILEWRIGHT_CACHE_LIMIT") or "2G"
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())):
+        raise ArgumentError(f"TILEWRIGHT_CACHE_LIMIT is {text!r}. Give a size such as 500M or 2G.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _seal(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(f"{SCHEMA} {key}".encode() + content).digest()
+
+
+def _unusable(error: OSError) -> None:
+    with _state:
+        first = folder() not in _warned
+        _warned.add(folder())
+    if first:
+        warn(
+            f"the cache in {folder()} cannot be written ({error.strerror}), so the next process will compile and "
+            "tune again. Set TILEWRIGHT_CACHE_DIR to a writable folder."
+        )
+
+
+def read(kind: str, key: str) -> bytes | None:
+    path = folder() / kind / key
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    if entry[:32] != _seal(key, entry[32:]):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # eviction goes by this time
+    return entry[32:]
+
+
+def _write(kind: str, key: str, content: bytes) -> None:
+    root, limit = folder(), size_limit()
+    try:
+        (root / kind).mkdir(parents=True, exist_ok=True)
+        write_whole(root / kind / key, _seal(key, content) + content)
+    except OSError as error:
+        _unusable(error)
+        return
+    with _state:
+        written = _written_since_eviction.get(root, limit) + len(content)
+        due = written > limit // 16
+        _written_since_eviction[root] = 0 if due else written
+    if due:
+        evict(limit * 15 // 16)
+
+
+@contextlib.contextmanager
+def _exclusive(kind: str, key: str) -> Iterator[None]:
+    """The system drops the lock of a killed process. Keys share lock files, which are never deleted."""
+    import filelock
+
+    lock = filelock.FileLock(folder() / "locks" / f"{kind}-{key[:3]}")
+    try:
+        (folder() / "locks").mkdir(parents=True, exist_ok=True)
+        lock.acquire(poll_interval=0.02)
+    except OSError as error:
+        _unusable(error)
+    except NotImplementedError:  # a file system without locks: work may be done twice, but entries stay whole
+        pass
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def fetch(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """The entry. If it is missing, one process makes it while the others wait."""
+    if (content := read(kind, key)) is not None:
+        return content
+    with _exclusive(kind, key):
+        if (content := read(kind, key)) is None:
+            content = make()
+            _write(kind, key, content)
+    return content
+
+
+def entries(kind: str) -> list[tuple[Path, os.stat_result]]:
+    """The least recently used first. Removes what killed writers left more than an hour ago."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in (folder() / kind).iterdir():
+            with contextlib.suppress(OSError):
+                if _ENTRY.fullmatch(path.name):
+                    found.append((path, path.stat()))
+                elif path.name.endswith(PARTIAL) and path.stat().st_mtime < time.time() - 3600:
+                    path.unlink()
+    return sorted(found, key=lambda entry: entry[1].st_mtime_ns)
+
+
+def evict(limit: int) -> None:
+    """Removes entries until the rest fit. Tuning results go last, since they cost the most to make again."""
+    candidates = [entry for kind in KINDS for entry in entries(kind)]
+    total = sum(status.st_size for _, status in candidates)
+    for path, status in candidates:
+        if total <= limit and limit:
+            return
+        with contextlib.suppress(OSError):
+            path.unlink()
+            total -= status.st_size

@@ -1,0 +1,137 @@
+"""Functions and their paths as the JSON of a bundle. docs/bundle-format.md is the definition."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from ..plan.binary import Binary, KernelMetadata, Parameter, TensorMap
+from ..plan.expr import Expr, bits_of, postorder
+from ..plan.tree import Guard, Interface, Launch, Path, Plan, Root
+from ..plan.values import Form, Layout
+
+Json = dict[str, Any]
+
+
+class _Program:
+    """Numbers expressions as they are asked for."""
+
+    def __init__(self, inputs: int) -> None:
+        self.code: list[list[Any]] = []
+        self._inputs = inputs
+        self._registers: dict[Expr, int] = {}
+
+    def __call__(self, root: Expr) -> int:
+        registers = self._registers
+        for expr in postorder((root,), registers):
+            if expr.op == "leaf":
+                registers[expr] = expr.value.register
+                continue
+            registers[expr] = self._inputs + len(self.code)
+            operands = [registers[operand] for operand in expr.operands] or [bits_of(expr.value)]
+            self.code.append([expr.op, *operands])
+        return registers[root]
+
+    def layout(self, layout: Layout) -> Json:
+        shape, strides = (list(map(self, exprs)) for exprs in (layout.shape, layout.strides))
+        return {"dtype": layout.dtype.name, "shape": shape, "strides": strides}
+
+
+def _form(form: Form, program: _Program | None = None) -> Json:
+    """With a program, the form is a result's."""
+    json: Json = {"kind": form.kind}
+    if form.kind in ("tuple", "list", "dict"):
+        json["items"] = [_form(item, program) for item in form.items]
+    elif form.kind == "tensor" and program:
+        json["memory"] = form.value.memory
+        if form.value.view:
+            json |= {"offset": program(form.value.offset), **program.layout(form.value.view)}
+    elif form.kind == "tensor":
+        json |= {"dtype": form.value.name, "rank": form.rank}
+    elif program and isinstance(form.value, Expr):
+        json["register"] = program(form.value)
+    elif form.value is not None:
+        convert: dict[str, Any] = {"dtype": str, "string": str, "bool": bool}
+        json["value"] = convert.get(form.kind, bits_of)(form.value)
+    return json
+
+
+def _guard(guard: Guard, inputs: int) -> Json:
+    program = _Program(inputs)
+    result = program(guard.expr)
+    return {"kind": guard.kind, "text": guard.text, "origin": guard.origin, "code": program.code, "result": result}
+
+
+def _launch(launch: Launch, program: _Program) -> Json:
+    return {
+        "kernel": launch.kernel,
+        "grid": list(map(program, launch.grid)),
+        "operands": [
+            [operand.kind, program(operand.value), int(operand.watched), *[operand.memory][: operand.kind == "pointer"]]
+            for operand in launch.operands
+        ],
+        "variants": [
+            {"binary": variant.binary.digest, "needs": list(map(int, variant.needs)), "prepared": variant.prepared}
+            for variant in launch.variants
+        ],
+    }
+
+
+def _plan(plan: Plan, inputs: int) -> Json:
+    program = _Program(inputs)
+    return {
+        "code": program.code,
+        "buffers": list(map(program.layout, plan.buffers)),
+        "workspace": program(plan.workspace),
+        "launches": [_launch(launch, program) for launch in plan.launches],
+        "result": _form(plan.result, program),
+        "provisional": plan.provisional,
+    }
+
+
+def _tree(root: Root, paths: list[Path]) -> Json:
+    guards: dict[Guard, int] = {}
+    entries = []
+    for path in paths:
+        entry: Json = {"steps": [[guards.setdefault(step.guard, len(guards)), step.value] for step in path.steps]}
+        if isinstance(path.leaf, Plan):
+            entry["plan"] = _plan(path.leaf, root.inputs)
+        else:
+            entry["refusal"] = dataclasses.asdict(path.leaf)
+        entries.append(entry)
+    return {
+        "target": root.target,
+        "configuration": root.configuration,
+        "signature": [_form(form) for form in root.signature],
+        "guards": [_guard(guard, root.inputs) for guard in guards],
+        "paths": entries,
+    }
+
+
+def function_json(interface: Interface, paths: Iterable[Path]) -> Json:
+    trees: dict[Root, list[Path]] = {}
+    for path in paths:
+        trees.setdefault(path.root, []).append(path)
+    return {
+        "name": interface.name,
+        "doc": interface.doc,
+        "parameters": [{"name": p.name, "kind": p.kind, "default": _form(p.default)} for p in interface.parameters],
+        "trees": [_tree(root, members) for root, members in trees.items()],
+    }
+
+
+def binary_json(binary: Binary) -> Json:
+    json = dataclasses.asdict(binary.metadata)
+    json["parameters"] = [{k: v for k, v in entry.items() if v not in (None, "")} for entry in json["parameters"]]
+    return {"target": binary.target, **json}
+
+
+def binary_from_json(json: Json, image: bytes) -> Binary:
+    fields = {field.name: json[field.name] for field in dataclasses.fields(KernelMetadata)}
+    parameters = []
+    for entry in json["parameters"]:
+        tensor_map = entry.get("map") and TensorMap(**entry["map"] | {"box": tuple(entry["map"]["box"])})
+        parameters.append(Parameter(**entry | {"map": tensor_map}))
+    fields |= {"parameters": tuple(parameters), "writes": tuple(json["writes"])}
+    return Binary(json["target"], image, KernelMetadata(**fields))

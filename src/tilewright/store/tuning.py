@@ -1,0 +1,83 @@
+"""Tuning results in the cache, and in the files that carry them to other machines."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import BundleError
+from ..plan.tuning import Labels, Subject, Timing, TuningKey, TuningResult
+from . import cache
+from .files import write_whole
+from .identity import identity
+
+FORMAT_VERSION = 1
+_MAX_FILE_BYTES = 64 * 2**20
+
+
+def _to_json(result: TuningResult) -> dict[str, Any]:
+    return {
+        **dataclasses.asdict(result.key.subject),
+        "model": result.key.model,
+        "bucket": result.key.bucket,
+        "winner": dict(result.winner),
+        "table": [{"choices": dict(t.labels), "seconds": t.seconds, "problem": t.problem} for t in result.table],
+    }
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"{value!r} should be of type {kind.__name__}")
+    return value
+
+
+def _labels(choices: Any) -> Labels:
+    return tuple((name, _typed(label, str)) for name, label in _typed(choices, dict).items())
+
+
+def _from_json(entry: dict[str, Any]) -> TuningResult:
+    subject = Subject(*(_typed(entry[field.name], str) for field in dataclasses.fields(Subject)))
+    bucket = tuple(_typed(size, int) for size in _typed(entry["bucket"], list))
+    table = tuple(Timing(_labels(row["choices"]), row["seconds"], row["problem"]) for row in entry["table"])
+    return TuningResult(TuningKey(subject, _typed(entry["model"], str), bucket), _labels(entry["winner"]), table)
+
+
+def stored(key: TuningKey, toolchain: str) -> TuningResult | None:
+    content = cache.read("tuning", identity(key, toolchain))
+    return None if content is None else _from_json(json.loads(content))
+
+
+def fetch(key: TuningKey, toolchain: str, tune: Callable[[], TuningResult]) -> TuningResult:
+    """Of the processes that share a cache, one tunes and all take its result."""
+    content = cache.fetch("tuning", identity(key, toolchain), lambda: json.dumps(_to_json(tune())).encode())
+    return _from_json(json.loads(content))
+
+
+def export(path: str | os.PathLike[str]) -> int:
+    """Writes the cache's results, the most recently used for each key, and returns their number."""
+    contents = (cache.read("tuning", entry.name) for entry, _ in cache.entries("tuning"))
+    results = {result.key: result for result in (_from_json(json.loads(content)) for content in contents if content)}
+    entries = [_to_json(results[key]) for key in sorted(results, key=repr)]
+    document = {"tilewright_tuning": FORMAT_VERSION, "results": entries}
+    write_whole(path, json.dumps(document, indent=1).encode() + b"\n")
+    return len(results)
+
+
+def read_file(path: str | os.PathLike[str]) -> list[TuningResult]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
+            raise ValueError("it is past the limit of 64 MiB")
+        document = json.loads(content)
+        if document["tilewright_tuning"] != FORMAT_VERSION:
+            raise ValueError(f"it has format {document['tilewright_tuning']}, and this Tilewright reads {FORMAT_VERSION}")
+        return [_from_json(entry) for entry in document["results"]]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise BundleError(
+            f"{os.fspath(path)} cannot be read as tuning results: {cause}. `tilewright cache export` writes them."
+        ) from None
