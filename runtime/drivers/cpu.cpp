@@ -16,7 +16,8 @@ namespace tw::drivers {
 namespace {
 
 // `tiles` has the binary's shared bytes. Returns null, or the message of a failed assertion.
-using Kernel = const char* (*)(void** parameters, const uint32_t* grid, uint64_t begin, uint64_t end, void* tiles);
+using Kernel = const char* (*)(void** parameters, const uint32_t* grid, uint64_t begin, uint64_t end,
+                               void* tiles);
 
 const char* supported_targets() {
 #if defined(__x86_64__)
@@ -41,7 +42,8 @@ const char* describe(int32_t, tw_device_info* info) {
   std::string model = "CPU";
   std::ifstream processors("/proc/cpuinfo");
   for (std::string line; model == "CPU" && std::getline(processors, line);)
-    if (line.rfind("model name", 0) == 0 && line.find(": ") != line.npos) model = line.substr(line.find(": ") + 2);
+    if (line.rfind("model name", 0) == 0 && line.find(": ") != line.npos)
+      model = line.substr(line.find(": ") + 2);
   std::snprintf(info->model, sizeof info->model, "%s", model.c_str());
   std::snprintf(info->targets, sizeof info->targets, "%s", supported_targets());
   info->multiprocessors = thread_count();
@@ -49,7 +51,8 @@ const char* describe(int32_t, tw_device_info* info) {
   info->max_shared_bytes = INT32_MAX;
   info->max_threads = 1;
   info->max_grid[0] = INT32_MAX;
-  info->max_grid[1] = info->max_grid[2] = UINT16_MAX;  // as on a GPU, so that tests on a CPU find the same faults
+  info->max_grid[1] = info->max_grid[2] =
+      UINT16_MAX;  // as on a GPU, so that tests on a CPU find the same faults
   return nullptr;
 }
 
@@ -99,7 +102,8 @@ void run_range(void* context, uint64_t begin, uint64_t end) {
   Job& job = *static_cast<Job*>(context);
   void* tiles = memory.at_least(job.launch.kernel->shared_bytes);
   const auto kernel = reinterpret_cast<Kernel>(job.launch.handle);
-  const char* problem = tiles ? kernel(job.launch.parameters, job.launch.grid, begin, end, tiles) : "no memory for tiles";
+  const char* problem =
+      tiles ? kernel(job.launch.parameters, job.launch.grid, begin, end, tiles) : "no memory for tiles";
   if (problem) job.problem = problem;
 }
 
@@ -124,9 +128,13 @@ const tw_driver cpu = {
     [](const tw_scope*) {},
     load,
     launch,
-    [](const tw_scope*, size_t bytes, void** data) { return posix_memalign(data, 64, bytes) ? "out of memory" : kDone; },
+    [](const tw_scope*, size_t bytes, void** data) {
+      return posix_memalign(data, 64, bytes) ? "out of memory" : kDone;
+    },
     [](const tw_scope*, void* data) { return std::free(data), kDone; },
-    [](const tw_scope*, void* to, const void* from, size_t bytes) { return std::memmove(to, from, bytes), kDone; },
+    [](const tw_scope*, void* to, const void* from, size_t bytes) {
+      return std::memmove(to, from, bytes), kDone;
+    },
     [](const tw_scope*, void* data, size_t bytes) { return std::memset(data, 0, bytes), kDone; },
     [](const tw_scope*) { return kDone; },
     nullptr,

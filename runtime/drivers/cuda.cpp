@@ -81,7 +81,8 @@ const char* enter(tw_scope* scope) {
   if (own_stream) {
     TW_TRY(CU(cuStreamGetCtx, scope->stream, &scope->context));
   } else if (!scope->context) {
-    if (current && cuCtxGetDevice(&device) == 0 && device == scope->device) return scope->context = current, nullptr;
+    if (current && cuCtxGetDevice(&device) == 0 && device == scope->device)
+      return scope->context = current, nullptr;
     std::atomic<void*>& primary = primary_contexts[scope->device];
     if (!(scope->context = primary.load(std::memory_order_acquire))) {
       TW_TRY(CU(cuDevicePrimaryCtxRetain, &scope->context, scope->device));
@@ -110,20 +111,22 @@ const char* load(const tw_scope* scope, const tw_kernel_info* kernel, void** lib
   int max_threads = 0;
   TW_TRY(CU(cuKernelGetAttribute, &max_threads, kKernelMaxThreads, *handle, scope->device));
   if (int(kernel->threads) > max_threads)
-    return message("it has %u threads but its registers allow %d; use fewer warps", kernel->threads, max_threads);
+    return message("it has %u threads but its registers allow %d; use fewer warps", kernel->threads,
+                   max_threads);
   if (kernel->shared_bytes > 48 * 1024) {
     TW_TRY(CU(cuKernelSetCacheConfig, *handle, kPreferShared, scope->device));
     TW_TRY(CU(cuKernelSetAttribute, kKernelSharedBytes, int(kernel->shared_bytes), *handle, scope->device));
   }
-  return kernel->cluster > 8 ? CU(cuKernelSetAttribute, kKernelLargeClusters, 1, *handle, scope->device) : nullptr;
+  return kernel->cluster > 8 ? CU(cuKernelSetAttribute, kKernelLargeClusters, 1, *handle, scope->device)
+                             : nullptr;
 }
 
 const char* launch(const tw_scope* scope, const tw_launch_info* launch) {
   const tw_kernel_info& kernel = *launch->kernel;
   const uint32_t* grid = launch->grid;
   if (kernel.cluster == 1 && !kernel.cooperative && !kernel.dependent)
-    return CU(cuLaunchKernel, launch->handle, grid[0], grid[1], grid[2], kernel.threads, 1, 1, kernel.shared_bytes,
-              scope->stream, launch->parameters, nullptr);
+    return CU(cuLaunchKernel, launch->handle, grid[0], grid[1], grid[2], kernel.threads, 1, 1,
+              kernel.shared_bytes, scope->stream, launch->parameters, nullptr);
   LaunchAttribute attributes[4];
   unsigned count = 0;
   if (kernel.cooperative) attributes[count++] = {kCooperative, {1}};
@@ -132,8 +135,12 @@ const char* launch(const tw_scope* scope, const tw_launch_info* launch) {
     attributes[count++] = {kClusterShape, {kernel.cluster, 1, 1}};
     attributes[count++] = {kClusterPolicy, {kSpread}};
   }
-  const LaunchConfig config{{grid[0] * kernel.cluster, grid[1], grid[2]}, {kernel.threads, 1, 1},
-                            kernel.shared_bytes, scope->stream, attributes, count};
+  const LaunchConfig config{{grid[0] * kernel.cluster, grid[1], grid[2]},
+                            {kernel.threads, 1, 1},
+                            kernel.shared_bytes,
+                            scope->stream,
+                            attributes,
+                            count};
   return CU(cuLaunchKernelEx, &config, launch->handle, launch->parameters, nullptr);
 }
 
@@ -146,7 +153,8 @@ const char* encode_tensor_map(const tw_tensor_map_info* info, void* map) {
   double last_byte = double(info->shape[0] - 1) * info->element_bytes;
   for (uint32_t dim = 1; dim < info->rank; ++dim)
     last_byte += double(info->shape[dim] - 1) * double(info->byte_strides[dim - 1]);
-  if (driver_version <= 13010 && last_byte + 1 < 128 * 1024) static_cast<uint64_t*>(map)[1] &= ~(uint64_t(1) << 21);
+  if (driver_version <= 13010 && last_byte + 1 < 128 * 1024)
+    static_cast<uint64_t*>(map)[1] &= ~(uint64_t(1) << 21);
   return nullptr;
 }
 
@@ -154,7 +162,9 @@ struct Events {
   static const char* create(void** event) { return CU(cuEventCreate, event, 0); }
   static const char* record(void* event, void* stream) { return CU(cuEventRecord, event, stream); }
   static const char* wait(void* event) { return CU(cuEventSynchronize, event); }
-  static const char* elapsed(float* time, void* from, void* to) { return CU(cuEventElapsedTime, time, from, to); }
+  static const char* elapsed(float* time, void* from, void* to) {
+    return CU(cuEventElapsedTime, time, from, to);
+  }
   static void destroy(void* event) { cuEventDestroy_v2(event); }
 };
 
@@ -170,12 +180,16 @@ const tw_driver cuda = {
     leave,
     load,
     launch,
-    [](const tw_scope* scope, size_t bytes, void** data) { return CU(cuMemAllocAsync, data, bytes, scope->stream); },
+    [](const tw_scope* scope, size_t bytes, void** data) {
+      return CU(cuMemAllocAsync, data, bytes, scope->stream);
+    },
     [](const tw_scope* scope, void* data) { return CU(cuMemFreeAsync, data, scope->stream); },
     [](const tw_scope* scope, void* to, const void* from, size_t bytes) {
       return CU(cuMemcpyAsync, to, from, bytes, scope->stream);
     },
-    [](const tw_scope* scope, void* data, size_t bytes) { return CU(cuMemsetD8Async, data, 0, bytes, scope->stream); },
+    [](const tw_scope* scope, void* data, size_t bytes) {
+      return CU(cuMemsetD8Async, data, 0, bytes, scope->stream);
+    },
     [](const tw_scope* scope) { return CU(cuStreamSynchronize, scope->stream); },
     time_with_events<Events>,
     [](const tw_scope* scope, int32_t* capturing) {

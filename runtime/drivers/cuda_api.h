@@ -8,29 +8,29 @@
 namespace tw::cuda_api {
 
 // Each with its name in cuda.h.
-#define TW_CUDA_CONSTANTS(X)                                                             \
-  X(kMaxThreads, 1, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)                           \
-  X(kMaxGridX, 5, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)                                    \
-  X(kMaxGridY, 6, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y)                                    \
-  X(kMaxGridZ, 7, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z)                                    \
-  X(kMultiprocessors, 16, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)                      \
-  X(kCacheBytes, 38, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)                                  \
-  X(kMajor, 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)                            \
-  X(kMinor, 76, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)                            \
-  X(kMaxSharedBytes, 97, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)          \
-  X(kKernelMaxThreads, 0, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)                       \
-  X(kKernelSharedBytes, 8, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)              \
-  X(kKernelLargeClusters, 14, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)       \
-  X(kPreferShared, 1, CU_FUNC_CACHE_PREFER_SHARED)                                       \
-  X(kCooperative, 2, CU_LAUNCH_ATTRIBUTE_COOPERATIVE)                                    \
-  X(kClusterShape, 4, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)                             \
-  X(kClusterPolicy, 5, CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE)         \
-  X(kDependent, 6, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)                \
-  X(kSpread, 1, CU_CLUSTER_SCHEDULING_POLICY_SPREAD)                                     \
-  X(kNoInterleave, 0, CU_TENSOR_MAP_INTERLEAVE_NONE)                                     \
-  X(kPromote128Bytes, 2, CU_TENSOR_MAP_L2_PROMOTION_L2_128B)                             \
-  X(kFillZero, 0, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)                                     \
-  X(kFillNan, 1, CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA)                      \
+#define TW_CUDA_CONSTANTS(X)                                                       \
+  X(kMaxThreads, 1, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)                     \
+  X(kMaxGridX, 5, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)                              \
+  X(kMaxGridY, 6, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y)                              \
+  X(kMaxGridZ, 7, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z)                              \
+  X(kMultiprocessors, 16, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)                \
+  X(kCacheBytes, 38, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)                            \
+  X(kMajor, 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)                      \
+  X(kMinor, 76, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)                      \
+  X(kMaxSharedBytes, 97, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)    \
+  X(kKernelMaxThreads, 0, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)                 \
+  X(kKernelSharedBytes, 8, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)        \
+  X(kKernelLargeClusters, 14, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) \
+  X(kPreferShared, 1, CU_FUNC_CACHE_PREFER_SHARED)                                 \
+  X(kCooperative, 2, CU_LAUNCH_ATTRIBUTE_COOPERATIVE)                              \
+  X(kClusterShape, 4, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)                       \
+  X(kClusterPolicy, 5, CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE)   \
+  X(kDependent, 6, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)          \
+  X(kSpread, 1, CU_CLUSTER_SCHEDULING_POLICY_SPREAD)                               \
+  X(kNoInterleave, 0, CU_TENSOR_MAP_INTERLEAVE_NONE)                               \
+  X(kPromote128Bytes, 2, CU_TENSOR_MAP_L2_PROMOTION_L2_128B)                       \
+  X(kFillZero, 0, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)                               \
+  X(kFillNan, 1, CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA)                \
   X(kNotCapturing, 0, CU_STREAM_CAPTURE_STATUS_NONE)
 
 #define TW_DEFINE(name, value, theirs) constexpr int name = value;
@@ -50,40 +50,40 @@ struct LaunchConfig {
 };
 
 // Each returns a CUresult. The names are the exported symbols, which fix the version of each call.
-#define TW_CUDA_FUNCTIONS(X)                                                                                 \
-  X(cuInit, unsigned)                                                                                        \
-  X(cuDriverGetVersion, int*)                                                                                \
-  X(cuGetErrorName, int, const char**)                                                                       \
-  X(cuGetErrorString, int, const char**)                                                                     \
-  X(cuDeviceGetCount, int*)                                                                                  \
-  X(cuDeviceGetName, char*, int, int)                                                                        \
-  X(cuDeviceGetAttribute, int*, int, int)                                                                    \
-  X(cuDevicePrimaryCtxRetain, void**, int)                                                                   \
-  X(cuCtxGetCurrent, void**)                                                                                 \
-  X(cuCtxGetDevice, int*)                                                                                    \
-  X(cuCtxPushCurrent_v2, void*)                                                                              \
-  X(cuCtxPopCurrent_v2, void**)                                                                              \
-  X(cuStreamGetCtx, void*, void**)                                                                           \
-  X(cuStreamIsCapturing, void*, int*)                                                                        \
-  X(cuStreamSynchronize, void*)                                                                              \
-  X(cuLibraryLoadData, void**, const void*, void*, void**, unsigned, void*, void**, unsigned)                \
-  X(cuLibraryGetKernel, void**, void*, const char*)                                                          \
-  X(cuKernelGetAttribute, int*, int, void*, int)                                                             \
-  X(cuKernelSetAttribute, int, int, void*, int)                                                              \
-  X(cuKernelSetCacheConfig, void*, int, int)                                                                 \
-  X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,      \
-    void**, void**)                                                                                          \
-  X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)                                            \
-  X(cuMemAllocAsync, void**, size_t, void*)                                                                  \
-  X(cuMemFreeAsync, void*, void*)                                                                            \
-  X(cuMemcpyAsync, void*, const void*, size_t, void*)                                                        \
-  X(cuMemsetD8Async, void*, unsigned char, size_t, void*)                                                    \
-  X(cuEventCreate, void**, unsigned)                                                                         \
-  X(cuEventRecord, void*, void*)                                                                             \
-  X(cuEventSynchronize, void*)                                                                               \
-  X(cuEventElapsedTime, float*, void*, void*)                                                                \
-  X(cuEventDestroy_v2, void*)                                                                                \
-  X(cuTensorMapEncodeTiled, void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,  \
+#define TW_CUDA_FUNCTIONS(X)                                                                                \
+  X(cuInit, unsigned)                                                                                       \
+  X(cuDriverGetVersion, int*)                                                                               \
+  X(cuGetErrorName, int, const char**)                                                                      \
+  X(cuGetErrorString, int, const char**)                                                                    \
+  X(cuDeviceGetCount, int*)                                                                                 \
+  X(cuDeviceGetName, char*, int, int)                                                                       \
+  X(cuDeviceGetAttribute, int*, int, int)                                                                   \
+  X(cuDevicePrimaryCtxRetain, void**, int)                                                                  \
+  X(cuCtxGetCurrent, void**)                                                                                \
+  X(cuCtxGetDevice, int*)                                                                                   \
+  X(cuCtxPushCurrent_v2, void*)                                                                             \
+  X(cuCtxPopCurrent_v2, void**)                                                                             \
+  X(cuStreamGetCtx, void*, void**)                                                                          \
+  X(cuStreamIsCapturing, void*, int*)                                                                       \
+  X(cuStreamSynchronize, void*)                                                                             \
+  X(cuLibraryLoadData, void**, const void*, void*, void**, unsigned, void*, void**, unsigned)               \
+  X(cuLibraryGetKernel, void**, void*, const char*)                                                         \
+  X(cuKernelGetAttribute, int*, int, void*, int)                                                            \
+  X(cuKernelSetAttribute, int, int, void*, int)                                                             \
+  X(cuKernelSetCacheConfig, void*, int, int)                                                                \
+  X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,     \
+    void**, void**)                                                                                         \
+  X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)                                           \
+  X(cuMemAllocAsync, void**, size_t, void*)                                                                 \
+  X(cuMemFreeAsync, void*, void*)                                                                           \
+  X(cuMemcpyAsync, void*, const void*, size_t, void*)                                                       \
+  X(cuMemsetD8Async, void*, unsigned char, size_t, void*)                                                   \
+  X(cuEventCreate, void**, unsigned)                                                                        \
+  X(cuEventRecord, void*, void*)                                                                            \
+  X(cuEventSynchronize, void*)                                                                              \
+  X(cuEventElapsedTime, float*, void*, void*)                                                               \
+  X(cuEventDestroy_v2, void*)                                                                               \
+  X(cuTensorMapEncodeTiled, void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*, \
     const uint32_t*, int, int, int, int)
 
 }  // namespace tw::cuda_api

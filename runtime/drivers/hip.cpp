@@ -47,8 +47,8 @@ const char* describe(int32_t device, tw_device_info* info) {
   TW_TRY(HIP(hipRuntimeGetVersion, &version));
   std::snprintf(info->model, sizeof info->model, "%.255s", properties.name);
   // The architecture is followed by its features: "gfx942:sramecc+:xnack-".
-  std::snprintf(info->targets, sizeof info->targets, "hip:%.*s", int(std::strcspn(properties.gcnArchName, ":") % 64),
-                properties.gcnArchName);
+  std::snprintf(info->targets, sizeof info->targets, "hip:%.*s",
+                int(std::strcspn(properties.gcnArchName, ":") % 64), properties.gcnArchName);
   info->driver_version = version;
   info->multiprocessors = properties.multiProcessorCount;
   info->cache_bytes = properties.l2CacheSize;
@@ -89,8 +89,8 @@ const char* launch(const tw_scope* scope, const tw_launch_info* launch) {
   const tw_kernel_info& kernel = *launch->kernel;
   const uint32_t* grid = launch->grid;
   if (kernel.cooperative)
-    return HIP(hipModuleLaunchCooperativeKernel, launch->handle, grid[0], grid[1], grid[2], kernel.threads, 1, 1,
-               kernel.shared_bytes, scope->stream, launch->parameters);
+    return HIP(hipModuleLaunchCooperativeKernel, launch->handle, grid[0], grid[1], grid[2], kernel.threads, 1,
+               1, kernel.shared_bytes, scope->stream, launch->parameters);
   return HIP(hipModuleLaunchKernel, launch->handle, grid[0], grid[1], grid[2], kernel.threads, 1, 1,
              kernel.shared_bytes, scope->stream, launch->parameters, nullptr);
 }
@@ -99,7 +99,9 @@ struct Events {
   static const char* create(void** event) { return HIP(hipEventCreate, event); }
   static const char* record(void* event, void* stream) { return HIP(hipEventRecord, event, stream); }
   static const char* wait(void* event) { return HIP(hipEventSynchronize, event); }
-  static const char* elapsed(float* time, void* from, void* to) { return HIP(hipEventElapsedTime, time, from, to); }
+  static const char* elapsed(float* time, void* from, void* to) {
+    return HIP(hipEventElapsedTime, time, from, to);
+  }
   static void destroy(void* event) { hipEventDestroy(event); }
 };
 
@@ -115,12 +117,16 @@ const tw_driver hip = {
     leave,
     load,
     launch,
-    [](const tw_scope* scope, size_t bytes, void** data) { return HIP(hipMallocAsync, data, bytes, scope->stream); },
+    [](const tw_scope* scope, size_t bytes, void** data) {
+      return HIP(hipMallocAsync, data, bytes, scope->stream);
+    },
     [](const tw_scope* scope, void* data) { return HIP(hipFreeAsync, data, scope->stream); },
     [](const tw_scope* scope, void* to, const void* from, size_t bytes) {
       return HIP(hipMemcpyAsync, to, from, bytes, kCopyDefault, scope->stream);
     },
-    [](const tw_scope* scope, void* data, size_t bytes) { return HIP(hipMemsetAsync, data, 0, bytes, scope->stream); },
+    [](const tw_scope* scope, void* data, size_t bytes) {
+      return HIP(hipMemsetAsync, data, 0, bytes, scope->stream);
+    },
     [](const tw_scope* scope) { return HIP(hipStreamSynchronize, scope->stream); },
     time_with_events<Events>,
     [](const tw_scope* scope, int32_t* capturing) {

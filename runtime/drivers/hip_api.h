@@ -1,4 +1,5 @@
-// The part of the HIP runtime's ABI that we use. A test checks every line against the headers in Triton's wheel.
+// The part of the HIP runtime's ABI that we use. A test checks every line against the headers in Triton's
+// wheel.
 #pragma once
 
 #include <cstddef>
@@ -33,31 +34,31 @@ struct Properties {
 };
 
 // Each returns a hipError_t.
-#define TW_HIP_FUNCTIONS(X)                                                                                    \
-  X(hipInit, unsigned)                                                                                         \
-  X(hipRuntimeGetVersion, int*)                                                                                \
-  X(hipGetDeviceCount, int*)                                                                                   \
-  X(hipGetDevicePropertiesR0600, Properties*, int)                                                             \
-  X(hipGetDevice, int*)                                                                                        \
-  X(hipSetDevice, int)                                                                                         \
-  X(hipStreamGetDevice, void*, int*)                                                                           \
-  X(hipStreamIsCapturing, void*, int*)                                                                         \
-  X(hipStreamSynchronize, void*)                                                                               \
-  X(hipModuleLoadData, void**, const void*)                                                                    \
-  X(hipModuleUnload, void*)                                                                                    \
-  X(hipModuleGetFunction, void**, void*, const char*)                                                          \
-  X(hipModuleLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, \
-    void**, void**)                                                                                            \
-  X(hipModuleLaunchCooperativeKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
-    unsigned, void*, void**)                                                                                   \
-  X(hipMallocAsync, void**, size_t, void*)                                                                     \
-  X(hipFreeAsync, void*, void*)                                                                                \
-  X(hipMemcpyAsync, void*, const void*, size_t, int, void*)                                                    \
-  X(hipMemsetAsync, void*, int, size_t, void*)                                                                 \
-  X(hipEventCreate, void**)                                                                                    \
-  X(hipEventRecord, void*, void*)                                                                              \
-  X(hipEventSynchronize, void*)                                                                                \
-  X(hipEventElapsedTime, float*, void*, void*)                                                                 \
+#define TW_HIP_FUNCTIONS(X)                                                                              \
+  X(hipInit, unsigned)                                                                                   \
+  X(hipRuntimeGetVersion, int*)                                                                          \
+  X(hipGetDeviceCount, int*)                                                                             \
+  X(hipGetDevicePropertiesR0600, Properties*, int)                                                       \
+  X(hipGetDevice, int*)                                                                                  \
+  X(hipSetDevice, int)                                                                                   \
+  X(hipStreamGetDevice, void*, int*)                                                                     \
+  X(hipStreamIsCapturing, void*, int*)                                                                   \
+  X(hipStreamSynchronize, void*)                                                                         \
+  X(hipModuleLoadData, void**, const void*)                                                              \
+  X(hipModuleUnload, void*)                                                                              \
+  X(hipModuleGetFunction, void**, void*, const char*)                                                    \
+  X(hipModuleLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,  \
+    void*, void**, void**)                                                                               \
+  X(hipModuleLaunchCooperativeKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
+    unsigned, void*, void**)                                                                             \
+  X(hipMallocAsync, void**, size_t, void*)                                                               \
+  X(hipFreeAsync, void*, void*)                                                                          \
+  X(hipMemcpyAsync, void*, const void*, size_t, int, void*)                                              \
+  X(hipMemsetAsync, void*, int, size_t, void*)                                                           \
+  X(hipEventCreate, void**)                                                                              \
+  X(hipEventRecord, void*, void*)                                                                        \
+  X(hipEventSynchronize, void*)                                                                          \
+  X(hipEventElapsedTime, float*, void*, void*)                                                           \
   X(hipEventDestroy, void*)
 
 }  // namespace tw::hip_api

@@ -31,7 +31,9 @@ struct Pool {
   std::atomic<uint32_t> caller_sleeps;
 } pool;
 
-void wake_all(std::atomic<uint32_t>& word) { syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0); }
+void wake_all(std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
+}
 
 // Spins for a moment before it sleeps, since the launches of a plan follow each other within microseconds.
 void wait_while(std::atomic<uint32_t>& word, uint32_t value, std::atomic<uint32_t>& sleepers) {
@@ -70,7 +72,8 @@ void start_workers() {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (pthread_t thread; pool.workers + 1 < thread_count() && pthread_create(&thread, nullptr, serve, nullptr) == 0;) {
+  for (pthread_t thread;
+       pool.workers + 1 < thread_count() && pthread_create(&thread, nullptr, serve, nullptr) == 0;) {
     pthread_detach(thread);
     ++pool.workers;
   }

@@ -41,16 +41,16 @@ TW_API const char* tw_last_error(void);
 typedef enum tw_kind {
   TW_DEFAULT = 0, /* the parameter's default value */
   TW_NONE = 1,
-  TW_BOOL = 2,    /* as.integer */
-  TW_INT = 3,     /* as.integer */
-  TW_UINT = 4,    /* as.integer, holding the bits of a uint64_t of 2**63 or more */
-  TW_FLOAT = 5,   /* as.real */
-  TW_STRING = 6,  /* as.string, in UTF-8 */
-  TW_DTYPE = 7,   /* as.dtype */
-  TW_TENSOR = 8,  /* as.tensor; strides count elements, and null strides mean row-major */
-  TW_TUPLE = 9,   /* `count` values at as.items */
-  TW_LIST = 10,   /* likewise */
-  TW_DICT = 11    /* likewise, a string and its value in turn */
+  TW_BOOL = 2,   /* as.integer */
+  TW_INT = 3,    /* as.integer */
+  TW_UINT = 4,   /* as.integer, holding the bits of a uint64_t of 2**63 or more */
+  TW_FLOAT = 5,  /* as.real */
+  TW_STRING = 6, /* as.string, in UTF-8 */
+  TW_DTYPE = 7,  /* as.dtype */
+  TW_TENSOR = 8, /* as.tensor; strides count elements, and null strides mean row-major */
+  TW_TUPLE = 9,  /* `count` values at as.items */
+  TW_LIST = 10,  /* likewise */
+  TW_DICT = 11   /* likewise, a string and its value in turn */
 } tw_kind;
 
 /* A flag for tensors: refuse the call if a kernel may write to this one. */
@@ -126,8 +126,8 @@ TW_API tw_status tw_function_configured(tw_function* function, const char* confi
 
 typedef struct tw_allocator {
   void* context;
-  /* Provides memory, aligned to 16 bytes and usable on `stream`, for the dense tensor `wanted`. `is_result` is
-   * 0 for the workspace. Returns 0 on success. `*handle` is for the allocator's own use. */
+  /* Provides memory, aligned to 16 bytes and usable on `stream`, for the dense tensor `wanted`. `is_result`
+   * is 0 for the workspace. Returns 0 on success. `*handle` is for the allocator's own use. */
   int (*allocate)(void* context, const DLTensor* wanted, int is_result, void* stream, void** data,
                   void** handle);
   /* Work queued on `stream` may still use the memory: reuse it only in stream order. */

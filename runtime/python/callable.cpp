@@ -27,14 +27,16 @@ bool bind(const Callable& self, PyObject* const* given, Py_ssize_t count, PyObje
   std::fill(std::copy_n(given, count, bound.begin()), bound.end(), nullptr);
   for (Py_ssize_t keyword = 0; keywords && keyword < PyTuple_GET_SIZE(keywords); ++keyword) {
     Py_ssize_t index = count;
-    while (index < total && PyTuple_GET_ITEM(self.names, index) != PyTuple_GET_ITEM(keywords, keyword)) ++index;
+    while (index < total && PyTuple_GET_ITEM(self.names, index) != PyTuple_GET_ITEM(keywords, keyword))
+      ++index;
     if (index == total) return false;
     bound[size_t(index)] = given[count + keyword];
   }
   return true;
 }
 
-nb::object forward(PyObject* self, const char* method, PyObject* const* given, Py_ssize_t count, PyObject* keywords) {
+nb::object forward(PyObject* self, const char* method, PyObject* const* given, Py_ssize_t count,
+                   PyObject* keywords) {
   return steal(PyObject_Vectorcall(nb::getattr(self, method).ptr(), given, size_t(count), keywords));
 }
 
@@ -44,7 +46,8 @@ PyObject* vectorcall(PyObject* object, PyObject* const* given, size_t flags, PyO
   try {
     PyObject* tracing = nullptr;
     if (PyContextVar_Get(recorder, nullptr, &tracing) != 0) return nullptr;
-    if (nb::steal(tracing).ptr() != Py_None) return forward(object, "_inline", given, count, keywords).release().ptr();
+    if (nb::steal(tracing).ptr() != Py_None)
+      return forward(object, "_inline", given, count, keywords).release().ptr();
     Scratch<PyObject*, 16> bound;
     if (bind(self, given, count, keywords, bound))
       return invoke(*self.function, bound.begin(), bound.size()).release().ptr();
@@ -99,7 +102,8 @@ void add_callable(nb::module_& module) {
     self.positional = positional;
     self.vectorcall = vectorcall;
     // Before Python 3.12, a subclass does not inherit the flag.
-    if (Py_TYPE(object.ptr())->tp_call == PyVectorcall_Call) Py_TYPE(object.ptr())->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+    if (Py_TYPE(object.ptr())->tp_call == PyVectorcall_Call)
+      Py_TYPE(object.ptr())->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
   });
 }
 

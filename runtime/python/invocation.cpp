@@ -27,17 +27,22 @@ bool is_row_major(const DLTensor& tensor) {
 
 DLManagedTensorVersioned* allocate_managed(const DLPackExchangeAPI& api, const DLTensor& wanted) {
   DLManagedTensorVersioned* managed = nullptr;
-  const auto raise = [](void*, const char*, const char* message) { PyErr_SetString(PyExc_MemoryError, message); };
-  if (api.managed_tensor_allocator(const_cast<DLTensor*>(&wanted), &managed, nullptr, raise)) throw nb::python_error();
+  const auto raise = [](void*, const char*, const char* message) {
+    PyErr_SetString(PyExc_MemoryError, message);
+  };
+  if (api.managed_tensor_allocator(const_cast<DLTensor*>(&wanted), &managed, nullptr, raise))
+    throw nb::python_error();
   return managed;
 }
 
 nb::object allocate_array(const Array& like, const DLTensor& wanted) {
   const Library& library = *like.library;
   if (!library.empty) {
-    if (!is_row_major(wanted)) nb::raise_type_error("this array type cannot hold a result that is not row-major");
+    if (!is_row_major(wanted))
+      nb::raise_type_error("this array type cannot hold a result that is not row-major");
     void* object = nullptr;
-    library.exchange->managed_tensor_to_py_object_no_sync(allocate_managed(*library.exchange, wanted), &object);
+    library.exchange->managed_tensor_to_py_object_no_sync(allocate_managed(*library.exchange, wanted),
+                                                          &object);
     return steal(static_cast<PyObject*>(object));
   }
   const nb::object shape = to_tuple(wanted.shape, wanted.ndim), dtype = pack(wanted.dtype);
@@ -77,8 +82,8 @@ nb::object export_tensor(const DLTensor& tensor) {
                                    : static_cast<PyObject*>(result.buffer->handle);
   if (!result.view) return nb::borrow(base);
   return nb::handle(library_of(base)->adapter)
-      .attr("view")(nb::handle(base), to_tuple(tensor.shape, tensor.ndim), to_tuple(tensor.strides, tensor.ndim),
-                    result.offset, pack(tensor.dtype));
+      .attr("view")(nb::handle(base), to_tuple(tensor.shape, tensor.ndim),
+                    to_tuple(tensor.strides, tensor.ndim), result.offset, pack(tensor.dtype));
 }
 
 }  // namespace
@@ -112,7 +117,8 @@ nb::object invoke(tw_function& function, PyObject* const* objects, size_t count)
     values[index] = convert_argument(invocation.importer, *function.interface, index, objects[index]);
   const tw_allocator allocator{&invocation, allocate, [](void*, void*, void*, void*) {}};
   tw_results results;
-  call(function, values.begin(), count, {current_stream(invocation.importer.first()), &allocator, release_gil}, &results);
+  call(function, values.begin(), count,
+       {current_stream(invocation.importer.first()), &allocator, release_gil}, &results);
   if (invocation.blocked) PyEval_RestoreThread(std::exchange(invocation.blocked, nullptr));
   return to_python(results.values[0], export_tensor);
 }

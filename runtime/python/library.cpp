@@ -8,7 +8,8 @@ namespace {
 const DLPackExchangeAPI* exchange_api(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
-  auto* header = static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  auto* header =
+      static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
   const auto* api = reinterpret_cast<const DLPackExchangeAPI*>(header);
   return api && api->dltensor_from_py_object_no_sync ? api : nullptr;
@@ -37,10 +38,16 @@ const Library* library_of(PyObject* object) {
   const Library* library = nullptr;
   if (!adapter.is_none()) {
     const bool buffer = nb::cast<bool>(adapter.attr("buffer"));
-    const DLPackExchangeAPI* exchange = buffer || !nb::cast<bool>(adapter.attr("exchange")) ? nullptr : exchange_api(type);
-    PyObject* empty = exchange && nb::cast<bool>(adapter.attr("generic")) ? nullptr : optional(adapter, "empty");
-    library = new Library{exchange, buffer, optional(adapter, "requires_grad"),
-                          optional(adapter, "is_negative"), adapter.inc_ref().ptr(), empty};
+    const DLPackExchangeAPI* exchange =
+        buffer || !nb::cast<bool>(adapter.attr("exchange")) ? nullptr : exchange_api(type);
+    PyObject* empty =
+        exchange && nb::cast<bool>(adapter.attr("generic")) ? nullptr : optional(adapter, "empty");
+    library = new Library{exchange,
+                          buffer,
+                          optional(adapter, "requires_grad"),
+                          optional(adapter, "is_negative"),
+                          adapter.inc_ref().ptr(),
+                          empty};
   }
   type.inc_ref();
   known.push_back({Py_TYPE(object), library});

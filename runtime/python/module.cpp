@@ -12,8 +12,9 @@ namespace tw::python {
 void set_error(const Error& error) {
   if (PyErr_Occurred()) return;
   try {
-    const nb::object exception = nb::module_::import_("tilewright.errors")
-                                     .attr("from_status")(int(error.status), nb::bytes(error.what()), error.type);
+    const nb::object exception =
+        nb::module_::import_("tilewright.errors")
+            .attr("from_status")(int(error.status), nb::bytes(error.what()), error.type);
     PyErr_SetObject(exception.type().ptr(), exception.ptr());
   } catch (nb::python_error& failure) {
     failure.restore();
@@ -32,8 +33,10 @@ nb::tuple describe_call(tw_function& function, nb::list objects) {
   std::vector<tw_value> values;
   nb::list described;
   for (nb::handle object : objects)
-    values.push_back(convert_argument(importer, interface, values.size(), object.ptr() == Py_Ellipsis ? nullptr : object.ptr()));
-  if (values.size() != interface.parameters.size()) nb::raise_type_error("there must be a value for each parameter");
+    values.push_back(convert_argument(importer, interface, values.size(),
+                                      object.ptr() == Py_Ellipsis ? nullptr : object.ptr()));
+  if (values.size() != interface.parameters.size())
+    nb::raise_type_error("there must be a value for each parameter");
   const DLDevice device = device_of(Arguments(interface.parameters, values.data())).location;
   for (const tw_value& value : values) described.append(to_python(value, describe_tensor));
   return nb::make_tuple(described, int(device.device_type), device.device_id,
@@ -58,13 +61,16 @@ NB_MODULE(_native, module) {
   module.attr("MAX_PLANS") = tw::kMaxPlans;
 
   nb::class_<tw_function>(module, "Function")
-      .def_static("declare",
-                  [](nb::bytes bundle, nb::handle owner) {
-                    return tw::declare_function(view(bundle), owner.is_none() ? nullptr : owner.ptr()).release();
-                  },
-                  nb::arg(), nb::arg().none())
+      .def_static(
+          "declare",
+          [](nb::bytes bundle, nb::handle owner) {
+            return tw::declare_function(view(bundle), owner.is_none() ? nullptr : owner.ptr()).release();
+          },
+          nb::arg(), nb::arg().none())
       .def("extend", [](tw_function& self, nb::bytes bundle) { tw::extend_function(self, view(bundle)); })
-      .def("configured", [](tw_function& self, const std::string& text) { return &self.configured(text, false); }, kBorrowed)
+      .def(
+          "configured",
+          [](tw_function& self, const std::string& text) { return &self.configured(text, false); }, kBorrowed)
       .def("describe_call", describe_call)
       .def_ro("configuration", &tw_function::configuration)
       .def_prop_ro("generation", [](const tw_function& self) { return self.generation.load(); })

@@ -14,7 +14,8 @@ namespace {
 void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 struct Session {
-  Session(int type, int id, uintptr_t on_stream) : device(device_at({DLDeviceType(type), id})), stream(pointer(on_stream)) {}
+  Session(int type, int id, uintptr_t on_stream)
+      : device(device_at({DLDeviceType(type), id})), stream(pointer(on_stream)) {}
 
   template <class Entry, class... Rest>
   void use(Entry entry, Rest... rest) const {
@@ -87,14 +88,18 @@ void add_session(nb::module_& module) {
              return reinterpret_cast<uintptr_t>(data);
            })
       .def("release", [](Self self, uintptr_t data) { self.use(&tw_driver::release, pointer(data)); })
-      .def("clear", [](Self self, uintptr_t data, size_t bytes) { self.use(&tw_driver::clear, pointer(data), bytes); },
-           Released())
-      .def("copy",
-           [](Self self, uintptr_t to, uintptr_t from, size_t bytes) {
-             self.use(&tw_driver::copy, pointer(to), pointer(from), bytes);
-           },
-           Released())
-      .def("synchronize", [](Self self) { self.use(&tw_driver::synchronize); }, Released())
+      .def(
+          "clear",
+          [](Self self, uintptr_t data, size_t bytes) { self.use(&tw_driver::clear, pointer(data), bytes); },
+          Released())
+      .def(
+          "copy",
+          [](Self self, uintptr_t to, uintptr_t from, size_t bytes) {
+            self.use(&tw_driver::copy, pointer(to), pointer(from), bytes);
+          },
+          Released())
+      .def(
+          "synchronize", [](Self self) { self.use(&tw_driver::synchronize); }, Released())
       .def("run", &Session::run, Released())
       .def("time", &Session::time, Released());
 }

@@ -69,11 +69,13 @@ Importer::~Importer() {
 }
 
 tw_value Importer::convert(PyObject* object, int depth) {
-  if (PyLong_Check(object)) return PyBool_Check(object) ? tw_bool(object == Py_True) : convert_integer(object);
+  if (PyLong_Check(object))
+    return PyBool_Check(object) ? tw_bool(object == Py_True) : convert_integer(object);
   if (PyFloat_CheckExact(object)) return tw_float(PyFloat_AS_DOUBLE(object));
   if (object == Py_None) return tw_of_kind(TW_NONE);
   if (PyUnicode_Check(object)) return convert_string(object);
-  if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object)) return convert_items(object, depth);
+  if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object))
+    return convert_items(object, depth);
   if (const Library* library = library_of(object)) return convert_array(object, *library, true);
 
   static PyObject* simplify = nullptr;
@@ -101,7 +103,10 @@ tw_value Importer::convert_items(PyObject* object, int depth) {
     items.push_back(convert(dict ? PyTuple_GET_ITEM(item, 1) : item, depth + 1));
   }
   const auto count = uint32_t(items.size());
-  return tw_items(dict ? TW_DICT : PyList_Check(object) ? TW_LIST : TW_TUPLE, store_.keep(std::move(items)), count);
+  return tw_items(dict                   ? TW_DICT
+                  : PyList_Check(object) ? TW_LIST
+                                         : TW_TUPLE,
+                  store_.keep(std::move(items)), count);
 }
 
 tw_value Importer::convert_array(PyObject* object, const Library& library, bool checked) {
@@ -120,7 +125,8 @@ tw_value Importer::convert_array(PyObject* object, const Library& library, bool 
   DLDevice& device = array.tensor.device;
   if (device.device_type == kDLCUDAManaged) device.device_type = kDLCUDA;
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) device = {kDLCPU, 0};
-  if (device.device_type == kDLExtDev && !array.tensor.data) throw Unusable{"is a meta tensor, which has no data"};
+  if (device.device_type == kDLExtDev && !array.tensor.data)
+    throw Unusable{"is a meta tensor, which has no data"};
   return value;
 }
 
@@ -132,10 +138,13 @@ bool Importer::read_buffer(Array& array, tw_value& value) {
   if (!dtype_of_format(buffer, dtype) || buffer.ndim > TW_MAX_RANK) return false;
   const int shift = __builtin_ctzll(uint64_t(buffer.itemsize));
   for (int dim = 0; dim < buffer.ndim; ++dim) {
-    if (buffer.strides[dim] & (buffer.itemsize - 1)) throw Unusable{"has a stride that is not a whole number of elements"};
+    if (buffer.strides[dim] & (buffer.itemsize - 1))
+      throw Unusable{"has a stride that is not a whole number of elements"};
     array.strides[dim] = buffer.strides[dim] >> shift;
   }
-  array.tensor = {buffer.buf, {kDLCPU, 0}, buffer.ndim, dtype, reinterpret_cast<int64_t*>(buffer.shape), array.strides, 0};
+  array.tensor = {
+      buffer.buf, {kDLCPU, 0}, buffer.ndim, dtype, reinterpret_cast<int64_t*>(buffer.shape), array.strides,
+      0};
   value.flags = buffer.readonly ? TW_READ_ONLY : 0;
   return true;
 }
@@ -147,10 +156,13 @@ void Importer::read_capsule(Array& array, tw_value& value) {
   const nb::handle pair = keep(nb::steal(exported));
   const nb::object capsule = pair[0], dtype = pair[1];
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
-    const auto* managed = static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
-    if (managed->version.major != DLPACK_MAJOR_VERSION) throw Unusable{"uses another major version of DLPack"};
+    const auto* managed =
+        static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    if (managed->version.major != DLPACK_MAJOR_VERSION)
+      throw Unusable{"uses another major version of DLPack"};
     array.tensor = managed->dl_tensor;
-    value.flags = managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED) ? TW_READ_ONLY : 0;
+    value.flags =
+        managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED) ? TW_READ_ONLY : 0;
   } else if (const void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor")) {
     array.tensor = static_cast<const DLManagedTensor*>(managed)->dl_tensor;
   } else {
@@ -195,7 +207,8 @@ nb::object to_python(const tw_value& value, nb::object (*tensor)(const DLTensor&
     return std::move(dict);
   }
   nb::list list;
-  for (uint32_t index = 0; index < value.count; ++index) list.append(to_python(value.as.items[index], tensor));
+  for (uint32_t index = 0; index < value.count; ++index)
+    list.append(to_python(value.as.items[index], tensor));
   return value.kind == TW_LIST ? nb::object(list) : steal(PyList_AsTuple(list.ptr()));
 }
 

@@ -70,7 +70,9 @@ tw_status tw_call(tw_function* function, const tw_value* arguments, size_t count
   });
 }
 
-const tw_value* tw_results_value(const tw_results* results) { return results ? results->values.begin() : nullptr; }
+const tw_value* tw_results_value(const tw_results* results) {
+  return results ? results->values.begin() : nullptr;
+}
 
 void tw_results_release(tw_results* results) { delete results; }
 

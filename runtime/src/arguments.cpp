@@ -84,7 +84,8 @@ void Arguments::add(const tw_value& value, int depth) {
     case TW_INT:
     case TW_UINT:
     case TW_FLOAT:
-      if (value.kind == TW_UINT && value.as.integer >= 0) refuse(value, "is below 2**63, so it must be TW_INT");
+      if (value.kind == TW_UINT && value.as.integer >= 0)
+        refuse(value, "is below 2**63, so it must be TW_INT");
       registers.push(bit_cast<int64_t>(value.as));
       return sign(value.kind);
     case TW_NONE:
@@ -126,7 +127,8 @@ inline void Arguments::add_tensor(const tw_value& value) {
   if (!value.as.tensor) refuse(value, "is a null tensor");
   const DLTensor& tensor = *value.as.tensor;
   const int rank = tensor.ndim;
-  if (uint32_t(rank) > TW_MAX_RANK) refuse(value, join("has ", rank, " dimensions; the limit is ", TW_MAX_RANK));
+  if (uint32_t(rank) > TW_MAX_RANK)
+    refuse(value, join("has ", rank, " dimensions; the limit is ", TW_MAX_RANK));
   if (rank && !tensor.shape) refuse(value, "has a null shape");
   sign(value.kind | uint64_t(rank) << 8 | uint64_t(bit_cast<uint32_t>(tensor.dtype)) << 32);
   tensors.push({&value, registers.size()});

@@ -33,7 +33,8 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
 [[noreturn]] void explain_miss(const tw_function& function, const Arguments& arguments, const Device& device,
                                const DeadEnd& end, const Launch* unsuited) {
   if (end.refusal)
-    throw Error(TW_ERROR_REFUSED, join(end.refusal->message, " (", arguments.describe(), ")"), end.refusal->type);
+    throw Error(TW_ERROR_REFUSED, join(end.refusal->message, " (", arguments.describe(), ")"),
+                end.refusal->type);
   std::set<std::string> targets, signatures;
   function.trees.for_each([&](uint64_t, const Tree* tree) {
     targets.insert(tree->target);
@@ -48,17 +49,20 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
   } else if (!signatures.empty()) {
     cause = join("It has plans for ", listing(signatures, ", "), ".");
   } else if (!targets.empty()) {
-    cause = join("It was built for ", listing(targets, ", "), ", and this device runs ", device.info.targets, ".");
+    cause = join("It was built for ", listing(targets, ", "), ", and this device runs ", device.info.targets,
+                 ".");
   } else {
     cause = "It has no plans.";
   }
-  fail(TW_ERROR_NO_PLAN, "no plan for (", arguments.describe(), ") on ", device.targets[0].text, ".\n  ", cause,
-       " Prepare it for these arguments and save it again.");
+  fail(TW_ERROR_NO_PLAN, "no plan for (", arguments.describe(), ") on ", device.targets[0].text, ".\n  ",
+       cause, " Prepare it for these arguments and save it again.");
 }
 
-void dispatch(tw_function& function, const tw_value* values, size_t count, const Host& host, tw_results* results) {
+void dispatch(tw_function& function, const tw_value* values, size_t count, const Host& host,
+              tw_results* results) {
   Scratch<tw_value, 16> completed;
-  Arguments arguments(function.interface->parameters, with_defaults(*function.interface, values, count, completed));
+  Arguments arguments(function.interface->parameters,
+                      with_defaults(*function.interface, values, count, completed));
   const Device& device = device_of(arguments);
   arguments.registers[kMultiprocessors] = device.info.multiprocessors;
   arguments.registers[kDeviceModel] = device.model_id;
@@ -91,18 +95,21 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
 }  // namespace
 
 const Device& device_of(const Arguments& arguments) {
-  if (!arguments.tensors.size()) fail(TW_ERROR_ARGUMENT, "no argument is a tensor, so there is no device to run on");
+  if (!arguments.tensors.size())
+    fail(TW_ERROR_ARGUMENT, "no argument is a tensor, so there is no device to run on");
   const tw_value* first = arguments.tensors[0].value;
   for (const Arguments::Tensor& tensor : arguments.tensors) {
     const DLDevice& here = tensor.value->as.tensor->device;
     if (std::memcmp(&here, &first->as.tensor->device, sizeof here) != 0)
       fail(TW_ERROR_ARGUMENT, arguments.name_of(tensor.value), " is on ", name_of(here), " but ",
-           arguments.name_of(first), " is on ", name_of(first->as.tensor->device), ". Put them on one device.");
+           arguments.name_of(first), " is on ", name_of(first->as.tensor->device),
+           ". Put them on one device.");
   }
   return device_at(first->as.tensor->device);
 }
 
-void call(tw_function& function, const tw_value* values, size_t count, const Host& host, tw_results* results) {
+void call(tw_function& function, const tw_value* values, size_t count, const Host& host,
+          tw_results* results) {
   try {
     dispatch(function, values, count, host, results);
   } catch (const Error& error) {

@@ -24,12 +24,14 @@ static_assert(sizeof(Header) == 32 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__)
 Header read_header(std::string_view start, uint64_t total) {
   if (start.substr(0, 8) != std::string_view("TWBUNDLE").substr(0, start.size()))
     fail(TW_ERROR_BUNDLE, "not a Tilewright bundle");
-  if (start.size() < sizeof(Header)) fail(TW_ERROR_BUNDLE, "the bundle is truncated: it has ", total, " bytes");
+  if (start.size() < sizeof(Header))
+    fail(TW_ERROR_BUNDLE, "the bundle is truncated: it has ", total, " bytes");
   Header header;
   std::memcpy(&header, start.data(), sizeof header);
   if (header.version != TW_FORMAT_VERSION)
-    fail(TW_ERROR_BUNDLE, "the bundle has format version ", header.version, " but this runtime reads version ",
-         TW_FORMAT_VERSION, ". Use the Tilewright that built it, or a newer one.");
+    fail(TW_ERROR_BUNDLE, "the bundle has format version ", header.version,
+         " but this runtime reads version ", TW_FORMAT_VERSION,
+         ". Use the Tilewright that built it, or a newer one.");
   if (header.manifest_bytes > kMaxManifestBytes || header.binaries_bytes > kMaxBinaryBytes)
     fail(TW_ERROR_BUNDLE, "the bundle is past the limit of 64 MiB of manifest and 2 GiB of binaries");
   const uint64_t stated = sizeof header + header.manifest_bytes + header.binaries_bytes;

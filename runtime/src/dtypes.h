@@ -33,7 +33,9 @@ inline constexpr NamedType kDataTypes[] = {
     {"float64", {kDLFloat, 64, 1}},
 };
 
-inline bool same(DLDataType a, DLDataType b) { return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes; }
+inline bool same(DLDataType a, DLDataType b) {
+  return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
+}
 
 // Null for a type that is not supported.
 inline const char* name_of(DLDataType dtype) {

@@ -17,7 +17,8 @@ const bool kLogLaunches = [] {
 }();
 
 uint8_t properties_of(int64_t value) {
-  return uint8_t((value % 16 == 0) * kMultipleOf16 | (value == 1) * kOne | (value == int32_t(value)) * kFits32Bits);
+  return uint8_t((value % 16 == 0) * kMultipleOf16 | (value == 1) * kOne |
+                 (value == int32_t(value)) * kFits32Bits);
 }
 
 // Rounds to the nearest 16-bit float with this many stored mantissa bits, ties to even.
@@ -32,11 +33,14 @@ uint64_t to_16_bits(double value, int mantissa) {
 }
 
 int64_t product(int64_t a, int64_t b) {
-  if (__builtin_mul_overflow(a, b, &a) || a > INT64_MAX / 4) fail(TW_ERROR_LIMIT, "an allocation is too large");
+  if (__builtin_mul_overflow(a, b, &a) || a > INT64_MAX / 4)
+    fail(TW_ERROR_LIMIT, "an allocation is too large");
   return a;
 }
 
-int64_t round_up(int64_t bytes) { return (product(bytes, 1) + kWorkspaceAlignment - 1) & -kWorkspaceAlignment; }
+int64_t round_up(int64_t bytes) {
+  return (product(bytes, 1) + kWorkspaceAlignment - 1) & -kWorkspaceAlignment;
+}
 
 }  // namespace
 
@@ -52,7 +56,8 @@ bool Execution::select(const Plan& plan, bool exact) {
     for (int axis = 0; axis < 3; ++axis)
       if (grid[axis] < 0 || grid[axis] > device_.info.max_grid[axis])
         fail(TW_ERROR_LIMIT, "the grid of ", launch.kernel, " is (", grid[0], ", ", grid[1], ", ", grid[2],
-             "), but dimension ", axis, " must be 0 to ", device_.info.max_grid[axis], " (", arguments_.describe(), ")");
+             "), but dimension ", axis, " must be 0 to ", device_.info.max_grid[axis], " (",
+             arguments_.describe(), ")");
     if (!grid[0] || !grid[1] || !grid[2]) continue;
 
     const size_t count = launch.operands.size();
@@ -75,9 +80,16 @@ bool Execution::select(const Plan& plan, bool exact) {
     const auto variant = std::find_if(launch.variants.begin(), launch.variants.end(), suits);
     if (variant == launch.variants.end()) return unsuited = &launch, false;
     const Binary& binary = *variant->binary;
-    steps_.push({&launch, &binary,
-                 {&binary.image->info(), nullptr, {uint32_t(grid[0]), uint32_t(grid[1]), uint32_t(grid[2])}, 0, nullptr},
-                 operands, 0, 0});
+    steps_.push({&launch,
+                 &binary,
+                 {&binary.image->info(),
+                  nullptr,
+                  {uint32_t(grid[0]), uint32_t(grid[1]), uint32_t(grid[2])},
+                  0,
+                  nullptr},
+                 operands,
+                 0,
+                 0});
     operands += count;
   }
   return true;
@@ -89,7 +101,8 @@ inline void Execution::check_step(Step& step) {
   const tw_device_info& device = device_.info;
   const auto within = [&](int64_t needed, int64_t limit, const char* what) {
     if (needed > limit)
-      fail(TW_ERROR_LIMIT, step.launch->kernel, " needs ", needed, " ", what, ", but ", device.model, " has ", limit);
+      fail(TW_ERROR_LIMIT, step.launch->kernel, " needs ", needed, " ", what, ", but ", device.model, " has ",
+           limit);
   };
   const int64_t blocks = int64_t(step.info.grid[0]) * kernel.cluster;
   within(kernel.shared_bytes, device.max_shared_bytes, "bytes of shared memory");
@@ -115,7 +128,8 @@ inline void Execution::check_step(Step& step) {
   step.info.brief = binary.work && programs * double(binary.work) <= kBriefWork;
   if (binary.scratch_bytes) {
     step.scratch = uint64_t(workspace_bytes_);
-    const int64_t bytes = product(product(product(blocks, step.info.grid[1]), step.info.grid[2]), binary.scratch_bytes);
+    const int64_t bytes =
+        product(product(product(blocks, step.info.grid[1]), step.info.grid[2]), binary.scratch_bytes);
     workspace_bytes_ = round_up(workspace_bytes_ + bytes);
   }
   step.first_map = maps_.size();
@@ -127,8 +141,8 @@ void Execution::encode_maps(const Step& step, const tw_driver& driver) {
     if (parameter.kind != Parameter::kTensorMap) continue;
     const auto need = [&](bool holds, const char* rule, int64_t seen) {
       if (!holds)
-        fail(TW_ERROR_ARGUMENT, "the descriptor ", parameter.name, " of ", step.launch->kernel, " needs ", rule,
-             ", but has ", seen);
+        fail(TW_ERROR_ARGUMENT, "the descriptor ", parameter.name, " of ", step.launch->kernel, " needs ",
+             rule, ", but has ", seen);
     };
     tw_tensor_map_info map = step.binary->maps[parameter.map];
     const int64_t address = step.operands[parameter.operand];
@@ -141,7 +155,8 @@ void Execution::encode_maps(const Step& step, const tw_driver& driver) {
       need(size > 0, "positive sizes", size);
       map.shape[inner] = uint64_t(size);
       if (inner == 0) continue;
-      need(stride >= 0 && stride < (int64_t(1) << 40) / map.element_bytes && stride * map.element_bytes % 16 == 0,
+      need(stride >= 0 && stride < (int64_t(1) << 40) / map.element_bytes &&
+               stride * map.element_bytes % 16 == 0,
            "strides of a multiple of 16 bytes, below 2**40 bytes", stride);
       map.byte_strides[inner - 1] = uint64_t(stride) * map.element_bytes;
     }
@@ -199,7 +214,8 @@ void Execution::run(const Host& host, tw_results* kept) {
   results.heap.bind(scope, device_, host.allocator);
   const size_t tensors = arguments_.tensors.size();
   Scratch<uint64_t, 24> addresses;
-  for (const Arguments::Tensor& tensor : arguments_.tensors) addresses.push(uint64_t(registers[tensor.first_register]));
+  for (const Arguments::Tensor& tensor : arguments_.tensors)
+    addresses.push(uint64_t(registers[tensor.first_register]));
   results.buffers.reserve(plan_->buffers.size());
   for (const Layout& layout : plan_->buffers) {
     ResultTensor wanted;

@@ -24,7 +24,8 @@ std::string canonical(const std::string& text) {
     const size_t equals = setting.find('=');
     if (equals == 0 || equals == std::string::npos ||
         !settings.emplace(trim(setting.substr(0, equals)), trim(setting.substr(equals + 1))).second)
-      fail(TW_ERROR_ARGUMENT, "a configuration sets each name once, as in 'block=512, warps=4'; got '", text, "'");
+      fail(TW_ERROR_ARGUMENT, "a configuration sets each name once, as in 'block=512, warps=4'; got '", text,
+           "'");
   }
   std::string result;
   for (const auto& [name, value] : settings) result += (result.empty() ? "" : ",") + name + "=" + value;
@@ -81,6 +82,7 @@ tw_function& tw_function::configured(const std::string& text, bool create) {
 tw_function& tw_bundle::find(const std::string& name) {
   const auto found = functions.find(name);
   if (found == functions.end())
-    tw::fail(TW_ERROR_ARGUMENT, "the bundle has no function '", name, "'. It has: ", tw::keys_of(functions), ".");
+    tw::fail(TW_ERROR_ARGUMENT, "the bundle has no function '", name, "'. It has: ", tw::keys_of(functions),
+             ".");
   return *found->second;
 }

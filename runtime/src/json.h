@@ -27,7 +27,8 @@ inline const Json::array_t& list_at(const Json& json, const char* key, size_t li
   return list(json.at(key), key, limit);
 }
 
-inline int64_t integer(const Json& json, const char* what, int64_t low = INT64_MIN, int64_t high = INT64_MAX) {
+inline int64_t integer(const Json& json, const char* what, int64_t low = INT64_MIN,
+                       int64_t high = INT64_MAX) {
   expect(json.is_number_integer() && !(json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX), what,
          " is not a 64-bit integer");
   const auto value = json.get<int64_t>();
@@ -51,8 +52,8 @@ inline uint8_t one_of(const Json& json, std::initializer_list<std::string_view> 
 }
 
 inline tw_kind kind_of(const Json& value) {
-  return tw_kind(one_of(value.at("kind"), {"default", "none", "bool", "int", "uint", "float", "string", "dtype",
-                                           "tensor", "tuple", "list", "dict"}));
+  return tw_kind(one_of(value.at("kind"), {"default", "none", "bool", "int", "uint", "float", "string",
+                                           "dtype", "tensor", "tuple", "list", "dict"}));
 }
 
 }  // namespace tw

@@ -25,7 +25,17 @@ struct Operand {
 enum Property : uint8_t { kMultipleOf16 = 1, kOne = 2, kFits32Bits = 4 };
 
 struct Parameter {
-  enum Kind : uint8_t { kPointer, kInteger, kFloat16, kBfloat16, kFloat32, kFloat64, kTensorMap, kScratch, kNull };
+  enum Kind : uint8_t {
+    kPointer,
+    kInteger,
+    kFloat16,
+    kBfloat16,
+    kFloat32,
+    kFloat64,
+    kTensorMap,
+    kScratch,
+    kNull
+  };
   Kind kind;
   uint32_t operand;
   uint32_t map;       // for a tensor map, its index in the binary

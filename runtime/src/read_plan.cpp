@@ -9,7 +9,8 @@ constexpr uint32_t kMaxInstructions = 1 << 20, kMaxLaunches = 1 << 14, kMaxOpera
 
 tw_tensor_map_info read_tensor_map(const Json& json) {
   tw_tensor_map_info map{};
-  for (const Json& size : list_at(json, "box", 5)) map.box[map.rank++] = uint32_t(integer(size, "a box", 1, 256));
+  for (const Json& size : list_at(json, "box", 5))
+    map.box[map.rank++] = uint32_t(integer(size, "a box", 1, 256));
   expect(map.rank > 0, "a tensor map has no dimensions");
   map.element_type = integer_at(json, "element_type", 0, 15);
   map.element_bytes = integer_at(json, "element_bytes", 1, 8);
@@ -45,12 +46,13 @@ uint32_t read_parameter(const Json& json, Binary& binary) {
       {"tensor_map", Parameter::kTensorMap, 128},
   };
   const std::string& name = text(json.at("type"));
-  const auto type = std::find_if(std::begin(kTypes), std::end(kTypes), [&](auto& t) { return name == t.name; });
+  const auto type =
+      std::find_if(std::begin(kTypes), std::end(kTypes), [&](auto& t) { return name == t.name; });
   expect(type != std::end(kTypes), "unknown parameter type '", name, "'");
   const bool implied = type->kind == Parameter::kNull || type->kind == Parameter::kScratch;
-  binary.parameters.push_back({type->kind, implied ? 0 : index_below(json.at("operand"), "an operand", kMaxOperands),
-                               uint32_t(binary.maps.size()), type->low, type->high,
-                               implied ? "" : text(json.at("name"))});
+  binary.parameters.push_back(
+      {type->kind, implied ? 0 : index_below(json.at("operand"), "an operand", kMaxOperands),
+       uint32_t(binary.maps.size()), type->low, type->high, implied ? "" : text(json.at("name"))});
   if (type->kind == Parameter::kTensorMap) binary.maps.push_back(read_tensor_map(json.at("map")));
   return type->bytes;
 }
@@ -93,18 +95,22 @@ struct PlanReader {
     for (size_t axis = 0; axis < 3; ++axis) out.grid[axis] = reg(list_at(json, "grid", 3).at(axis));
     for (const Json& operand : list_at(json, "operands", kMaxOperands)) {
       const auto kind = Operand::Kind(one_of(operand.at(0), {"pointer", "int", "float"}));
-      const Memory memory = kind == Operand::kPointer ? index_below(operand.at(3), "a memory", memories + 1) : 0;
-      out.operands.push_back({kind, uint8_t(index_below(operand.at(2), "properties", 8)), memory, reg(operand.at(1))});
+      const Memory memory =
+          kind == Operand::kPointer ? index_below(operand.at(3), "a memory", memories + 1) : 0;
+      out.operands.push_back(
+          {kind, uint8_t(index_below(operand.at(2), "properties", 8)), memory, reg(operand.at(1))});
     }
     for (const Json& variant : list_at(json, "variants")) {
       const auto binary = binaries.find(text(variant.at("binary")));
       expect(binary != binaries.end(), "a launch of ", out.kernel, " names a binary that is not there");
-      expect(binary->second->target == target, "a plan for ", target, " has a binary for ", binary->second->target);
+      expect(binary->second->target == target, "a plan for ", target, " has a binary for ",
+             binary->second->target);
       check_fit(*binary->second, out.operands);
       out.variants.push_back({binary->second, {}, variant.at("prepared").get<bool>()});
       for (const Json& needs : list_at(variant, "needs"))
         out.variants.back().needs.push_back(uint8_t(index_below(needs, "properties", 8)));
-      expect(out.variants.back().needs.size() == out.operands.size(), "a variant's needs do not match its operands");
+      expect(out.variants.back().needs.size() == out.operands.size(),
+             "a variant's needs do not match its operands");
     }
     return out;
   }
@@ -127,7 +133,8 @@ struct PlanReader {
       out.count = uint32_t(items.size());
       expect(out.kind != TW_DICT || out.count % 2 == 0, "a dict has a key without a value");
       plan.results.resize(out.first + out.count);
-      for (size_t index = 0; index < items.size(); ++index) result(items[index], out.first + index, depth + 1);
+      for (size_t index = 0; index < items.size(); ++index)
+        result(items[index], out.first + index, depth + 1);
     }
     plan.results[at] = std::move(out);
   }
@@ -165,7 +172,8 @@ Program read_program(const Json& json, size_t inputs) {
     Instruction instruction{};
     const int operands = find_operation(text(line.at(0)), instruction.operation);
     expect(operands >= 0, "unknown operation '", text(line[0]), "'");
-    expect(line.size() == size_t(std::max(operands, 1)) + 1, text(line[0]), " has the wrong number of operands");
+    expect(line.size() == size_t(std::max(operands, 1)) + 1, text(line[0]),
+           " has the wrong number of operands");
     if (operands == 0) {
       const auto value = uint64_t(integer(line[1], "a constant"));
       instruction.a = uint32_t(value), instruction.b = uint32_t(value >> 32);

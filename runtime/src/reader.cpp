@@ -7,7 +7,8 @@
 namespace tw {
 namespace {
 
-constexpr std::string_view kCapabilities[] = {"clusters", "cooperative", "dependent", "scratch", "tensor-maps"};
+constexpr std::string_view kCapabilities[] = {"clusters", "cooperative", "dependent", "scratch",
+                                              "tensor-maps"};
 constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10;
 constexpr int kMaxJsonDepth = 64;
 
@@ -33,8 +34,13 @@ tw_value read_value(const Json& json, ValueStore& store) {
   if (value.kind == TW_STRING) value.as.string = store.keep(text(json.at("value")));
   if (value.kind == TW_DTYPE) value.as.dtype = dtype_named(text(json.at("value")));
   if (value.kind == TW_TENSOR)
-    value.as.tensor = store.keep(DLTensor{no_elements, {kDLCPU, 0}, int32_t(integer_at(json, "rank", 0, TW_MAX_RANK)),
-                                          dtype_named(text(json.at("dtype"))), no_elements, nullptr, 0});
+    value.as.tensor = store.keep(DLTensor{no_elements,
+                                          {kDLCPU, 0},
+                                          int32_t(integer_at(json, "rank", 0, TW_MAX_RANK)),
+                                          dtype_named(text(json.at("dtype"))),
+                                          no_elements,
+                                          nullptr,
+                                          0});
   if (value.kind >= TW_TUPLE) {
     std::vector<tw_value> items;
     for (const Json& item : list_at(json, "items", kMaxValues)) items.push_back(read_value(item, store));
@@ -64,13 +70,16 @@ std::shared_ptr<const Guard> read_guard(const Json& json, size_t inputs) {
 void read_tree(const Json& json, const Binaries& binaries, tw_function& function) {
   ValueStore store;
   std::vector<tw_value> examples;
-  for (const Json& value : list_at(json, "signature", kMaxParameters)) examples.push_back(read_value(value, store));
-  expect(examples.size() == function.interface->parameters.size(), "a signature does not match its parameters");
+  for (const Json& value : list_at(json, "signature", kMaxParameters))
+    examples.push_back(read_value(value, store));
+  expect(examples.size() == function.interface->parameters.size(),
+         "a signature does not match its parameters");
   const Arguments like(function.interface->parameters, examples.data());
   const std::string& target = text(json.at("target"));
 
   std::vector<std::shared_ptr<const Guard>> guards;
-  for (const Json& guard : list_at(json, "guards")) guards.push_back(read_guard(guard, like.registers.size()));
+  for (const Json& guard : list_at(json, "guards"))
+    guards.push_back(read_guard(guard, like.registers.size()));
   std::vector<Path> paths;
   for (const Json& entry : list_at(json, "paths", kMaxPlans)) {
     Path& path = paths.emplace_back();
@@ -96,7 +105,8 @@ void read(std::string_view bytes, Choose choose) {
   try {
     const Json manifest = Json::parse(sections.manifest);
     for (const Json& needed : list_at(manifest, "requires"))
-      if (std::find(std::begin(kCapabilities), std::end(kCapabilities), text(needed)) == std::end(kCapabilities))
+      if (std::find(std::begin(kCapabilities), std::end(kCapabilities), text(needed)) ==
+          std::end(kCapabilities))
         fail(TW_ERROR_BUNDLE, "the bundle needs the capability '", text(needed),
              "', which this runtime lacks. Use a newer Tilewright.");
     Binaries binaries;

@@ -65,7 +65,8 @@ void tw_results::fill(const tw::Plan& plan, const tw::Arguments& arguments, cons
     if (result.kind != TW_TENSOR) continue;
 
     tw::ResultTensor& tensor = *tensors.extend(1);
-    const auto* argument = result.memory < arguments.tensors.size() ? &arguments.tensors[result.memory] : nullptr;
+    const auto* argument =
+        result.memory < arguments.tensors.size() ? &arguments.tensors[result.memory] : nullptr;
     const size_t buffer = result.memory - arguments.tensors.size();
     tensor.argument = argument ? argument->value->as.tensor : nullptr;
     tensor.buffer = argument ? nullptr : &buffers[buffer];

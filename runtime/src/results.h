@@ -16,7 +16,7 @@ class Heap {
   void bind(const Scope& scope, const Device& device, const tw_allocator* allocator);
   Block allocate(const Scope& scope, const DLTensor& wanted, int64_t bytes, bool is_result) const;
   // Enters the call's context again if there is no `scope`.
-  void release(const Block& block, const Scope* scope) const noexcept;
+  TW_API void release(const Block& block, const Scope* scope) const noexcept;
 
  private:
   const Device* device_ = nullptr;

@@ -6,8 +6,9 @@ void Tree::graft(Path path) {
   Node* node = &root_;
   for (const Path::Step& step : path.steps) {
     const auto asks_the_same = [&](const Guard& other) {
-      return &other == step.guard.get() || (other.kind == step.guard->kind && other.result == step.guard->result &&
-                                            other.program == step.guard->program);
+      return &other == step.guard.get() ||
+             (other.kind == step.guard->kind && other.result == step.guard->result &&
+              other.program == step.guard->program);
     };
     std::atomic<Question*>* link = &node->question;
     while (link->load() && !asks_the_same(*link->load()->guard)) link = &link->load()->next;
@@ -33,7 +34,9 @@ std::string wanted_by(const Question& question, int64_t value) {
   const Guard& guard = *question.guard;
   if (guard.kind == Guard::kCondition)
     return join(value ? "not (" : "", guard.text, value ? ")" : "", " (", guard.origin, ")");
-  const auto show = [&](int64_t bits) { return guard.kind == Guard::kReal ? join(bit_cast<double>(bits)) : join(bits); };
+  const auto show = [&](int64_t bits) {
+    return guard.kind == Guard::kReal ? join(bit_cast<double>(bits)) : join(bits);
+  };
   std::vector<int64_t> known;
   question.edges.for_each([&](uint64_t edge, const Node*) { known.push_back(int64_t(edge)); });
   std::sort(known.begin(), known.end());
@@ -45,8 +48,8 @@ std::string wanted_by(const Question& question, int64_t value) {
       list += ", ...";
     }
   }
-  return join(guard.text, " to be ", known.size() > 1 ? "one of " : "", list, " but it is ", show(value), " (",
-              guard.origin, ")");
+  return join(guard.text, " to be ", known.size() > 1 ? "one of " : "", list, " but it is ", show(value),
+              " (", guard.origin, ")");
 }
 
 }  // namespace tw

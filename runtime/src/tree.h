@@ -41,7 +41,8 @@ struct Leaf {
   const Leaf* older;
 };
 
-// Pure host code gives a node one question or leaves. Merged bundles may give it more, which are tried in turn.
+// Pure host code gives a node one question or leaves. Merged bundles may give it more, which are tried in
+// turn.
 struct Node {
   std::atomic<const Leaf*> leaf{nullptr};
   std::atomic<Question*> question{nullptr};

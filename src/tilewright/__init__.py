@@ -1,0 +1,69 @@
+"""Compile, tune and ship Triton kernels, and launch them from Python, C or C++."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from .errors import (
+    ArgumentError,
+    BundleError,
+    CompileError,
+    DeviceError,
+    Error,
+    LimitError,
+    NoPlanError,
+    OutOfMemoryError,
+    RefusedError,
+    TilewrightWarning,
+    TraceError,
+    TuningError,
+)
+
+if TYPE_CHECKING:
+    from .backends.registry import targets
+    from .call import load
+    from .functions import function, save
+    from .plan.dtypes import (
+        bfloat16,
+        float16,
+        float32,
+        float64,
+        int8,
+        int16,
+        int32,
+        int64,
+        uint8,
+        uint16,
+        uint32,
+        uint64,
+    )
+    from .trace.host import choose, empty, empty_like, max, min, multiprocessors, require, target, zeros, zeros_like
+    from .trace.specs import Dim, Spec
+
+# Each module is imported when one of its names is first used, so that loading a bundle needs no Triton.
+_HOMES = {
+    "backends.registry": "targets",
+    "call": "load",
+    "functions": "function save",
+    "plan.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64",
+    "trace.host": "choose empty empty_like max min multiprocessors require target zeros zeros_like",
+    "trace.specs": "Dim Spec",
+}
+
+__all__ = [
+    "ArgumentError", "BundleError", "CompileError", "DeviceError", "Dim", "Error", "LimitError", "NoPlanError",
+    "OutOfMemoryError", "RefusedError", "Spec", "TilewrightWarning", "TraceError", "TuningError", "bfloat16", "choose",
+    "empty", "empty_like", "float16", "float32", "float64", "function", "int8", "int16", "int32", "int64", "load", "max",
+    "min", "multiprocessors", "require", "save", "target", "targets", "uint8", "uint16", "uint32", "uint64", "zeros",
+    "zeros_like",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(importlib.import_module(f".{home}", __name__), name))
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,8 +1,10 @@
-"""TILEWRIGHT_LOG and warnings."""
+"""TILEWRIGHT_LOG, warnings and progress."""
 
+import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 
 from .errors import TilewrightWarning
 
@@ -20,3 +22,18 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, TilewrightWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def progress(title: str) -> Iterator[Callable[[str], None]]:
+    """Shows a line while work goes on, on a terminal only. The function that it yields sets the line's detail."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda detail: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+        task = display.add_task(title, total=None)
+        yield lambda detail: display.update(task, description=f"{title}: {detail}")

@@ -6,7 +6,7 @@ import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..plan.binary import Binary, Parameter, Target, TensorMap
+from ..plan.binary import Binary, Parameter, Property, Target, TensorMap
 from .source import Descriptor, KernelSource, Scalar
 
 
@@ -14,6 +14,7 @@ class Backend(abc.ABC):
     name: str
     architectures: tuple[str, ...]  # those that `tw.targets()` lists; `target` may accept more
     options: frozenset[str]  # the launch keywords that shape its code; it is never given others
+    specializes = Property.MULTIPLE_OF_16 | Property.ONE | Property.FITS_32_BITS  # what changes its code
 
     @abc.abstractmethod
     def target(self, architecture: str) -> Target:
@@ -54,7 +55,9 @@ class Convention:
     def _descriptor(self, leaf: Descriptor, tensor_map: TensorMap | None) -> list[Parameter]:
         def run(kind: str, start: int, count: int, what: str) -> list[Parameter]:
             first = leaf.operand + 1 + start
-            return [Parameter(self.widened.get(kind, kind), first + i, f"{leaf.name}.{what}[{i}]") for i in range(count)]
+            return [
+                Parameter(self.widened.get(kind, kind), first + i, f"{leaf.name}.{what}[{i}]") for i in range(count)
+            ]
 
         rank = leaf.rank
         strides = run("i64", rank, rank, "strides")

@@ -38,7 +38,9 @@ class _Cuda(GpuBackend):
     def toolchain(self, target: Target) -> str:
         knobs = triton.knobs
         settings = knobs.nvidia.ptxas_options, knobs.nvidia.disable_ptxas_opt, knobs.runtime.override_arch
-        return f"{super().toolchain(target)} ptxas {self._ptxas_version(target)} {settings} {knobs.nvidia.libdevice_path}"
+        return (
+            f"{super().toolchain(target)} ptxas {self._ptxas_version(target)} {settings} {knobs.nvidia.libdevice_path}"
+        )
 
     @staticmethod
     def _ptxas_version(target: Target) -> str:
@@ -50,10 +52,14 @@ class _Cuda(GpuBackend):
         for descriptor, entry in zip(descriptors, found, strict=True):
             if entry["fp4_padded"] or entry.get("is_im2col"):
                 raise NotImplementedError(f"{descriptor.name} is a padded fp4 or an im2col descriptor")
-            element = _TF32 if descriptor.round_to_tf32 else _HOST_ELEMENT_TYPES.get(entry["elem_type"], entry["elem_type"])
+            element = (
+                _TF32 if descriptor.round_to_tf32 else _HOST_ELEMENT_TYPES.get(entry["elem_type"], entry["elem_type"])
+            )
             # The box may be narrower than the declared block, and lacks the dimensions that a load drops.
             box = (*reversed(entry["block_size"]), *[1] * (descriptor.rank - len(entry["block_size"])))
-            maps[descriptor.operand] = TensorMap(box, element, entry["elem_size"], entry["swizzle"], descriptor.fill_nan)
+            maps[descriptor.operand] = TensorMap(
+                box, element, entry["elem_size"], entry["swizzle"], descriptor.fill_nan
+            )
         return maps
 
     def details(self, target: Target, stages: dict[str, Any], metadata: dict[str, Any]) -> dict[str, int]:

@@ -6,15 +6,17 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
+import triton.language as tl
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
 from triton.compiler import ASTSource, CompilationError
 
 from ..errors import CompileError, Error
 from ..plan.binary import Target
+from ..plan.dtypes import DataType, find_dtype
 from . import ttir
 from .hooks import targeting, triton_target
 from .source import Constant, Descriptor, KernelSource, Scalar, rebuild
@@ -51,6 +53,25 @@ def options_for(source: KernelSource) -> dict[str, Any]:
     fused = os.environ.get("TRITON_DEFAULT_FP_FUSION", "1").lower() not in ("0", "false", "off")
     options = {"enable_fp_fusion": fused} | dict(source.options)
     return options | {"debug": bool(options.get("debug") or triton.knobs.runtime.debug)}
+
+
+def kernel_constant(kernel: Any, value: Any, plain: Callable[[Any], Any]) -> Any:
+    """A constexpr as the kernel is to see it. `plain` makes symbolic numbers concrete."""
+    value = plain(value.value if isinstance(value, tl.constexpr) else value)
+    if isinstance(value, tuple):
+        return rebuild(value, [kernel_constant(kernel, item, plain) for item in value])
+    # Host code gets every dtype argument as ours or PyTorch's, whatever the caller passed.
+    if isinstance(value, DataType) or (type(value).__module__ == "torch" and "torch" not in kernel.src):
+        return tl.str_to_ty(dtype.triton, None) if (dtype := find_dtype(value)) else value
+    return value
+
+
+def descriptor_type(value: Any, dtype_of: Callable[[Any], DataType], plain: Callable[[Any], Any]) -> str:
+    """The type of a host descriptor in a signature, or an empty string for any other value."""
+    if type(value).__name__ != "TensorDescriptor" or not type(value).__module__.startswith("triton."):
+        return ""
+    layout = f",{value.layout!r}" if hasattr(value, "layout") else ""
+    return f"tensordesc<{dtype_of(value.base).triton}{list(plain(value.block_shape))}{layout}>"
 
 
 def ast_source(source: KernelSource) -> Any:
@@ -136,8 +157,8 @@ def read(module: Any) -> ttir.Module:
     return ttir.parse(str(module))
 
 
-def written_operands(source: KernelSource, module: Any) -> tuple[int, ...]:
-    """The module must be as the frontend made it. It is left unchanged."""
+def written_operands(source: KernelSource, module: Any) -> tuple[tuple[int, ...], bool]:
+    """A kernel's `writes` and `indirect`. The module must be as the frontend made it. It is left unchanged."""
     operands: list[int] = []
     for _, leaf in source.leaves():
         if not isinstance(leaf, Constant):
@@ -149,4 +170,5 @@ def written_operands(source: KernelSource, module: Any) -> tuple[int, ...]:
     copy.context = module.context
     if not source.kernel.is_gluon():
         run_passes(copy, "inliner", "symbol_dce")
-    return tuple(operands[index] for index in sorted(written_arguments(read(copy))))
+    written, indirect = written_arguments(read(copy))
+    return tuple(operands[index] for index in sorted(written)), indirect

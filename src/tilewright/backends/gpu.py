@@ -45,7 +45,7 @@ class GpuBackend(Backend):
             compiler = make_backend(triton_target(target))
             options = compiler.parse_options(frontend.options_for(source))
             module = frontend.make_module(source, target, compiler, options)
-            writes = frontend.written_operands(source, module)
+            writes, indirect = frontend.written_operands(source, module)
 
             stages: dict[str, Any] = {}
             compiler.add_stages(stages, options, frontend.ast_source(source).language)
@@ -60,6 +60,7 @@ class GpuBackend(Backend):
                 symbol=found["name"],
                 parameters=_CONVENTION.parameters(source, self.tensor_maps(source, found.get("tensordesc_meta") or [])),
                 writes=writes,
+                indirect=indirect,
                 threads=found["num_warps"] * target.warp_size,  # warp specialisation adds to those asked for
                 shared_bytes=found["shared"],
                 scratch_bytes=found.get("global_scratch_size") or 0,

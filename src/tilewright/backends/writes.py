@@ -38,7 +38,12 @@ def _flows(op: Operation, module: Module) -> Iterable[tuple[Value, Value]]:
     if op.name == "scf.for":
         aligned = [(source, sink) for source in (op.operands[3:], exits[0]) for sink in (entries[0][1:], op.results)]
     elif op.name == "scf.while":
-        aligned = [(op.operands, entries[0]), (exits[1], entries[0]), (exits[0][1:], entries[1]), (exits[0][1:], op.results)]
+        aligned = [
+            (op.operands, entries[0]),
+            (exits[1], entries[0]),
+            (exits[0][1:], entries[1]),
+            (exits[0][1:], op.results),
+        ]
     elif op.name == "scf.if":
         aligned = [(values, op.results) for values in exits]
     elif op.name == "tt.call":
@@ -58,8 +63,8 @@ def _flows(op: Operation, module: Module) -> Iterable[tuple[Value, Value]]:
     return [pair for sources, sinks in aligned for pair in zip(sources, sinks, strict=True)]
 
 
-def written_arguments(module: Module) -> set[int]:
-    """Positions among the entry's arguments. Where the kernel makes an address out of data, all its pointers."""
+def written_arguments(module: Module) -> tuple[set[int], bool]:
+    """Positions among the entry's arguments, and whether it writes to an address made from data: then, all pointers."""
     arguments = module.entry.regions[0][0].arguments
     operations = [op for function in module.functions.values() for op in function.walk()]
     followers: dict[Value, list[Value]] = defaultdict(list)
@@ -86,5 +91,5 @@ def written_arguments(module: Module) -> set[int]:
     made = [op for op in operations if op.name in ("tt.int_to_ptr", "tt.load")]
     unknown = reach(result for op in made for result in op.results if _is_address(result))
     if any(_is_address(value) for value in unknown & targets):
-        return pointers
-    return {index for index in pointers if reach([arguments[index]]) & targets}
+        return pointers, True
+    return {index for index in pointers if reach([arguments[index]]) & targets}, False

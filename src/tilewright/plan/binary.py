@@ -67,6 +67,7 @@ class KernelMetadata:
     cluster: int = 1
     cooperative: bool = False
     dependent: bool = False
+    indirect: bool = False  # it may also write through addresses that it makes from data
     least_driver: int = 0
     registers: int = 0  # 0 where unknown
     work: int = 0  # on a CPU, roughly the operations of one program; 0 if there is no known bound

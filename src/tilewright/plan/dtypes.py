@@ -54,6 +54,9 @@ DTYPES = {
         DataType("float8_e5m2fnuz", 13, 8, "fp8e5b16"),
     )
 }
+int8, int16, int32, int64 = (DTYPES[f"int{bits}"] for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (DTYPES[f"uint{bits}"] for bits in (8, 16, 32, 64))
+float16, bfloat16, float32, float64 = (DTYPES[name] for name in ("float16", "bfloat16", "float32", "float64"))
 _BY_PACKED = {dtype.packed: dtype for dtype in DTYPES.values()}
 _BY_NAME = {"int1": DTYPES["bool"]} | {dtype.triton: dtype for dtype in DTYPES.values()} | DTYPES
 

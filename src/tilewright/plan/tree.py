@@ -44,7 +44,7 @@ class Launch:
     grid: tuple[Expr, ...]
     operands: tuple[Operand, ...]
     variants: tuple[Variant, ...] = field(compare=False)
-    source: str = ""  # the identity of what its variants are compiled from
+    source: str  # the identity of what its variants are compiled from
 
     def with_variants(self, variants: tuple[Variant, ...]) -> Launch:
         known: dict[tuple[Property, ...], Variant] = {}

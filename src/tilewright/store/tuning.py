@@ -74,7 +74,9 @@ def read_file(path: str | os.PathLike[str]) -> list[TuningResult]:
             raise ValueError("it is past the limit of 64 MiB")
         document = json.loads(content)
         if document["tilewright_tuning"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {document['tilewright_tuning']}, and this Tilewright reads {FORMAT_VERSION}")
+            raise ValueError(
+                f"it has format {document['tilewright_tuning']}, and this Tilewright reads {FORMAT_VERSION}"
+            )
         return [_from_json(entry) for entry in document["results"]]
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error

@@ -1,0 +1,1 @@
+"""Runs host code once on symbolic arguments, and keeps what it did."""

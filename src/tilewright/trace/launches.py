@@ -1,0 +1,143 @@
+"""Reads a kernel's launch as Triton would, into a source to compile and the operands to give it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..backends.frontend import descriptor_type, kernel_constant
+from ..backends.registry import backend_named
+from ..backends.source import Constant, Descriptor, KernelSource, Scalar, rebuild
+from ..plan.binary import Property
+from ..plan.expr import ONE, Expr, constant, signed
+from ..plan.tree import Operand
+from .numbers import SymBool, SymUnsigned, expr_of, is_integer, is_number, is_symbolic, pinned
+from .recorder import current, origin, untraceable
+from .tensor import TracedTensor
+
+_ALL = Property.MULTIPLE_OF_16 | Property.ONE | Property.FITS_32_BITS
+
+
+@dataclass(frozen=True, slots=True)
+class Typed:
+    """A number with the type of its parameter, such as "fp64". Kernels are not specialised on it."""
+
+    value: Any
+    type: str
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A launch before compiling. Its operands number memories as `Memory.index` does."""
+
+    source: KernelSource
+    grid: tuple[Expr, ...]
+    operands: tuple[Operand, ...]
+    origin: str
+
+
+class _Reader:
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self.operands: list[Operand] = []
+
+    def _add(self, operand: Operand) -> int:
+        self.operands.append(operand)
+        return len(self.operands) - 1
+
+    def _pointer(self, tensor: Any, watched: Property) -> int:
+        tensor = current().own(tensor)
+        return self._add(Operand("pointer", expr_of(tensor.offset), watched, tensor.memory.index))
+
+    def parameter(self, parameter: Any, value: Any) -> Any:
+        if parameter.is_constexpr:
+            return self._constant(value)
+        watched = backend_named(current().target.backend).specializes
+        if parameter.do_not_specialize:
+            watched &= Property.FITS_32_BITS
+        if parameter.do_not_specialize_on_alignment:
+            watched &= ~Property.MULTIPLE_OF_16 & _ALL
+        return self._argument(parameter.name, value, parameter.annotation_type, watched, parameter.is_const)
+
+    def _constant(self, value: Any) -> Constant:
+        if isinstance(value, TracedTensor):
+            raise untraceable(f"{self.kernel.__name__} is given a tensor as a constexpr", "Remove that annotation.")
+        return Constant(kernel_constant(self.kernel, value, pinned))
+
+    def _argument(self, name: str, value: Any, declared: str, watched: Property, const: bool) -> Any:
+        if isinstance(value, Typed):
+            return self._number(name, value.value, value.type, Property.NONE)
+        if is_number(value):
+            return self._number(name, value, declared, watched)
+        if isinstance(value, tuple):
+            items = [self._argument(f"{name}[{i}]", item, "", watched, const) for i, item in enumerate(value)]
+            return rebuild(value, items)
+        if kind := descriptor_type(value, lambda base: current().own(base).element, pinned):
+            return self._descriptor(name, value, kind)
+        if type(value).__name__ == "TensorWrapper":  # triton.reinterpret
+            value = current().own(value.base).view(value.dtype)
+        if isinstance(value, TracedTensor) or hasattr(value, "__dlpack__") or hasattr(value, "data_ptr"):
+            operand = self._pointer(value, watched & Property.MULTIPLE_OF_16)
+            return Scalar(name, declared if "*" in declared else f"*{'k' * const}{value.element.triton}", operand)
+        if value is None or isinstance(value, str) or type(value).__module__.startswith("triton."):
+            return self._constant(value)
+        raise untraceable(
+            f"{name} of {self.kernel.__name__} is a {type(value).__name__}",
+            "A kernel takes tensors, numbers, descriptors and tuples of these; annotate anything else tl.constexpr.",
+        )
+
+    def _number(self, name: str, value: Any, declared: str, watched: Property) -> Scalar:
+        if not is_integer(value) or declared.startswith(("fp", "bf")):
+            if declared and not declared.startswith(("fp", "bf")):
+                raise untraceable(f"{name} of {self.kernel.__name__} is declared {declared}", "It is given a float.")
+            return Scalar(name, declared or "fp32", self._add(Operand("float", expr_of(value * 1.0))))
+        if declared.startswith("*"):
+            raise untraceable(f"{name} of {self.kernel.__name__} is declared a pointer", "Pass the tensor itself.")
+        if issubclass(type(value), bool | SymBool) or declared in ("u1", "i1"):
+            return Scalar(name, declared or "u1", self._add(Operand("int", expr_of(value != 0))))
+        if type(value) is SymUnsigned or (not is_symbolic(value) and 2**63 <= value < 2**64):
+            if declared not in ("", "u64"):
+                raise OverflowError(f"{name} of {self.kernel.__name__} is declared {declared}, and is 2**63 or more")
+            bits = expr_of(value) if is_symbolic(value) else constant(signed(int(value)))
+            return Scalar(name, "u64", self._add(Operand("int", bits)))
+        watched &= Property.MULTIPLE_OF_16 if declared else _ALL
+        return Scalar(name, declared or "int", self._add(Operand("int", expr_of(value), watched)))
+
+    def _descriptor(self, name: str, value: Any, kind: str) -> Descriptor:
+        first = self._pointer(value.base, Property.NONE)
+        flags = value.padding == "nan", bool(getattr(value, "round_f32_to_tf32", False))
+        for number in (*value.shape, *value.strides, *flags):
+            self._add(Operand("int", expr_of(number)))
+        return Descriptor(name, kind, first, len(value.shape), *flags)
+
+
+def read_launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    options = dict(kwargs)
+    grid = options.pop("grid")
+    if options.pop("warmup", False):
+        raise untraceable(f"{kernel.__name__}.warmup() asks for a compiled kernel", "Launch it; compiling comes later.")
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **options)
+    named = {name: options.pop(name) for name in kernel.arg_names if name in options}
+    try:
+        bound = kernel.signature.bind(*args, **named)
+    except TypeError as error:
+        raise untraceable(f"{kernel.__name__}: {error}", f"It takes ({', '.join(kernel.arg_names)}).") from None
+    bound.apply_defaults()
+    if callable(grid):
+        grid = grid(dict(bound.arguments))
+    if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3 or not all(map(is_integer, grid)):
+        raise untraceable(f"the grid of {kernel.__name__} is not valid", "A grid is a tuple of one to three ints.")
+
+    reader = _Reader(kernel)
+    arguments = tuple(reader.parameter(parameter, bound.arguments[parameter.name]) for parameter in kernel.params)
+    options = {name: pinned(value) for name, value in ({"debug": kernel.debug} | options).items() if value is not None}
+    source = KernelSource(kernel, arguments, tuple(options.items()))
+    return Request(source, (*map(expr_of, grid), ONE, ONE)[:3], tuple(reader.operands), origin())
+
+
+class Launched:
+    """Stands for the compiled kernel that a launch returns in Triton."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise untraceable(f"a launch has no .{name} here", "Kernels are compiled after tracing; see explain().")

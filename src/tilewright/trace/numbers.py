@@ -1,0 +1,320 @@
+"""Symbolic numbers. Arithmetic builds expressions, a branch asks the oracle, and anything else pins."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import numbers
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .. import _native
+from ..plan.expr import INT64_MAX, INT64_MIN, ONE, Expr, build, constant, show
+from .recorder import Recorder, current, untraceable
+
+
+class Symbolic:
+    __slots__ = ("_expr", "_recorder")
+    _traced = True
+    __array_ufunc__ = None  # has NumPy's scalars defer to the methods here
+
+    def __init__(self, expr: Expr, recorder: Recorder) -> None:
+        self._expr, self._recorder = expr, recorder
+
+    def _pinned(self) -> Any:
+        expr = expr_of(self)
+        return expr.value if expr.op == "constant" else self._recorder.pin(expr)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __int__(self) -> int:
+        return int(self._pinned())
+
+    def __float__(self) -> float:
+        return float(self._pinned())
+
+    def __hash__(self) -> int:
+        return hash(self._pinned())
+
+    def __round__(self, digits: Any = None) -> Any:
+        return round(self._pinned(), digits)
+
+    def __format__(self, specification: str) -> str:
+        expr = self._recorder.resolve(self._expr)
+        if expr.op != "constant":
+            stale = self._recorder is not _native.recorder.get()
+            if stale or (not self._recorder.oracle.is_single(expr) and _is_raising()):
+                return show(expr)
+        return format(self._pinned(), specification)
+
+    def __repr__(self) -> str:
+        return format(self)
+
+    def __pos__(self) -> Any:
+        return self * 1
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> Any:
+        return select(self <= 0, 0 - self, self)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __deepcopy__(self, memo: object) -> Symbolic:
+        return self
+
+    def __copy__(self) -> Symbolic:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        """Has the rest of a number's methods pin it."""
+        if name.startswith("_") or not hasattr(float if self._expr.real else int, name):
+            raise AttributeError(f"a number has no attribute {name!r}")
+        return getattr(self._pinned(), name)
+
+    # The operators are added at the end of this module. These tell the type checker of those used above.
+    __mul__: Any
+    __rsub__: Any
+    __le__: Any
+    __floordiv__: Any
+    __rfloordiv__: Any
+    __mod__: Any
+    __rmod__: Any
+
+
+@functools.cache
+def _torch_int() -> type:
+    return type("int", (int, sys.modules["torch"].SymInt), {})
+
+
+class SymInt(Symbolic):
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # `isinstance(n, int)` holds. PyTorch's argument parser would pin a size that it did not take for its own.
+        return _torch_int() if getattr(_native.recorder.get(), "watches_torch", False) else int
+
+    def __index__(self) -> int:
+        return int(self)
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    def __floor__(self) -> Any:
+        return +self
+
+    __ceil__ = __trunc__ = __floor__
+
+    def bit_length(self) -> Any:
+        return wrap(build("bit_length", expr_of(self)))
+
+
+class SymBool(SymInt):
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return bool
+
+    def _pinned(self) -> bool:
+        return bool(self)
+
+    def __bool__(self) -> bool:
+        return self._recorder.decide(expr_of(self))
+
+
+class SymUnsigned(SymInt):
+    """An int of 2**63 or more. A kernel can be given it, but any arithmetic pins it."""
+
+    __slots__ = ()
+
+    def _pinned(self) -> int:
+        return int(super()._pinned()) % 2**64
+
+
+class SymFloat(Symbolic):
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float
+
+    def __floor__(self) -> Any:
+        return wrap(build("floor", expr_of(self)))
+
+    def __ceil__(self) -> Any:
+        return wrap(build("ceil", expr_of(self)))
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+
+def _is_raising() -> bool:
+    """Whether the host code is building the message of a `raise` or an `assert`."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    for instruction in dis.get_instructions(frame.f_code):
+        name = instruction.opname
+        if instruction.offset > frame.f_lasti and name.startswith(("RAISE", "STORE", "RETURN", "POP", "JUMP", "YIELD")):
+            return name == "RAISE_VARARGS"
+    return False
+
+
+def is_symbolic(value: object) -> bool:
+    return issubclass(type(value), Symbolic)
+
+
+def is_integer(value: object) -> bool:
+    return issubclass(type(value), SymInt | numbers.Integral)
+
+
+def is_number(value: object) -> bool:
+    return issubclass(type(value), Symbolic | numbers.Real)
+
+
+def last_known(value: Any) -> Expr:
+    """A number's expression, even after its trace has ended."""
+    if not is_symbolic(value):
+        return constant(int(value) if is_integer(value) else float(value))
+    expr: Expr = value._recorder.resolve(value._expr)
+    return expr
+
+
+def expr_of(value: Any) -> Expr:
+    expr = last_known(value)
+    if expr.op != "constant" and value._recorder is not _native.recorder.get():
+        raise untraceable(f"{show(expr)} was kept from an earlier trace", "Host code must not store its values.")
+    return expr
+
+
+def wrap(expr: Expr, boolean: bool = False) -> Any:
+    if expr.op != "constant":
+        expr = current().resolve(expr)
+    if expr.op == "constant":
+        return bool(expr.value) if boolean else expr.value
+    return (SymBool if boolean else SymFloat if expr.real else SymInt)(expr, current())
+
+
+def pinned(value: Any) -> Any:
+    """The value with every symbolic number in it made plain."""
+    if is_symbolic(value):
+        return value._pinned()
+    if isinstance(value, tuple | list):
+        items = [pinned(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def holds(condition: Any, text: str) -> bool:
+    """`bool(condition)`, with a text for the guard."""
+    return bool(current().decide(expr_of(condition), text) if is_symbolic(condition) else condition)
+
+
+def _exact(value: Any) -> bool:
+    """Whether a register holds the number as it is."""
+    if is_symbolic(value):
+        return type(value) is not SymUnsigned
+    return not is_integer(value) or INT64_MIN <= int(value) <= INT64_MAX
+
+
+def _real(expr: Expr) -> Expr:
+    return expr if expr.real else build("to_float", expr)
+
+
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A choice between numbers that does not branch. An int beside a float becomes one."""
+    if not is_symbolic(condition):
+        return if_true if condition else if_false
+    a, b = expr_of(if_true), expr_of(if_false)
+    return wrap(build("select", expr_of(condition), *((_real(a), _real(b)) if a.real or b.real else (a, b))))
+
+
+def extreme(name: str, values: tuple[Any, ...]) -> Any:
+    """`min` or `max`."""
+
+    def pair(a: Any, b: Any) -> Any:
+        if not (is_symbolic(a) or is_symbolic(b)) or not (_exact(a) and _exact(b)):
+            return getattr(builtins, name)(a, b)
+        if is_integer(a) and is_integer(b):
+            return wrap(build(name, expr_of(a), expr_of(b)))
+        return select(b < a if name == "min" else a < b, b, a)
+
+    return functools.reduce(pair, values)
+
+
+def _negated(condition: Expr) -> Expr:
+    return build("bit_xor", condition, ONE)
+
+
+def _compare(name: str, a: Expr, b: Expr) -> Expr:
+    if name in ("gt", "ge"):
+        name, a, b = "l" + name[1], b, a
+    if name == "ne":
+        return _negated(_compare("eq", a, b))
+    if a.real:
+        return build("bit_or", build("flt", a, b), build("feq", a, b)) if name == "le" else build("f" + name, a, b)
+    return _negated(build("lt", b, a)) if name == "le" else build(name, a, b)
+
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_INTEGER = {name: name for name in ("add", "sub", "mul", "floordiv", "mod")} | {
+    "and": "bit_and",
+    "or": "bit_or",
+    "xor": "bit_xor",
+    "lshift": "shift_left",
+    "rshift": "shift_right",
+}
+_REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "pow": "fpow"}
+
+
+def _binary(name: str, left: Any, right: Any) -> Any:
+    if not (is_number(left) and is_number(right)):
+        return NotImplemented
+    plain = getattr(operator, f"__{name}__")
+    if name in _COMPARISONS and type(left) is SymInt and not is_symbolic(right) and not _exact(right):
+        return plain(0, right)
+    if not (_exact(left) and _exact(right)):
+        return plain(pinned(left), pinned(right))
+    a, b = expr_of(left), expr_of(right)
+    if name == "pow" and not a.real and not b.real:
+        if not 0 <= (exponent := pinned(right)) < 64:
+            return plain(pinned(left), exponent)
+        return functools.reduce(operator.mul, [left] * exponent, 1)
+    if a.real or b.real or name == "truediv":
+        a, b = _real(a), _real(b)
+    if name in _COMPARISONS:
+        return wrap(_compare(name, a, b), boolean=True)
+    op = (_REAL if a.real else _INTEGER).get(name)
+    if op is None or a.op == b.op == "constant":
+        return plain(pinned(left), pinned(right))
+    if name in ("floordiv", "mod", "truediv") and not _is_positive(b) and right == 0:
+        raise ZeroDivisionError("division by zero")
+    both_bool = all(issubclass(type(value), bool | SymBool) for value in (left, right))
+    return wrap(build(op, a, b), boolean=both_bool and op.startswith("bit_"))
+
+
+def _is_positive(expr: Expr) -> bool:
+    if expr.op == "constant":
+        return bool(expr.value > 0)
+    return expr.op == "max" and any(map(_is_positive, expr.operands))
+
+
+def _method(name: str, reflected: bool) -> Callable[[Any, Any], Any]:
+    return lambda self, other: _binary(name, other, self) if reflected else _binary(name, self, other)
+
+
+for _name in (*_COMPARISONS, *_INTEGER, *_REAL):
+    setattr(Symbolic, f"__{_name}__", _method(_name, False))
+    if _name not in _COMPARISONS:
+        setattr(Symbolic, f"__r{_name}__", _method(_name, True))

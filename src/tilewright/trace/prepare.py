@@ -1,0 +1,189 @@
+"""Follows every path that ranges of arguments allow, by replaying the host code with different answers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..errors import LimitError, TraceError
+from ..plan.binary import Property, Target
+from ..plan.expr import ZERO, Expr, Number, build, constant, leaf, postorder
+from ..plan.tree import Guard, Operand
+from ..plan.tuning import Subject, TuningKey, TuningResult
+from ..plan.values import DEVICE_INPUTS
+from .intervals import Facts, Impossible, Range, Variable, assume, range_of, values_of
+from .oracle import Needs, Oracle, Preference
+from .run import Trace, trace
+from .tracer import HostCode
+
+MAX_PATHS = 4096  # for one target and one combination of dtypes
+_INT32 = Range(-(2**31), 2**31 - 1)
+_MULTIPROCESSORS = leaf(Variable("tw.multiprocessors()", Range(1, 2**16)))
+
+# An answer, and the facts after it once they have been worked out.
+_Entry = tuple[Any, Facts | None]
+
+
+class RangeOracle(Oracle):
+    """Repeats the answers of a script. Past its end it takes the first possible one, and notes the others."""
+
+    def __init__(self, script: list[_Entry], tuning: Sequence[TuningResult]) -> None:
+        self._script, self._position, self._tuning = script, 0, tuning
+        self._facts: Facts = {}
+        self._substituted: dict[Expr, Expr] = {}
+        self._preferences: dict[tuple[Subject, tuple[Expr, ...]], Preference] = {}
+        self._model = ""
+        self.alternatives: list[list[_Entry]] = []
+        self.widest = (0, "")  # the question with the most answers
+
+    def start(self, inputs: list[Any], last_strides: set[Expr]) -> None:
+        self._inputs = [_MULTIPROCESSORS, *[ZERO] * (DEVICE_INPUTS - 1)]
+        self._inputs += [value if isinstance(value, Expr) else constant(value) for value in inputs]
+        self._last_strides = last_strides
+
+    def _over_variables(self, root: Expr) -> Expr:
+        done = self._substituted
+        for expr in postorder((root,), done):
+            if expr.operands:
+                done[expr] = self._decided(build(expr.op, *(done[operand] for operand in expr.operands)))
+            else:
+                done[expr] = expr if expr.op == "constant" else self._inputs[expr.value.register]
+        return done[root]
+
+    def _decided(self, expr: Expr) -> Expr:
+        """Drops a `min`, `max` or `select` whose outcome is known, so that equal sizes are seen to be equal."""
+        if expr.op not in ("min", "max", "select"):
+            return expr
+        a, b = expr.operands[-2:]
+        first = (
+            {"min": build("lt", a, b), "max": build("lt", b, a)}[expr.op] if expr.op != "select" else expr.operands[0]
+        )
+        outcome = range_of(first, self._facts)
+        return expr if not outcome.single else a if outcome.low else b
+
+    def _range(self, expr: Expr) -> Range:
+        return range_of(self._over_variables(expr), self._facts)
+
+    def is_single(self, expr: Expr) -> bool:
+        return self._range(expr).single
+
+    def _fork(self, options: Callable[[], list[Any]], learn: Callable[[Any], Facts]) -> Any:
+        if self._position == len(self._script):
+            if not (answers := options()):
+                raise Impossible
+            self.alternatives += [[*self._script, (other, None)] for other in answers[1:]]
+            self._script.append((answers[0], self._facts if len(answers) == 1 else None))
+        answer, facts = self._script[self._position]
+        self._facts = learn(answer) if facts is None else facts
+        self._script[self._position] = answer, self._facts
+        self._position += 1
+        return answer
+
+    def answer(self, guard: Guard) -> Number:
+        expr = self._over_variables(guard.expr)
+
+        def options() -> list[Any]:
+            if guard.kind == "condition":
+                return [truth for truth in (1, 0) if range_of(expr, self._facts).admits(Range.of(truth))]
+            if (values := values_of(expr, self._facts, MAX_PATHS)) is None:
+                raise self._too_many(guard, expr)
+            self.widest = max(self.widest, (len(values), f"{guard.text} ({guard.origin})"))
+            return values
+
+        value: Number = self._fork(options, lambda answer: assume(self._facts, expr, Range.of(answer)))
+        return value
+
+    def _too_many(self, guard: Guard, expr: Expr) -> TraceError:
+        variables = [part for part in postorder((expr,)) if part.op == "leaf"]
+        unbounded = [part for part in variables if range_of(part, self._facts).high >= 2**61]
+        names = " and ".join(part.value.label for part in unbounded or variables)
+        remedy = f"Bound {names} with max=" if unbounded else f"Narrow {names}"
+        if not all(part.value.label.startswith("Dim(") for part in unbounded or variables):
+            remedy = f"Give {names} as a fixed value or a bounded Dim"
+        return TraceError(
+            f"{guard.origin}: the host code needs the exact value of {guard.text}, as a constexpr, a count or in "
+            f"text, and it has more than {MAX_PATHS} here. {remedy}, or keep the value symbolic."
+        )
+
+    def prefer(self, subject: Subject, sizes: tuple[Expr, ...]) -> Preference:
+        if (subject, sizes) not in self._preferences:
+            self._preferences[subject, sizes] = self._preference(subject, sizes)
+        return self._preferences[subject, sizes]
+
+    def _preference(self, subject: Subject, sizes: tuple[Expr, ...]) -> Preference:
+        powers = [build("next_power_of_2", self._over_variables(size)) for size in sizes]
+        results = [r for r in self._tuning if r.key.subject == subject and len(r.key.bucket) == len(sizes)]
+
+        def within(bucket: tuple[int, ...] | None) -> Facts:
+            facts = self._facts
+            for power, value in zip(powers, bucket or (), strict=False):
+                facts = assume(facts, power, Range.of(value))
+            return facts
+
+        def buckets() -> list[Any]:
+            possible = []
+            for bucket in sorted({result.key.bucket for result in results}):
+                with contextlib.suppress(Impossible):
+                    within(bucket)
+                    possible.append(bucket)
+            # Some path must take the defaults throughout, for inputs that a winner refuses.
+            settled = self._model and all(range_of(power, self._facts).single for power in powers)
+            return possible if possible and settled else [None, *possible]
+
+        if (bucket := self._fork(buckets, within)) is None:
+            return Preference()
+        models = sorted({result.key.model for result in self._tuning if result.key.subject.target == subject.target})
+        self._model = self._model or self._fork(lambda: models, lambda _: self._facts)
+        matching = (result for result in results if result.key.bucket == bucket)
+        best = min(matching, key=lambda result: (result.key.model != self._model, result.key.model))
+        return Preference(TuningKey(subject, self._model, bucket), best.winner)
+
+    def specializations(
+        self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]
+    ) -> list[Needs]:
+        if any(self._range(size).high <= 0 for size in grid):
+            return []
+        levels = [self._levels(operand, addresses) for operand in operands]
+        wanted = [tuple(by_level[level] for by_level in levels) for level in range(5)]
+        return list(dict.fromkeys(wanted))
+
+    def _levels(self, operand: Operand, addresses: Sequence[Expr]) -> list[Property]:
+        """With 32-bit ints: all that the ranges allow; aligned pointers and unit strides; nothing. Then with 64."""
+        if not operand.watched:
+            return [Property.NONE] * 5
+        pointer = operand.kind == "pointer"
+        base = addresses[operand.memory] if pointer and operand.memory < len(addresses) else ZERO
+        values = self._range(build("add", operand.value, base))
+        one, fits = Property.ONE | Property.FITS_32_BITS, Property.FITS_32_BITS
+        certain = Property.of(values.low) if values.single else Property(values.multiple % 16 == 0)
+        certain |= fits * (_INT32.low <= values.low and values.high <= _INT32.high)
+        if operand.value in self._last_strides and values.admits(Range.of(1)) and operand.watched & Property.ONE:
+            best = usual = certain | one
+        else:
+            best = certain | Property(values.admits(Range(multiple=16)))
+            usual = best if pointer else certain
+        narrow = fits * values.admits(_INT32)
+        levels = (best | narrow, usual | narrow, certain | narrow, best, certain)
+        return [Property(level) & operand.watched for level in levels]
+
+
+def explore(
+    code: HostCode, configuration: str, values: Sequence[Any], target: Target, tuning: Sequence[TuningResult]
+) -> list[Trace]:
+    traces: list[Trace] = []
+    pending: deque[list[_Entry]] = deque([[]])
+    widest = (0, "")
+    while pending:
+        oracle = RangeOracle(pending.popleft(), tuning)
+        with contextlib.suppress(Impossible):
+            traces.append(trace(code, configuration, values, target, oracle))
+        pending += oracle.alternatives
+        widest = max(widest, oracle.widest)
+        if len(traces) + len(pending) > MAX_PATHS:
+            cause = f" {widest[1]} alone has {widest[0]} values." if widest[0] > 2 else ""
+            raise LimitError(f"{code.name}: these ranges need more than {MAX_PATHS} plans.{cause} Narrow the Dims.")
+    if refusal := all(made.refusal for made in traces) and traces[0].refusal:
+        raise refusal
+    return traces

@@ -1,0 +1,222 @@
+"""One run of host code: from the arguments that the runtime describes to a `Trace`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import _native
+from ..backends.hooks import targeting
+from ..errors import ArgumentError, Error, RefusedError
+from ..log import warn
+from ..plan.binary import Target
+from ..plan.dtypes import DataType, find_dtype
+from ..plan.expr import INT64_MAX, INT64_MIN, Expr, Input, bits_of, leaf, signed
+from ..plan.tree import Declared, Interface, Root
+from ..plan.values import DEVICE_INPUTS, Form, Layout, TensorInfo, TensorResult, container_items, static_form
+from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer, is_number, is_symbolic
+from .oracle import Oracle
+from .recorder import untraceable
+from .tensor import Memory, TracedTensor, speaks_torch
+from .tracer import HostCode, Tracer, Trial, TrialEnded, tensors_in
+
+# Stands for a default that the runtime cannot hold, such as a function.
+_OWN_DEFAULT = "\x01default"
+# These say nothing about the arguments, so they are not recorded as refusals.
+_FAULTS = (Error, NameError, AttributeError, ImportError, MemoryError, RecursionError, OSError, Warning)
+
+
+@dataclass(frozen=True)
+class Trace:
+    root: Root
+    tracer: Tracer
+    layouts: list[Layout]  # of each memory, by `Memory.index`
+    result: Form | None = None  # its tensors number their memories in the same way
+    returned: dict[int, Layout] = field(default_factory=dict)  # how each returned buffer is to be allocated
+    refusal: Exception | None = None
+
+
+def _default_form(value: Any) -> Form | None:
+    if form := static_form(value if isinstance(value, str) else find_dtype(value) or value):
+        return form
+    if type(value) is float or (type(value) is int and INT64_MIN <= value <= INT64_MAX):
+        return Form(type(value).__name__, value)
+    if type(value) in (tuple, list) and None not in (items := [_default_form(item) for item in value]):
+        return Form(type(value).__name__, items=tuple(filter(None, items)))
+    return None
+
+
+def interface_of(code: HostCode) -> Interface:
+    declared = []
+    for name, parameter in inspect.signature(code.body).parameters.items():
+        default = {"VAR_POSITIONAL": Form("tuple"), "VAR_KEYWORD": Form("dict")}.get(
+            parameter.kind.name, Form("default")
+        )
+        if parameter.default is not parameter.empty:
+            plain = not isinstance(parameter.default, str) or type(parameter.default) is str
+            default = (plain and _default_form(parameter.default)) or Form("string", _OWN_DEFAULT)
+        declared.append(Declared(name, parameter.kind.name.lower(), default))
+    return Interface(code.name, inspect.getdoc(code.body) or "", tuple(declared))
+
+
+def bind_specs(code: HostCode, interface: Interface, bound: list[Any]) -> dict[str, Any]:
+    """Fills in the defaults that `...` stands for, as the runtime would."""
+
+    def value_of(form: Form) -> Any:
+        items = [value_of(item) for item in form.items]
+        return {"tuple": tuple(items), "list": items, "dict": {}}.get(form.kind, form.value)
+
+    given = {}
+    for parameter, value in zip(interface.parameters, bound, strict=True):
+        if value is ... and parameter.default.kind == "default":
+            raise ArgumentError(f"{code.name}: {parameter.name} is missing")
+        given[parameter.name] = value_of(parameter.default) if value is ... else value
+    return given
+
+
+class _Arguments:
+    """Gives each number a register, in the runtime's order."""
+
+    def __init__(self, tracer: Tracer, torch_dtypes: bool) -> None:
+        self._tracer, self._torch_dtypes = tracer, torch_dtypes
+        self.inputs: list[Any] = []
+        self.last_strides: set[Expr] = set()
+
+    def _register(self, given: Any, label: str, real: bool = False, natural: bool = False) -> Expr:
+        self.inputs.append(given)
+        return leaf(Input(DEVICE_INPUTS + len(self.inputs) - 1, label, real, natural))
+
+    def read(self, value: Any, name: str) -> tuple[Form, Any]:
+        tracer = self._tracer
+        if isinstance(value, TensorInfo):
+            return Form("tensor", value.dtype, len(value.shape)), self._tensor(value, name)
+        if form := static_form(value):
+            as_torch = isinstance(value, DataType) and self._torch_dtypes
+            return form, getattr(sys.modules["torch"], value.name) if as_torch else value
+        if container := container_items(value):
+            kind, items = container
+            names = [f"{name}[{items[i - 1] if kind == 'dict' else i!r}]" for i in range(len(items))]
+            pairs = [self.read(item, label) for item, label in zip(items, names, strict=True)]
+            made = [item for _, item in pairs]
+            traced = dict(zip(made[::2], made[1::2], strict=True)) if kind == "dict" else made
+            return Form(kind, items=tuple(form for form, _ in pairs)), tuple(made) if kind == "tuple" else traced
+        if isinstance(value, float) or (isinstance(value, Expr) and value.real):
+            return Form("float"), SymFloat(self._register(value, name, real=True), tracer)
+        if isinstance(value, int) and value > INT64_MAX:
+            return Form("uint"), SymUnsigned(self._register(signed(value), name), tracer)
+        return Form("int"), SymInt(self._register(value, name), tracer)
+
+    def _tensor(self, info: TensorInfo, name: str) -> TracedTensor:
+        tracer = self._tracer
+        address = self._register(info.address, f"{name}.data_ptr()")
+        sizes = [self._register(size, f"{name}.shape[{d}]", natural=True) for d, size in enumerate(info.shape)]
+        steps = [self._register(step, f"{name}.stride({d})") for d, step in enumerate(info.strides)]
+        self.last_strides.update(steps[-1:])
+        memory = Memory(len(tracer.tensors), name, tracer, SymInt(address, tracer))
+        layout = (tuple(SymInt(expr, tracer) for expr in exprs) for exprs in (sizes, steps))
+        tracer.tensors.append(tracer.tensor_type(memory, info.dtype, *layout))  # type: ignore[arg-type]
+        tracer.addresses.append(address)
+        return tracer.tensors[-1]
+
+
+def _result_form(value: Any, tracer: Tracer, returned: dict[int, TracedTensor]) -> Form:
+    if isinstance(value, TracedTensor):
+        index = tracer.own(value).memory.index
+        base = returned.get(index, tracer.tensors[index])
+        if value is base:
+            return Form("tensor", TensorResult(index))
+        if value.element.itemsize != base.element.itemsize:
+            raise untraceable("a result cannot view a tensor as a dtype of another size", "Return the tensor itself.")
+        return Form("tensor", TensorResult(index, value.described(), expr_of(value.offset)))
+    if is_number(value):
+        if type(value) is SymUnsigned or (not is_symbolic(value) and is_integer(value) and INT64_MAX < value < 2**64):
+            return Form("uint", expr_of(value if is_symbolic(value) else bits_of(value)))
+        kind = "bool" if issubclass(type(value), bool | SymBool) else "int" if is_integer(value) else "float"
+        return Form(kind, expr_of(value))
+    if form := static_form(value if isinstance(value, str) else find_dtype(value) or value):
+        return form
+    if (container := container_items(value)) and not hasattr(value, "_fields"):
+        return Form(container[0], items=tuple(_result_form(item, tracer, returned) for item in container[1]))
+    if hasattr(value, "__dlpack__"):
+        tracer.own(value)
+    raise untraceable(
+        f"the function returns a {type(value).__name__}",
+        "A result is a tensor, number, string, dtype or None, or a plain tuple, list or dict of these.",
+    )
+
+
+def _random_state() -> object:
+    numpy_random = sys.modules.get("numpy.random")
+    state = numpy_random.get_state() if numpy_random else None
+    return random.getstate(), state and (state[1].tobytes(), *state[2:])
+
+
+@contextlib.contextmanager
+def _recording(tracer: Tracer, name: str) -> Iterator[None]:
+    before = _random_state()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(targeting(tracer.target))
+        stack.callback(_native.recorder.reset, _native.recorder.set(tracer))
+        if tracer.watches_torch:
+            from .torch_mode import Mode
+
+            stack.enter_context(Mode())
+        yield
+    if any(old and old != new for old, new in zip(before, _random_state(), strict=True)):  # type: ignore[call-overload]
+        warn(f"{name} draws a random number once for each plan, not for each call. Pass a seed as an argument.")
+
+
+def _tensor_type() -> type[TracedTensor]:
+    if "torch" not in sys.modules:
+        return TracedTensor
+    from .torch_mode import TorchTensor
+
+    return TorchTensor
+
+
+def trace(
+    code: HostCode,
+    configuration: str,
+    values: Sequence[Any],
+    target: Target,
+    oracle: Oracle,
+    trial: Trial | None = None,
+) -> Trace:
+    """`values` has one entry for each parameter, with tensors as `TensorInfo`."""
+    tracer = Tracer(target, oracle, _tensor_type(), trial)
+    names = getattr(getattr(code.body, "__code__", None), "co_names", ())
+    reader = _Arguments(tracer, speaks_torch(getattr(code.body, "__globals__", {}), names))
+    bound = inspect.signature(code.body).bind_partial()
+    forms = []
+    for (name, parameter), value in zip(bound.signature.parameters.items(), values, strict=True):
+        form, traced = reader.read(value, name)
+        forms.append(form)
+        bound.arguments[name] = parameter.default if type(value) is str and value == _OWN_DEFAULT else traced
+    if not tracer.tensors:
+        raise ArgumentError(f"{code.name}: no argument is a tensor, so there is no device to run on")
+    oracle.start(reader.inputs, reader.last_strides)
+    root = Root(str(target), tuple(forms), DEVICE_INPUTS + len(reader.inputs), configuration)
+
+    def layouts() -> list[Layout]:
+        return [tensor.described() for tensor in tracer.tensors]
+
+    try:
+        with _recording(tracer, code.name):
+            result = tracer.call(code, configuration, bound.args, bound.kwargs)
+            returned: dict[int, TracedTensor] = {}
+            for tensor in sorted(map(tracer.own, tensors_in(result)), key=lambda tensor: not tensor.whole):
+                if (index := tensor.memory.index) >= len(tracer.addresses):
+                    returned.setdefault(index, tensor if tensor.whole else tracer.tensors[index])
+            form = _result_form(result, tracer, returned)
+        return Trace(root, tracer, layouts(), form, {index: tensor.described() for index, tensor in returned.items()})
+    except TrialEnded:
+        return Trace(root, tracer, layouts())
+    except Exception as error:
+        if isinstance(error, _FAULTS) and not isinstance(error, RefusedError):
+            raise
+        return Trace(root, tracer, layouts(), refusal=error)

@@ -1,0 +1,135 @@
+"""`tw.Spec` and `tw.Dim`: the arguments that `prepare` is to serve."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..arrays import simplify
+from ..errors import ArgumentError
+from ..plan.dtypes import as_dtype, unpack_dtype
+from ..plan.expr import INT64_MAX, INT64_MIN, ONE, Expr, build, constant, leaf
+from ..plan.values import MAX_RANK, TensorInfo, container_items
+from .intervals import INFINITY, Range, Variable
+
+
+@dataclass(frozen=True, slots=True)
+class Dim:
+    """An integer from `min` to `max`, inclusive. Within one `prepare`, the same name is the same number."""
+
+    name: str
+    min: int = 1
+    max: int | None = None
+    multiple_of: int = 1
+
+    def __post_init__(self) -> None:
+        numbers = (self.min, self.multiple_of, 0 if self.max is None else self.max)
+        if not isinstance(self.name, str) or not all(type(n) is int and INT64_MIN <= n <= INT64_MAX for n in numbers):
+            raise ArgumentError(f"{self} needs a string for a name, and 64-bit ints for the rest")
+        if self.multiple_of < 1 or not _range(self).admits(Range()):
+            raise ArgumentError(f"{self} allows no value")
+
+
+def _range(dim: Dim) -> Range:
+    return Range(dim.min, INFINITY if dim.max is None else dim.max, dim.multiple_of)
+
+
+class Spec:
+    """Tensors of one rank.
+
+    A size is an int, a name or a `Dim`. `dtype` may be a tuple of several: specs with equal tuples vary together.
+    `strides` is "contiguous", "any", or a tuple like the shape.
+    """
+
+    def __init__(self, shape: Sequence[Any], dtype: Any, strides: Any = "contiguous") -> None:
+        self.shape = _entries(shape, "shape")
+        self.dtypes = tuple(map(as_dtype, dtype if isinstance(dtype, tuple | list) else (dtype,)))
+        self.strides = strides if strides in ("contiguous", "any") else _entries(strides, "strides")
+        if any(size < 0 if isinstance(size, int) else isinstance(size, Dim) and size.min < 0 for size in self.shape):
+            raise ArgumentError(f"a Spec's sizes cannot be negative: {self.shape}")
+        if not self.dtypes or (isinstance(self.strides, tuple) and len(self.strides) != len(self.shape)):
+            raise ArgumentError(f"{self} needs at least one dtype, and as many strides as sizes")
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.dtypes[0] if len(self.dtypes) == 1 else self.dtypes}, {self.strides!r})"
+
+
+def _entries(given: Any, what: str) -> tuple[Any, ...]:
+    try:
+        if isinstance(given, str) or len(given) > MAX_RANK:
+            raise TypeError
+        return tuple(entry if isinstance(entry, str | Dim) else operator.index(entry) for entry in given)
+    except TypeError:
+        others = ", 'contiguous' or 'any'" if what == "strides" else ""
+        raise ArgumentError(
+            f"a Spec's {what} must be a tuple of at most {MAX_RANK} ints, names or Dims{others}, not {given!r}"
+        ) from None
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if container := container_items(value):
+        for item in container[1]:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+class _Reader:
+    def __init__(self, dims: dict[str, Dim], picks: dict[object, Any]) -> None:
+        self._dims, self._picks = dims, picks
+
+    def _number(self, entry: int | str | Dim) -> Expr:
+        if isinstance(entry, int):
+            return constant(entry)
+        dim = entry if isinstance(entry, Dim) else self._dims.get(entry) or Dim(entry)
+        return leaf(Variable(f"Dim({dim.name!r})", _range(dim).meet(Range())))
+
+    def read(self, value: Any, name: str) -> Any:
+        if isinstance(value, Spec):
+            return self._tensor(value, name)
+        if isinstance(value, Dim):
+            return self._number(value)
+        if value is int or value is float:
+            return leaf(Variable(name, Range(), real=value is float))
+        if isinstance(value, dict):
+            return {key: self.read(item, f"{name}[{key!r}]") for key, item in value.items()}
+        if isinstance(value, tuple | list):
+            items = [self.read(item, f"{name}[{index}]") for index, item in enumerate(value)]
+            return items if isinstance(value, list) else tuple(items)
+        if value is None or isinstance(value, str):
+            return value
+        simple = simplify(value)
+        if isinstance(simple, str):
+            remedy = "is a tensor; describe it with tw.Spec." if hasattr(value, "__dlpack__") else simple
+            raise ArgumentError(f"{name} {remedy}")
+        return unpack_dtype(simple[0]) if isinstance(simple, tuple) else simple
+
+    def _tensor(self, spec: Spec, name: str) -> TensorInfo:
+        dtype, shape = self._picks[spec.dtypes], tuple(map(self._number, spec.shape))
+        if spec.strides == "any":
+            strides = tuple(leaf(Variable(f"{name}.stride({dim})", Range())) for dim in range(len(shape)))
+        elif spec.strides == "contiguous":
+            products = itertools.accumulate(shape[:0:-1], lambda stride, size: build("mul", size, stride), initial=ONE)
+            strides = tuple(products)[: len(shape)][::-1]
+        else:
+            strides = tuple(map(self._number, spec.strides))
+        return TensorInfo(
+            dtype, shape, strides, leaf(Variable(f"{name}.data_ptr()", Range(0, multiple=dtype.itemsize)))
+        )
+
+
+def described_arguments(given: dict[str, Any]) -> Iterator[list[Any]]:
+    """The arguments as the tracer takes them, once for each combination of dtypes."""
+    leaves = list(_leaves(given))
+    specs = [value for value in leaves if isinstance(value, Spec)]
+    dims: dict[str, Dim] = {}
+    for entry in (*leaves, *(entry for spec in specs for entry in (*spec.shape, *spec.strides))):
+        if isinstance(entry, Dim) and dims.setdefault(entry.name, entry) != entry:
+            raise ArgumentError(f"{entry} and {dims[entry.name]} have one name but different bounds")
+    groups = list(dict.fromkeys(spec.dtypes for spec in specs))
+    for picks in itertools.product(*groups):
+        reader = _Reader(dims, dict(zip(groups, picks, strict=True)))
+        yield [reader.read(value, name) for name, value in given.items()]

@@ -1,0 +1,83 @@
+"""Lets host code use PyTorch's factories and views on traced tensors. Imported only if PyTorch has been."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..log import warn
+from ..plan.dtypes import as_dtype
+from .layouts import sizes_from
+from .numbers import is_integer, pinned
+from .recorder import current, origin, untraceable
+from .tensor import TracedTensor
+
+_FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": ...}
+_RANDOM = ("rand", "randn", "randint", "randperm", "normal")
+_IGNORED = {"requires_grad": False, "pin_memory": False, "layout": torch.strided, "out": None}
+_NOTHING = torch.empty(0, device="meta")
+
+
+class TorchTensor(TracedTensor, torch.Tensor):  # type: ignore[misc]
+    """Passes `isinstance(x, torch.Tensor)`."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> TorchTensor:
+        tensor: TorchTensor = torch.Tensor._make_subclass(cls, _NOTHING)
+        return tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", str(function))
+        name = function.__self__.__name__ if name == "__get__" else name
+        if name == "layout":
+            return torch.strided
+        if args and isinstance(args[0], cls) and not name.startswith("_") and hasattr(TracedTensor, name):
+            return getattr(args[0], name)(*args[1:], **kwargs or {})
+        raise untraceable(
+            f"PyTorch's {name} needs a tensor's elements",
+            "Host code can allocate, take views and launch kernels: do this in a kernel, or outside the function.",
+        )
+
+
+def _create(name: str, args: list[Any], options: dict[str, Any]) -> TracedTensor:
+    kind = name.removesuffix("_like")
+    value = _FILLS[kind]
+    if value is ...:
+        value = options.pop("fill_value") if "fill_value" in options else args.pop()
+    dtype, device = options.pop("dtype", None), options.pop("device", None)
+    layout = options.pop("memory_format", torch.preserve_format)
+    args = args or [options.pop("size" if kind == name else "input")]
+    unknown = [key for key, given in options.items() if given is not None and given is not _IGNORED.get(key)]
+    if unknown or layout not in (torch.preserve_format, torch.contiguous_format):
+        raise untraceable(f"torch.{name} cannot take {unknown[0] if unknown else layout} here", "Leave it out.")
+    if device is not None or kind == name:
+        current().check_device(torch.get_default_device() if device is None else device)
+    tensor: TracedTensor
+    if kind != name:
+        like = current().own(args[0])
+        tensor = like.like(dtype) if layout is torch.preserve_format else like.new_empty(like.shape, dtype=dtype)
+    else:
+        if dtype is None and kind == "full" and is_integer(value):
+            dtype = "bool" if isinstance(value, bool) else "int64"
+        tensor = current().allocate(sizes_from(tuple(args)), as_dtype(dtype or torch.get_default_dtype()))
+    return tensor if value is None else tensor.fill_(value)
+
+
+def _has_traced(values: Any) -> bool:
+    return any(_has_traced(v) if isinstance(v, tuple | list) else isinstance(v, TracedTensor) for v in values)
+
+
+class Mode(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, options = getattr(function, "__name__", ""), dict(kwargs or {})
+        if name.removesuffix("_like") in _FILLS:
+            return _create(name, list(args), options)
+        if _has_traced((*args, *options.values())):
+            return TorchTensor.__torch_function__(function, types, args, options)
+        if name in _RANDOM:
+            warn(
+                f"{origin()}: torch.{name} is drawn once for each plan, not for each call. Pass a seed as an argument."
+            )
+        return function(*pinned(args), **{key: pinned(value) for key, value in options.items()})

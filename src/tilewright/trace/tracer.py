@@ -1,0 +1,210 @@
+"""Records what host code does: its buffers, launches and choices."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ArgumentError, RefusedError
+from ..plan.binary import Target
+from ..plan.dtypes import DataType
+from ..plan.expr import ZERO, Expr, Input, apply, build, leaf
+from ..plan.tree import Guard, Step
+from ..plan.tuning import Labels, Subject, TuningKey, model_id
+from ..plan.values import DEVICE_MODEL, container_items, dense_strides, static_form
+from ..store.identity import identity
+from . import choices, kernels, layouts
+from .choices import Choice, Scope
+from .launches import Launched, Request, read_launch
+from .numbers import expr_of, is_integer, is_number, pinned
+from .oracle import Oracle
+from .recorder import Recorder, origin, untraceable
+from .tensor import Memory, TracedTensor
+
+_MODEL = leaf(Input(DEVICE_MODEL, "the device model"))
+
+
+@dataclass(frozen=True, eq=False)
+class HostCode:
+    name: str
+    body: Callable[..., Any]
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return identity(self.body)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """Has the first scope with this key take these labels, and ends the trace with that scope."""
+
+    key: TuningKey
+    labels: Labels
+
+
+class TrialEnded(BaseException):
+    """Host code must not catch it."""
+
+
+def tensors_in(value: Any) -> Iterator[TracedTensor]:
+    if isinstance(value, TracedTensor):
+        yield value
+    elif not is_number(value) and (container := container_items(value)):
+        for item in container[1]:
+            yield from tensors_in(item)
+
+
+def _signature(value: Any) -> str:
+    if isinstance(value, TracedTensor):
+        return f"{value.ndim}-D {value.element}"
+    if is_number(value) and type(value) is not bool:
+        return "int" if is_integer(value) else "float"
+    if container := container_items(value):
+        return f"({', '.join(map(_signature, container[1]))})"
+    return str(value).removeprefix("torch.") if static_form(value) or "dtype" in type(value).__name__ else "object"
+
+
+class Tracer(Recorder):
+    def __init__(self, target: Target, oracle: Oracle, tensor_type: type[TracedTensor], trial: Trial | None) -> None:
+        super().__init__(target, oracle)
+        self.tensor_type = tensor_type
+        self.watches_torch = tensor_type is not TracedTensor
+        self.tensors: list[TracedTensor] = []  # each memory as it was passed or allocated
+        self.addresses: list[Expr] = []  # of the arguments
+        self.requests: list[Request] = []
+        self.scopes: list[Scope] = []  # in the order in which they ended
+        self.tried: Scope | None = None
+        self._trial = trial
+        self._scope: Scope | None = None
+        self._preferred: set[Step] = set()
+        self._mentioned: set[object] = set()  # names that a configuration may set
+
+    # ---- Tensors
+
+    def own(self, tensor: Any) -> TracedTensor:
+        if not isinstance(tensor, TracedTensor) or tensor.memory.tracer is not self:
+            raise untraceable(
+                f"this {type(tensor).__name__} is neither an argument nor allocated by the host code",
+                "A plan cannot hold a tensor from outside: pass it as an argument.",
+            )
+        return tensor
+
+    def allocate(self, shape: layouts.Sizes, dtype: DataType, strides: layouts.Sizes | None = None) -> TracedTensor:
+        if not layouts.every(size >= 0 for size in shape):
+            raise RefusedError(f"a tensor cannot have the shape {shape}")
+        memory = Memory(len(self.tensors), f"the tensor made at {origin()}", self)
+        self.tensors.append(self.tensor_type(memory, dtype, shape, strides or dense_strides(shape), 0, True))
+        return self.tensors[-1]
+
+    def check_device(self, device: object) -> None:
+        """New tensors are always on the call's device. That would surprise only code that wants one on the host."""
+        if str(device).startswith("cpu") and self.target.backend != "cpu" and self.oracle.device_index is not None:
+            raise untraceable("a plan has no tensors on the host", "Pass device=x.device, for an argument x.")
+
+    copy = staticmethod(kernels.copy)
+    fill = staticmethod(kernels.fill)
+
+    # ---- Launches and calls
+
+    def launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launched:
+        self.requests.append(read_launch(kernel, args, kwargs))
+        return Launched()
+
+    def call(self, code: HostCode, configuration: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        given = (*args, *kwargs.values())
+        sizes = [size for tensor in tensors_in(given) for size in self.own(tensor).sizes]
+        fixed = choices.parse_configuration(configuration)
+        self._mentioned.update(getattr(getattr(code.body, "__code__", None), "co_consts", ()))
+
+        def subject() -> Subject:
+            return Subject(code.name, code.identity, _signature(given), str(self.target))
+
+        with self._entering(subject, sizes, fixed) as scope:
+            result = code.body(*args, **kwargs)
+            scope.results = list(tensors_in(result))
+        # A path that returns early, or takes another algorithm, may have had no reason to ask.
+        if (unknown := sorted(fixed.keys() - self._mentioned)) and len(self.requests) > scope.first_launch:
+            raise ArgumentError(f"{code.name} makes no choice named {unknown[0]!r}")
+        return result
+
+    def autotune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, named = tuner.base_fn.__name__, dict(zip(tuner.arg_names, args, strict=False))
+        signature, sizes = choices.autotune_key(tuner, named | kwargs)
+        with self._entering(lambda: Subject(name, identity(tuner), signature, str(self.target)), sizes, {}) as scope:
+            configs = choices.pruned_configs(tuner, named, kwargs, estimate=False)
+            if scope.fixed is not None:
+                configs, used = choices.matching_configs(name, configs, scope.fixed)
+                self._mentioned |= used
+            elif len(configs) > 1:
+                self._prefer(scope)
+            trying = scope is self.tried
+            if trying and tuner.perf_model:
+                configs = choices.pruned_configs(tuner, named, kwargs, estimate=True)
+            config = self.choose(name, configs, choices.config_label)
+            everything = named | kwargs | config.all_kwargs()
+            if config.pre_hook:
+                config.pre_hook(everything)
+            if trying and tuner.user_defined_pre_hook:
+                tuner.pre_hook(everything)
+            result = tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+            if trying and tuner.user_defined_post_hook:
+                tuner.post_hook(everything, exception=None)
+        return result
+
+    @contextlib.contextmanager
+    def _entering(self, subject: Callable[[], Subject], sizes: list[Any], fixed: dict[str, str]) -> Iterator[Scope]:
+        parent = self._scope
+        inherited = parent.fixed if parent else None
+        settings = (inherited or {}) | fixed if fixed or inherited is not None else None
+        scope = Scope(subject, tuple(map(expr_of, sizes)), len(self.requests), len(self.tensors), parent, settings)
+        self._scope = scope
+        try:
+            yield scope
+            scope.completed = True
+        finally:
+            self._scope = parent
+            self.scopes.append(scope)
+        if scope is self.tried:
+            raise TrialEnded
+
+    # ---- Choices
+
+    def choose(self, name: str, options: Sequence[Any], label: Callable[[Any], str] = choices.label_of) -> Any:
+        scope = self._scope
+        assert scope
+        options = [pinned(option) for option in options]
+        labels = choices.labels_of(options, label)
+        self._mentioned.add(name)
+        if name in scope.choices:
+            wanted = scope.choices[name].taken
+        elif scope.fixed is not None:
+            wanted = labels[choices.position_of(name, scope.fixed.get(name, "#0"), labels)]
+        elif len(options) == 1 and scope is not self.tried:
+            return options[0]
+        else:
+            wanted = dict(self._prefer(scope)).get(name, "")
+        position = labels.index(wanted) if wanted in labels else 0
+        scope.choices.setdefault(name, Choice(labels, labels[position]))
+        return options[position]
+
+    def _prefer(self, scope: Scope) -> Labels:
+        if scope.preference is None:
+            scope.preference = self.oracle.prefer(scope.subject(), scope.sizes)
+            key = scope.preference.key
+            bucket = functools.reduce(lambda state, size: build("bucket", state, size), scope.sizes, ZERO)
+            value = key and functools.reduce(lambda state, size: int(apply("bucket", state, size)), key.bucket, 0)
+            self._add_preference("the size bucket", bucket, value)
+            if key:
+                self._add_preference("the device model", _MODEL, model_id(key.model))
+            if self._trial and self._trial.key == key and not self.tried:
+                self.tried = scope
+        return self._trial.labels if self._trial and scope is self.tried else scope.preference.labels or ()
+
+    def _add_preference(self, text: str, expr: Expr, value: int | None) -> None:
+        step = Step(Guard("preference", expr, text, origin()), value)
+        if step not in self._preferred:
+            self._preferred.add(step)
+            self.steps.append(step)

@@ -1,0 +1,1 @@
+"""Finds the fastest choices for a call, on copies of its data."""

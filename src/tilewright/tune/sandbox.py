@@ -1,0 +1,166 @@
+"""Scratch memory in which a scope's candidates run. The caller's tensors are only ever read."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .. import _native
+from ..plan.dtypes import DTYPES, DataType
+from ..plan.expr import ZERO, constant, signed
+from ..plan.tree import Declared, Interface, Launch, Operand, Path, Plan, Root
+from ..plan.values import DEVICE_INPUTS, Form, Layout
+from ..store.bundle import Contents
+from ..trace.run import Trace
+
+_TRIAL = Interface("trial", "", (Declared("memory", "positional_only", Form("default")),))
+_PAGE = 4096  # a copy keeps its original's remainder by this
+
+
+class Unsafe(Exception):
+    """A kernel may write where no copy can stand in."""
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """From a tensor's lowest element to its highest."""
+
+    address: int
+    size: int  # in bytes
+    dtype: DataType
+    shape: tuple[int, ...]
+
+
+def _evaluator(trace: Trace) -> Callable[[Any], Any]:
+    evaluate: Callable[[Any], Any] = trace.tracer.oracle.evaluate  # type: ignore[attr-defined]
+    return evaluate
+
+
+def span_of(trace: Trace, layout: Layout, address: int) -> Span:
+    evaluate, itemsize = _evaluator(trace), layout.dtype.itemsize
+    shape = tuple(map(evaluate, layout.shape))
+    reaches = [(size - 1) * evaluate(stride) * itemsize for size, stride in zip(shape, layout.strides, strict=True)]
+    if not math.prod(shape):
+        return Span(address, 0, layout.dtype, shape)
+    return Span(address + sum(min(r, 0) for r in reaches), sum(map(abs, reaches)) + itemsize, layout.dtype, shape)
+
+
+def runnable(trace: Trace, launches: Sequence[Launch], address_of: Callable[[int], int]) -> _native.Function:
+    """The launches with every number filled in, for `Session.run`."""
+    evaluate = _evaluator(trace)
+
+    def filled(operand: Operand) -> Operand:
+        value = evaluate(operand.value)
+        return replace(
+            operand,
+            value=constant(signed(value + address_of(operand.memory)) if operand.kind == "pointer" else value),
+            memory=0,
+        )
+
+    concrete = [
+        replace(
+            launch,
+            grid=tuple(constant(evaluate(size)) for size in launch.grid),
+            operands=tuple(map(filled, launch.operands)),
+        )
+        for launch in launches
+    ]
+    root = Root(trace.root.target, (Form("tensor", DTYPES["uint8"], 1),), DEVICE_INPUTS + 3)
+    path = Path(root, (), Plan((), ZERO, tuple(concrete), Form("none")))
+    return _native.Bundle.read(Contents.of([(_TRIAL, [path])]).pack()).find(_TRIAL.name)
+
+
+def _written(launches: Sequence[Launch]) -> set[int]:
+    found = set()
+    for launch in launches:
+        for variant in launch.variants:
+            if variant.binary.metadata.indirect:
+                raise Unsafe(f"{launch.kernel} writes through addresses that it reads or is given as integers")
+            found |= {launch.operands[operand].memory for operand in variant.binary.metadata.writes}
+    return found
+
+
+@dataclass(eq=False)
+class _Block:
+    """Arguments that overlap, or one buffer."""
+
+    start: int
+    size: int
+    shift: int = 0  # from the caller's memory to its copy
+    private: bool = False
+    pristine: int | None = None  # where its content from before the scope is kept
+
+
+class Sandbox(contextlib.ExitStack):
+    """Memories from `first_inner` on are made by the scope, so each candidate has its own."""
+
+    def __init__(self, session: _native.Session, trace: Trace, first_inner: int) -> None:
+        super().__init__()
+        self.session, self._trace, self._first_inner = session, trace, first_inner
+        self._addresses = dict(enumerate(map(_evaluator(trace), trace.tracer.addresses)))
+        self._blocks: dict[int, _Block] = {}
+        self._inner: dict[tuple[int, int], int] = {}
+        block = _Block(-1, 0)
+        spans = {index: span_of(trace, trace.layouts[index], address) for index, address in self._addresses.items()}
+        for index, span in sorted(spans.items(), key=lambda item: item[1].address):
+            if span.address >= block.start + block.size:
+                block = _Block(span.address, 0)
+            block.size = max(block.size, span.address + span.size - block.start)
+            self._blocks[index] = block
+
+    def allocate(self, size: int) -> int:
+        address = self.session.allocate(max(size, 16))
+        self.callback(self.session.release, address)
+        return address
+
+    def duplicate(self, address: int, size: int) -> int:
+        start = self.allocate(size + _PAGE)
+        start += (address - start) % _PAGE
+        if size:
+            self.session.copy(start, address, size)
+        return start
+
+    def address_of(self, trace: Trace, memory: int) -> int:
+        if memory not in self._blocks:
+            size = span_of(trace, trace.layouts[memory], 0).size
+            if memory >= self._first_inner:
+                if (memory, size) not in self._inner:
+                    self._inner[memory, size] = self.allocate(size)
+                return self._inner[memory, size]
+            self._addresses[memory] = self.allocate(size)
+            self._blocks[memory] = _Block(self._addresses[memory], size, private=True)
+            self.session.clear(self._addresses[memory], max(size, 1))
+        return self._addresses[memory] + self._blocks[memory].shift
+
+    def protect(self, launches: Sequence[Launch], restorable: bool) -> list[int]:
+        """Makes copies of what the launches write and the scope did not make, and returns those memories."""
+        memories = sorted(memory for memory in _written(launches) if memory < self._first_inner)
+        for memory in memories:
+            self.address_of(self._trace, memory)
+            block = self._blocks[memory]
+            if restorable and block.pristine is None:
+                block.pristine = self.duplicate(block.start + block.shift, block.size) if block.private else block.start
+            if not block.private:
+                block.shift, block.private = self.duplicate(block.start, block.size) - block.start, True
+        return memories
+
+    def load(self, trace: Trace, launches: Sequence[Launch]) -> _native.Function:
+        return runnable(trace, launches, lambda memory: self.address_of(trace, memory))
+
+    def span(self, memory: int) -> Span:
+        return span_of(self._trace, self._trace.layouts[memory], self.address_of(self._trace, memory))
+
+    def pristine_address(self, memory: int) -> int:
+        block = self._blocks[memory]
+        assert block.pristine is not None
+        return self.span(memory).address - block.start - block.shift + block.pristine
+
+    def restore(self, clear_inner: bool = False) -> None:
+        for block in set(self._blocks.values()):
+            if block.pristine is not None and block.size:
+                self.session.copy(block.start + block.shift, block.pristine, block.size)
+        for (_, size), address in self._inner.items() if clear_inner else ():
+            self.session.clear(address, max(size, 1))

@@ -1,0 +1,127 @@
+"""Settles the choices of one call: takes stored results, and tunes each scope that has none."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from .. import _native
+from ..backends.compiler import WORKERS
+from ..backends.registry import backend_named
+from ..errors import ArgumentError, Error, OutOfMemoryError, TuningError
+from ..log import log, progress
+from ..plan.binary import Target
+from ..plan.tuning import Labels, Timing, TuningKey, TuningResult, show_labels
+from ..store import tuning as store
+from ..trace.choices import Scope
+from ..trace.oracle import CallOracle, Oracle
+from ..trace.run import Trace
+from ..trace.tracer import Trial
+from .bench import REFUSED, DeviceBench
+from .sandbox import Sandbox, Unsafe
+from .search import search, winner_of
+
+_DEFAULT_SECONDS = 10.0
+_timing = threading.Lock()  # two tunings at once would spoil each other's times
+_unstored: dict[TuningKey, TuningResult] = {}  # what the cache could not take
+os.register_at_fork(after_in_child=_timing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class _AllRefused(Exception):
+    pass
+
+
+def budget() -> float:
+    """In seconds, for one function and bucket. 0 turns tuning off."""
+    text = os.environ.get("TILEWRIGHT_TUNE", "").strip().lower() or "on"
+    try:
+        seconds = {"on": _DEFAULT_SECONDS, "off": 0.0}[text] if text in ("on", "off") else float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < 1e6:
+        raise ArgumentError(f"TILEWRIGHT_TUNE is {text!r}. Give on, off, or a budget in seconds.")
+    return seconds
+
+
+class Tuner:
+    def __init__(
+        self, session: _native.Session, target: Target, trace: Callable[[Oracle, Trial | None], Trace]
+    ) -> None:
+        self._session, self._target, self._trace = session, target, trace
+        self.results: dict[TuningKey, TuningResult | None] = {}
+        self.provisional = False
+
+    def _toolchain(self) -> str:
+        return backend_named(self._target.backend).toolchain(self._target)
+
+    def _labels(self, key: TuningKey) -> Labels | None:
+        if key not in self.results:
+            self.results[key] = store.stored(key, self._toolchain()) or _unstored.get(key)
+        return result.winner if (result := self.results[key]) else None
+
+    def trace(self, trial: Trial | None = None, defaults: bool = False) -> Trace:
+        session = self._session
+        oracle = CallOracle(session.index, session.model, session.multiprocessors, None if defaults else self._labels)
+        return self._trace(oracle, trial)
+
+    def settle(self) -> Trace:
+        """Inner scopes end first, so each is tuned alone, before the one that encloses it."""
+        failures: dict[TuningKey, Error] = {}
+        while True:
+            traced = self.trace()
+            untuned = [
+                (scope.preference.key, scope)
+                for scope in traced.tracer.scopes
+                if scope.preference and scope.preference.key and scope.preference.labels is None
+                # A refusal is worth tuning around only if a choice may have caused it.
+                if not (traced.refusal and scope.completed)
+            ]
+            if not untuned or not budget():
+                return traced
+            if self._session.capturing():
+                self.provisional = True
+                return traced
+            if not (remaining := [(key, scope) for key, scope in untuned if key not in failures]):
+                raise failures[untuned[0][0]]
+            key, scope = remaining[0]
+            try:
+                self.results[key] = self._result(key, traced, scope)
+            except Error as error:  # another choice of an enclosing scope may do without this one
+                failures[key] = error
+
+    def _result(self, key: TuningKey, traced: Trace, scope: Scope) -> TuningResult:
+        try:
+            with _timing:
+                result = _unstored.get(key) or store.fetch(
+                    key, self._toolchain(), lambda: self._tune(key, traced, scope)
+                )
+        except _AllRefused:
+            return TuningResult(key, ())
+        except (OutOfMemoryError, Unsafe) as cause:
+            log(f"tune {key.subject.name}: the defaults stand, since trials cannot run on copies: {cause}")
+            return TuningResult(key, ())
+        if not store.stored(key, self._toolchain()):
+            _unstored[key] = result
+        return result
+
+    def _tune(self, key: TuningKey, traced: Trace, scope: Scope) -> TuningResult:
+        name, start = key.subject.name, time.perf_counter()
+        with Sandbox(self._session, traced, scope.first_memory) as sandbox, progress(f"tuning {name}") as report:
+            bench = DeviceBench(sandbox, key, self.trace, traced, scope.first_launch)
+            tried = search(bench, budget(), max(8, 3 * WORKERS), lambda done: report(f"{len(done)} candidates"))
+        winner = winner_of(tried)
+        if all(candidate.problem.startswith(REFUSED) for candidate in tried):
+            raise _AllRefused
+        if winner.problem:
+            reasons = "".join(f"\n  {show_labels(c.labels)}: {c.problem}" for c in tried[:16])
+            raise TuningError(f"{name}: none of its {len(tried)} candidates works on {key.model}:{reasons}")
+        log(
+            f"tune {name} for sizes up to {key.bucket}: no stored result; {show_labels(winner.labels)} wins of "
+            f"{len(tried)} with {winner.seconds * 1e6:.1f} µs, took {time.perf_counter() - start:.2f} s"
+        )
+        ranked = sorted(tried, key=lambda candidate: candidate.seconds)
+        table = tuple(Timing(c.labels, None if c.problem else c.seconds, c.problem) for c in ranked)
+        return TuningResult(key, winner.labels, table)

@@ -1,0 +1,36 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from devices import DEVICES, HAS_GPU
+
+
+def pytest_configure(config):
+    """Gives the run a cache of its own, which its workers and child processes share."""
+    if not os.environ.get("TILEWRIGHT_TEST_CACHE"):
+        folder = os.environ["TILEWRIGHT_TEST_CACHE"] = tempfile.mkdtemp(prefix="tilewright-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["TILEWRIGHT_CACHE_DIR"] = os.environ["TILEWRIGHT_TEST_CACHE"]
+    for name in ("TILEWRIGHT_TUNE", "TILEWRIGHT_LOG", "TILEWRIGHT_CACHE_LIMIT"):
+        os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)
+            item.add_marker(pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU and PyTorch for it"))
+
+
+@pytest.fixture(params=[pytest.param(d, id=d.name, marks=[pytest.mark.gpu] * (d.name != "cpu")) for d in DEVICES])
+def device(request):
+    """Each device present."""
+    return request.param
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    """An empty cache folder, for this process and its children."""
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
