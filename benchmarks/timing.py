@@ -1,0 +1,99 @@
+"""What the benchmarks share. Contenders are always timed in turn, so that a drifting machine affects all alike."""
+
+import os
+import platform
+import random
+import statistics
+import subprocess
+import time
+import timeit
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+
+def interleaved(samplers: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = 2) -> dict[str, float]:
+    """The median of what each sampler returns. Every round has its own order."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    shuffler = random.Random(0)
+    for _ in range(warm_up + rounds):
+        for name in shuffler.sample(list(samplers), len(samplers)):
+            samples[name].append(samplers[name]())
+    return {name: statistics.median(values[warm_up:]) for name, values in samples.items()}
+
+
+def host_sampler(statement: str, names: Mapping[str, Any], calls: int, wait: Callable[[], Any]) -> Callable[[], float]:
+    """Samples the seconds that a statement keeps the host busy. `wait` drains the device, and is not timed.
+
+    It takes text because a wrapping function would add its own cost to every call.
+    """
+    timer = timeit.Timer(statement, globals=dict(names))
+
+    def sample() -> float:
+        wait()
+        seconds = timer.timeit(calls)
+        wait()
+        return seconds / calls
+
+    return sample
+
+
+def device_sampler(work: Callable[[], Any], calls: int = 10, cold: bool = False) -> Callable[[], float]:
+    """Samples the seconds that a GPU spends on `work`. A graph replays it, so the host's time is left out.
+
+    With `cold`, each call is timed alone, after the L2 cache has been overwritten.
+    """
+    import torch
+
+    work()
+    graph, each = torch.cuda.CUDAGraph(), 1 if cold else calls
+    with torch.cuda.graph(graph):
+        for _ in range(each):
+            work()
+
+    def sample() -> float:
+        ballast = torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(calls // each)]
+        for start, stop in events:
+            ballast.zero_()  # also keeps the device busy while the graph is queued
+            start.record()
+            graph.replay()
+            stop.record()
+        torch.cuda.synchronize()
+        return statistics.median(start.elapsed_time(stop) for start, stop in events) / each / 1e3
+
+    return sample
+
+
+def output_of(command: Sequence[Any], **environment: object) -> str:
+    """Runs a fresh process, which must succeed."""
+    settings = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(list(map(str, command)), env=settings, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def verdict(ratio: float, limit: float, at_least: bool = False) -> tuple[str, str, str]:
+    """The cells for a ratio, its target, and whether that is met."""
+    met = ratio >= limit if at_least else ratio <= limit
+    return f"{ratio:.3f}", f"{'≥' if at_least else '≤'} {limit:.3g}", "yes" if met else "**no**"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, [*row, *[""] * (len(header) - len(row))])), "|", flush=True)
+
+
+def print_machine(gpu: bool = True) -> None:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    processor = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
+    facts = [f"{processor}, {len(os.sched_getaffinity(0))} cores", f"Python {platform.python_version()}"]
+    if gpu:
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        facts.insert(0, output_of(query).splitlines()[0].replace(", ", ", driver "))
+    for package in ("tilewright", "triton", "torch", "numpy"):
+        try:
+            facts.append(f"{package} {version(package)}")
+        except PackageNotFoundError:
+            continue
+    print(f"{time.strftime('%Y-%m-%d')}: {'; '.join(facts)}", flush=True)
