@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from .plan.tree import Launch, Path, Plan, Step
 from .plan.tuning import TuningKey, TuningResult, show_labels
@@ -20,7 +19,7 @@ def _step(step: Step) -> str:
     return f"{guard.text} is {shown}  ({guard.origin})"
 
 
-def _launch(request: Request, launch: Launch, trace: Trace, evaluate: Any) -> Iterator[str]:
+def _launch(request: Request, launch: Launch, trace: Trace) -> Iterator[str]:
     kernel = request.source.kernel
     settings = [
         (p.name, a.value) for p, a in zip(kernel.params, request.source.arguments, strict=True) if p.is_constexpr
@@ -28,7 +27,7 @@ def _launch(request: Request, launch: Launch, trace: Trace, evaluate: Any) -> It
     shown = ", ".join(
         f"{name}={getattr(value, '__name__', value)}" for name, value in (*settings, *request.source.options)
     )
-    yield f"  {launch.kernel}[{tuple(map(evaluate, launch.grid))}]({shown})  ({request.origin})"
+    yield f"  {launch.kernel}[{tuple(map(trace.evaluate, launch.grid))}]({shown})  ({request.origin})"
     for variant in launch.variants:
         metadata = variant.binary.metadata
         written = dict.fromkeys(trace.tracer.tensors[request.operands[at].memory].memory.name for at in metadata.writes)
@@ -38,15 +37,14 @@ def _launch(request: Request, launch: Launch, trace: Trace, evaluate: Any) -> It
 
 
 def describe(name: str, trace: Trace, path: Path, results: Mapping[TuningKey, TuningResult | None]) -> str:
-    evaluate = trace.tracer.oracle.evaluate  # type: ignore[attr-defined]
     lines = [f"{name}({', '.join(map(str, path.root.signature))}) on {path.root.target}", "path:"]
     lines += [f"  {_step(step)}" for step in path.steps if step.guard.kind != "preference"] or ["  no guards"]
     if not isinstance(path.leaf, Plan):
         return "\n".join([*lines, f"refused: {path.leaf.type}: {path.leaf.message}"])
     lines.append("launches:")
     for request, launch in zip(trace.tracer.requests, path.leaf.launches, strict=True):
-        lines += _launch(request, launch, trace, evaluate)
-    lines.append(f"workspace: {evaluate(path.leaf.workspace)} bytes")
+        lines += _launch(request, launch, trace)
+    lines.append(f"workspace: {trace.evaluate(path.leaf.workspace)} bytes")
     scopes = [scope for scope in trace.tracer.scopes if scope.choices]
     for scope in {(scope.subject(), scope.preference): scope for scope in scopes}.values():
         key = scope.preference and scope.preference.key
@@ -58,7 +56,6 @@ def describe(name: str, trace: Trace, path: Path, results: Mapping[TuningKey, Tu
         lines.append(f"choices of {scope.subject().name}: {show_labels(taken)} ({how})")
         for row in result.table if result else ():
             outcome = "dropped" if row.seconds is None else f"{row.seconds * 1e6:.1f} µs"
-            lines.append(
-                f"  {outcome:>12}  {show_labels(row.labels)}{row.problem and ': '}{row.problem.partition(chr(10))[0]}"
-            )
+            reason = row.problem and f": {row.problem.splitlines()[0]}"
+            lines.append(f"  {outcome:>12}  {show_labels(row.labels)}{reason}")
     return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import struct
@@ -180,7 +181,8 @@ def _simplify(op: str, a: Expr, b: Expr | None = None, c: Expr | None = None) ->
         return build("next_power_of_2", build("add", smeared, ONE))
     inner = a.operands[1] if len(a.operands) == 2 and a.operands[1].op == "constant" else None
     if inner and op == a.op and op in ("add", "mul", "bit_xor"):
-        return build(op, a.operands[0], build(op, inner, b))
+        with contextlib.suppress(LimitError):  # the two constants may overflow together where the whole does not
+            return build(op, a.operands[0], build(op, inner, b))
     if inner and a.op == "mul" and op in ("floordiv", "mod") and b.value and inner.value % b.value == 0:
         return ZERO if op == "mod" else build("mul", a.operands[0], build("floordiv", inner, b))
     return None

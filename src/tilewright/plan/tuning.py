@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from dataclasses import dataclass, field
+
+from .expr import apply
 
 # For each choice's name, the label of an option. A missing choice takes its default.
 Labels = tuple[tuple[str, str], ...]
@@ -38,6 +41,11 @@ class TuningResult:
     key: TuningKey
     winner: Labels
     table: tuple[Timing, ...] = field(default=(), compare=False)
+
+
+def bucket_id(bucket: tuple[int, ...]) -> int:
+    """What the runtime computes from any sizes in the bucket."""
+    return functools.reduce(lambda state, size: int(apply("bucket", state, size)), bucket, 0)
 
 
 def model_id(model: str) -> int:

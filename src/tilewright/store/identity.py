@@ -32,6 +32,39 @@ def _is_opaque(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in _OPAQUE and module != "__main__"
 
 
+def _is_jitted(kind: type) -> bool:
+    return kind.__module__.startswith("triton.") and hasattr(kind, "src")
+
+
+def _is_function(value: object) -> bool:
+    return isinstance(value, types.FunctionType) or _is_jitted(type(value)) or hasattr(type(value), "_identified_by")
+
+
+def _text(value: Any) -> str:
+    """What tells apart values that keep their state out of sight: fractions, native enums, small arrays."""
+    kind = type(value)
+    if kind.__module__ == "numpy" and hasattr(value, "tolist"):
+        return f"{value.dtype} {value.tolist() if value.size <= 4096 else value.shape}"
+    by_value = kind.__hash__ not in (None, object.__hash__)
+    # A device's number differs between the ranks of a job, and a tensor's text would read its memory.
+    text = repr(value) if by_value and not any(base.__module__ == "torch" for base in kind.__mro__) else ""
+    return "" if " at 0x" in text else text
+
+
+def _state(value: object, names: frozenset[str]) -> dict[str, object]:
+    """The attributes that code with these names may read, itself or through methods. With no names, all."""
+    members = {name: member for base in type(value).__mro__[::-1] for name, member in vars(base).items()}
+    wanted, pending = set(names), list(names)
+    while pending:
+        member = members.get(pending.pop())
+        if isinstance(method := getattr(member, "fget", member), types.FunctionType):
+            pending += _names(method.__code__) - wanted
+            wanted.update(pending)
+    slots = {name: getattr(value, name, None) for name, m in members.items() if type(m) is types.MemberDescriptorType}
+    state = slots | getattr(value, "__dict__", {})
+    return {name: state[name] for name in state if not names or name in wanted}
+
+
 @functools.lru_cache(maxsize=4096)
 def _source(code: types.CodeType, filename: str) -> str:
     import inspect
@@ -45,7 +78,7 @@ def _source(code: types.CodeType, filename: str) -> str:
 
 class _Describer:
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[int, object]] = {}
+        self._seen: dict[tuple[int, frozenset[str]], tuple[int, object]] = {}
 
     def describe(self, value: Any, names: frozenset[str] = frozenset()) -> Iterator[str]:
         """`names` are the attributes that the code which refers to the value might read from it."""
@@ -64,10 +97,11 @@ class _Describer:
             yield kind.__name__
             for field in dataclasses.fields(kind):
                 yield from self.describe(getattr(value, field.name, None), names)
-        elif id(value) in self._seen:
-            yield f"again {self._seen[id(value)][0]}"
+        # Other code may read other attributes of the same object. A function has names of its own.
+        elif (visit := (id(value), frozenset() if _is_function(value) else names)) in self._seen:
+            yield f"again {self._seen[visit][0]}"
         else:
-            self._seen[id(value)] = (len(self._seen), value)
+            self._seen[visit] = (len(self._seen), value)
             yield from self._object(value, names)
 
     def _module(self, module: types.ModuleType, names: frozenset[str]) -> Iterator[str]:
@@ -88,15 +122,17 @@ class _Describer:
             yield from self.describe((value.func, value.args, value.keywords))
         elif isinstance(value, types.MethodType | staticmethod | classmethod):
             yield from self.describe(value.__func__)
+        elif isinstance(value, property):
+            yield from self.describe(value.fget)
         elif isinstance(value, type):
             yield value.__qualname__
             if not _is_opaque(value.__module__) and not value.__module__.startswith("tilewright."):
                 members = {name: member for name, member in vars(value).items() if name in names or callable(member)}
-                yield from self.describe(members, names)
+                yield from self.describe((members, value.__bases__), names)
             yield from self.describe(getattr(value, "hash_attrs", None))  # a Triton aggregate's methods
         elif isinstance(value, enum.Enum):
             yield from self.describe((kind.__name__, value.name, value.value))
-        elif kind.__module__.startswith("triton.") and hasattr(kind, "src") and hasattr(value, "fn"):
+        elif _is_jitted(kind) and hasattr(value, "fn"):
             # A jitted function. Its `src` is what gets compiled, even if its file has changed since.
             yield from self._function(value.fn, f"{value.src} {getattr(value, 'noinline', None)}")
         elif hasattr(kind, "_identified_by"):
@@ -108,17 +144,14 @@ class _Describer:
         elif kind.__name__.lower().endswith("dtype") or isinstance(value, types.BuiltinFunctionType):
             yield str(getattr(value, "__qualname__", value))
         else:
-            yield kind.__qualname__
-            state = getattr(value, "__dict__", {})
-            if _is_opaque(kind.__module__) and not kind.__module__.startswith(("triton", "types", "argparse")):
-                yield repr(value.item()) if kind.__module__ == "numpy" and not value.shape else ""
-            else:
-                yield from self.describe({name: state[name] for name in state if not names or name in names}, names)
+            yield f"{kind.__qualname__} {_text(value)}"
+            if not _is_opaque(kind.__module__) or kind.__module__.startswith(("triton", "types", "argparse")):
+                yield from self.describe(_state(value, names), names)
                 yield from self.describe(kind, names)
 
     def _function(self, function: Any, source: str | None = None) -> Iterator[str]:
         if _is_opaque(function.__module__) or function.__module__ in _MACHINERY:
-            yield f"{function.__module__}.{function.__qualname__}"
+            yield f"{function.__module__}.{function.__qualname__} {source or ''}"
             return
         code = function.__code__
         names = frozenset(_names(code))

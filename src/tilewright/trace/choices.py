@@ -35,6 +35,7 @@ class Scope:
     choices: dict[str, Choice] = field(default_factory=dict)
     results: list[TracedTensor] = field(default_factory=list)
     completed: bool = False
+    end_launch: int = 0
 
 
 def parse_configuration(text: str) -> dict[str, str]:

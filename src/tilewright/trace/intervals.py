@@ -67,6 +67,7 @@ class Variable:
 
 Facts = dict[Expr, Range]
 _EITHER = Range(0, 1)
+_HUGE = 2**256
 
 
 def _sum(a: Range, b: Range) -> Range:
@@ -75,7 +76,10 @@ def _sum(a: Range, b: Range) -> Range:
 
 def _product(a: Range, b: Range) -> Range:
     corners = [x and y and x * y for x in (a.low, a.high) for y in (b.low, b.high)]
-    return Range(min(corners), max(corners), a.multiple * b.multiple)
+    low, high = min(corners), max(corners)
+    # Widened, since an int past the range of floats cannot be added to infinity.
+    low, high = -INFINITY if low < -_HUGE else min(low, _HUGE), INFINITY if high > _HUGE else max(high, -_HUGE)
+    return Range(low, high, a.multiple * b.multiple)
 
 
 def _difference(a: Range, b: Range) -> Range:
@@ -85,7 +89,7 @@ def _difference(a: Range, b: Range) -> Range:
 def _quotient(a: Range, b: Range) -> Range:
     if b.low < 0 or b.high == 0:
         return Range()
-    divisors = max(b.low, 1), min(b.high, INT64_MAX)
+    divisors = max(b.low, 1), min(b.high, 2**64)
     corners = [x if abs(x) == INFINITY else x // y for x in (a.low, a.high) for y in divisors]
     return Range(min(corners), max(corners), a.multiple // b.low if b.single and a.multiple % b.low == 0 else 1)
 
@@ -171,9 +175,9 @@ def _compare(expr: Expr, known: Facts) -> Range:
     products = (functools.reduce(_product, map(known.__getitem__, term), Range.of(n)) for term, n in terms.items())
     gap = functools.reduce(_sum, products, Range.of(0)).meet(_difference(known[a], known[b]))
     if expr.op == "lt":
-        return Range(int(gap.high < 0), int(gap.low < 0))
+        return _EITHER.meet(Range(int(gap.high < 0), int(gap.low < 0)))
     zero = Range.of(0)
-    return Range(int(gap == zero), int(gap.admits(zero) and known[a].admits(known[b])))
+    return _EITHER.meet(Range(int(gap == zero), int(gap.admits(zero) and known[a].admits(known[b]))))
 
 
 def ranges(roots: Iterable[Expr], facts: Facts) -> Facts:
@@ -241,6 +245,8 @@ def _narrow(variable: Expr, expr: Expr, facts: Facts) -> Range:
     low, high = max(whole.low, INT64_MIN), min(whole.high, INT64_MAX)
     low = first_possible(low, high)
     high = first_possible(high, low)
+    if not possible(low, high):
+        raise Impossible
     return whole.meet(Range(-INFINITY if low == INT64_MIN else low, INFINITY if high == INT64_MAX else high))
 
 

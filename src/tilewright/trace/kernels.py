@@ -1,5 +1,7 @@
 """The kernels behind `copy_`, `fill_`, `zeros` and `contiguous`."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 from __future__ import annotations
 
 from typing import Any
@@ -18,7 +20,7 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _offsets(index, sizes, strides):  # type: ignore[no-untyped-def]
+def offsets_of(index, sizes, strides):
     offsets = index * 0
     for dim in tl.static_range(len(sizes) - 1, 0, -1):
         offsets += index % sizes[dim] * strides[dim]
@@ -27,27 +29,27 @@ def _offsets(index, sizes, strides):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _converted(values, to):  # type: ignore[no-untyped-def]
+def _converted(values, to):
     dtype: tl.constexpr = to.dtype.element_ty
     if dtype == tl.int1:
         return values != 0
-    elif values.dtype != dtype and (dtype.primitive_bitwidth < 32 and dtype.is_floating() or values.dtype.is_fp8()):
+    elif values.dtype != dtype and ((dtype.primitive_bitwidth < 32 and dtype.is_floating()) or values.dtype.is_fp8()):
         return values.to(tl.float32).to(dtype)
     else:
         return values.to(dtype)
 
 
 @triton.jit
-def copy_kernel(to, source, count, sizes, to_strides, source_strides, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def copy_kernel(to, source, count, sizes, to_strides, source_strides, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(source + _offsets(index, sizes, source_strides), index < count)
-    tl.store(to + _offsets(index, sizes, to_strides), _converted(values, to), index < count)
+    values = tl.load(source + offsets_of(index, sizes, source_strides), index < count)
+    tl.store(to + offsets_of(index, sizes, to_strides), _converted(values, to), index < count)
 
 
 @triton.jit
-def fill_kernel(to, value, count, sizes, strides, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def fill_kernel(to, value, count, sizes, strides, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(to + _offsets(index, sizes, strides), _converted(value, to), index < count)
+    tl.store(to + offsets_of(index, sizes, strides), _converted(value, to), index < count)
 
 
 def _as_bits(tensor: TracedTensor) -> TracedTensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -84,14 +85,15 @@ def view_strides(shape: Sizes, strides: Sizes, wanted: Sizes) -> Sizes | None:
     """The strides under which the same memory has another shape, if there are any."""
     old = [(size, stride) for size, stride in zip(shape, strides, strict=True) if not same(size, 1)]
     new = list(wanted)
-    head, tail = [], []
+    head: list[Any] = []
+    tail: list[Any] = []
     while old and new and same(old[0][0], new[0]):
         head.append(old.pop(0)[1])
         new.pop(0)
     while old and new and same(old[-1][0], new[-1]):
         tail.insert(0, old.pop()[1])
         new.pop()
-    if every(outer[1] == inner[0] * inner[1] for outer, inner in zip(old, old[1:], strict=False)):
+    if every(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(old)):
         unit = old[-1][1] if old else math.prod(wanted[len(wanted) - len(tail) :])
         return (*head, *(stride * unit for stride in dense_strides(tuple(new))), *tail)
     if math.prod(shape) == 0:

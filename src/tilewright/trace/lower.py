@@ -46,6 +46,11 @@ def finish_compiling(request: Request, pending: Pending, prepared: bool = False)
     return launch.with_variants(tuple(variants))
 
 
+def compile_launches(tracer: Tracer, requests: Sequence[Request]) -> list[Launch]:
+    pending = [start_compiling(tracer, request) for request in requests]
+    return list(map(finish_compiling, requests, pending))
+
+
 def bytes_of(layout: Layout) -> Expr:
     return functools.reduce(lambda a, b: build("mul", a, b), (*layout.shape, constant(layout.dtype.itemsize)))
 
@@ -59,15 +64,18 @@ def _place(sizes: dict[int, Expr], launches: Sequence[Launch]) -> tuple[dict[int
                 lives.setdefault(operand.memory, [index, index])[1] = index
     # A dependent launch may start while the launches before it still run.
     overlaps = [any(variant.binary.metadata.dependent for variant in launch.variants) for launch in launches]
+    # A kernel that follows addresses from data may reach a temporary that it is not given.
+    shared = not any(variant.binary.metadata.indirect for launch in launches for variant in launch.variants)
     slots: list[list[int]] = []
     for memory, life in lives.items():
         while life[1] + 1 < len(launches) and overlaps[life[1] + 1]:
             life[1] += 1
-        free = [slot for slot in slots if lives[slot[-1]][1] < life[0]]
+        free = [slot for slot in slots if shared and lives[slot[-1]][1] < life[0]]
         free.sort(key=lambda slot: all(sizes[other] is not sizes[memory] for other in slot))
         free[0].append(memory) if free else slots.append([memory])
 
-    offsets, total = {}, ZERO
+    offsets: dict[int, Expr] = {}
+    total = ZERO
     for slot in slots:
         offsets |= dict.fromkeys(slot, total)
         size = functools.reduce(lambda a, b: build("max", a, b), dict.fromkeys(sizes[memory] for memory in slot))
@@ -103,6 +111,10 @@ def lower(trace: Trace, launches: Sequence[Launch], provisional: bool = False) -
     placed = tuple(replace(launch, operands=tuple(map(moved, launch.operands))) for launch in launches)
     plan = Plan(tuple(trace.returned.values()), workspace, placed, renumbered(trace.result), provisional)
     return Path(trace.root, tuple(tracer.steps), plan)
+
+
+def compiled(trace: Trace, provisional: bool = False) -> Path:
+    return lower(trace, compile_launches(trace.tracer, [] if trace.refusal else trace.tracer.requests), provisional)
 
 
 def _raised_at(error: BaseException | None) -> str:

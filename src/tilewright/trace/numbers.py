@@ -29,7 +29,7 @@ class Symbolic:
         return expr.value if expr.op == "constant" else self._recorder.pin(expr)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(_binary("ne", self, 0))
 
     def __int__(self) -> int:
         return int(self._pinned())
@@ -92,8 +92,13 @@ class Symbolic:
 
 
 @functools.cache
-def _torch_int() -> type:
-    return type("int", (int, sys.modules["torch"].SymInt), {})
+def _with_torch(plain: type, symbolic: str) -> type:
+    return type(plain.__name__, (plain, getattr(sys.modules["torch"], symbolic)), {})
+
+
+def _disguise(plain: type, symbolic: str) -> type:
+    """Makes `isinstance(n, int)` hold. PyTorch's argument parser pins or rejects a number unless it is its own."""
+    return _with_torch(plain, symbolic) if getattr(_native.recorder.get(), "watches_torch", False) else plain
 
 
 class SymInt(Symbolic):
@@ -101,8 +106,7 @@ class SymInt(Symbolic):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # `isinstance(n, int)` holds. PyTorch's argument parser would pin a size that it did not take for its own.
-        return _torch_int() if getattr(_native.recorder.get(), "watches_torch", False) else int
+        return _disguise(int, "SymInt")
 
     def __index__(self) -> int:
         return int(self)
@@ -141,13 +145,16 @@ class SymUnsigned(SymInt):
     def _pinned(self) -> int:
         return int(super()._pinned()) % 2**64
 
+    def bit_length(self) -> Any:
+        return 64
+
 
 class SymFloat(Symbolic):
     __slots__ = ()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return float
+        return _disguise(float, "SymFloat")
 
     def __floor__(self) -> Any:
         return wrap(build("floor", expr_of(self)))
@@ -155,8 +162,11 @@ class SymFloat(Symbolic):
     def __ceil__(self) -> Any:
         return wrap(build("ceil", expr_of(self)))
 
-    def __trunc__(self) -> int:
-        return int(self)
+    def __trunc__(self) -> Any:
+        return select(_binary("lt", self, 0), self.__ceil__(), self.__floor__())
+
+    def __int__(self) -> int:
+        return int(self.__trunc__())
 
 
 def _is_raising() -> bool:

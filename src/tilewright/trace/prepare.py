@@ -7,18 +7,20 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..errors import LimitError, TraceError
+from ..errors import CompileError, LimitError, TraceError
 from ..plan.binary import Property, Target
 from ..plan.expr import ZERO, Expr, Number, build, constant, leaf, postorder
-from ..plan.tree import Guard, Operand
+from ..plan.tree import Guard, Operand, Path
 from ..plan.tuning import Subject, TuningKey, TuningResult
 from ..plan.values import DEVICE_INPUTS
 from .intervals import Facts, Impossible, Range, Variable, assume, range_of, values_of
+from .lower import finish_compiling, lower, start_compiling
 from .oracle import Needs, Oracle, Preference
 from .run import Trace, trace
 from .tracer import HostCode
 
 MAX_PATHS = 4096  # for one target and one combination of dtypes
+MAX_BRANCHES = 128  # on one path, that the ranges leave open
 _INT32 = Range(-(2**31), 2**31 - 1)
 _MULTIPROCESSORS = leaf(Variable("tw.multiprocessors()", Range(1, 2**16)))
 
@@ -34,7 +36,8 @@ class RangeOracle(Oracle):
         self._facts: Facts = {}
         self._substituted: dict[Expr, Expr] = {}
         self._preferences: dict[tuple[Subject, tuple[Expr, ...]], Preference] = {}
-        self._model = ""
+        self._branches = 0
+        self.model = ""  # whose tuning results this path takes, if any
         self.alternatives: list[list[_Entry]] = []
         self.widest = (0, "")  # the question with the most answers
 
@@ -86,7 +89,7 @@ class RangeOracle(Oracle):
 
         def options() -> list[Any]:
             if guard.kind == "condition":
-                return [truth for truth in (1, 0) if range_of(expr, self._facts).admits(Range.of(truth))]
+                return self._truths(guard, expr)
             if (values := values_of(expr, self._facts, MAX_PATHS)) is None:
                 raise self._too_many(guard, expr)
             self.widest = max(self.widest, (len(values), f"{guard.text} ({guard.origin})"))
@@ -94,6 +97,17 @@ class RangeOracle(Oracle):
 
         value: Number = self._fork(options, lambda answer: assume(self._facts, expr, Range.of(answer)))
         return value
+
+    def _truths(self, guard: Guard, expr: Expr) -> list[int]:
+        outcome = range_of(expr, self._facts)
+        self._branches += not outcome.single
+        if self._branches > MAX_BRANCHES:
+            names = " and ".join(part.value.label for part in postorder((expr,)) if part.op == "leaf")
+            raise LimitError(
+                f"{guard.origin}: the host code branches more than {MAX_BRANCHES} times on one path, last on "
+                f"{guard.text}. Narrow {names}, or move the loop into a kernel."
+            )
+        return [truth for truth in (1, 0) if outcome.admits(Range.of(truth))]
 
     def _too_many(self, guard: Guard, expr: Expr) -> TraceError:
         variables = [part for part in postorder((expr,)) if part.op == "leaf"]
@@ -129,16 +143,16 @@ class RangeOracle(Oracle):
                     within(bucket)
                     possible.append(bucket)
             # Some path must take the defaults throughout, for inputs that a winner refuses.
-            settled = self._model and all(range_of(power, self._facts).single for power in powers)
+            settled = self.model and all(range_of(power, self._facts).single for power in powers)
             return possible if possible and settled else [None, *possible]
 
         if (bucket := self._fork(buckets, within)) is None:
             return Preference()
         models = sorted({result.key.model for result in self._tuning if result.key.subject.target == subject.target})
-        self._model = self._model or self._fork(lambda: models, lambda _: self._facts)
+        self.model = self.model or self._fork(lambda: models, lambda _: self._facts)
         matching = (result for result in results if result.key.bucket == bucket)
-        best = min(matching, key=lambda result: (result.key.model != self._model, result.key.model))
-        return Preference(TuningKey(subject, self._model, bucket), best.winner)
+        best = min(matching, key=lambda result: (result.key.model != self.model, result.key.model))
+        return Preference(TuningKey(subject, self.model, bucket), best.winner)
 
     def specializations(
         self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]
@@ -177,8 +191,13 @@ def explore(
     widest = (0, "")
     while pending:
         oracle = RangeOracle(pending.popleft(), tuning)
-        with contextlib.suppress(Impossible):
+        try:
             traces.append(trace(code, configuration, values, target, oracle))
+        except Impossible:
+            pass
+        except TraceError:
+            if not oracle.model:  # otherwise the path with the defaults serves these inputs
+                raise
         pending += oracle.alternatives
         widest = max(widest, oracle.widest)
         if len(traces) + len(pending) > MAX_PATHS:
@@ -187,3 +206,16 @@ def explore(
     if refusal := all(made.refusal for made in traces) and traces[0].refusal:
         raise refusal
     return traces
+
+
+def compile_all(traces: Sequence[Trace], report: Callable[[str], None]) -> list[Path]:
+    work = [[(r, start_compiling(t.tracer, r)) for r in t.tracer.requests if not t.refusal] for t in traces]
+    paths = []
+    for number, (traced, launches) in enumerate(zip(traces, work, strict=True), 1):
+        report(f"plan {number} of {len(traces)}")
+        try:
+            paths.append(lower(traced, [finish_compiling(*launch, prepared=True) for launch in launches]))
+        except CompileError:
+            if not traced.tuned:  # as in `explore`
+                raise
+    return paths

@@ -13,13 +13,13 @@ from ..plan.expr import ONE, ZERO, Expr, Number, bits_of, constant, show
 from ..plan.tree import Guard, Step
 from .oracle import Oracle
 
-_LIBRARIES = ("tilewright.trace.", "tilewright.backends.", "tilewright.function", "triton.", "torch.")
+_LIBRARIES = ("tilewright.trace.", "tilewright.backends.", "tilewright.functions.", "triton.", "torch.", "numpy.")
 
 
 def origin() -> str:
     """The innermost line of host code."""
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import random
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +12,18 @@ from typing import Any
 from .. import _native
 from ..backends.hooks import targeting
 from ..errors import ArgumentError, Error, RefusedError
-from ..log import warn
 from ..plan.binary import Target
 from ..plan.dtypes import DataType, find_dtype
 from ..plan.expr import INT64_MAX, INT64_MIN, Expr, Input, bits_of, leaf, signed
 from ..plan.tree import Declared, Interface, Root
 from ..plan.values import DEVICE_INPUTS, Form, Layout, TensorInfo, TensorResult, container_items, static_form
 from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer, is_number, is_symbolic
-from .oracle import Oracle
+from .oracle import CallOracle, Oracle
+from .randomness import warning_of_draws
 from .recorder import untraceable
-from .tensor import Memory, TracedTensor, speaks_torch
+from .tensor import TracedTensor, speaks_torch
 from .tracer import HostCode, Tracer, Trial, TrialEnded, tensors_in
+from .views import Memory
 
 # Stands for a default that the runtime cannot hold, such as a function.
 _OWN_DEFAULT = "\x01default"
@@ -40,6 +40,16 @@ class Trace:
     returned: dict[int, Layout] = field(default_factory=dict)  # how each returned buffer is to be allocated
     refusal: Exception | None = None
 
+    def evaluate(self, expr: Expr) -> Any:
+        """For the trace of a call only."""
+        assert isinstance(self.tracer.oracle, CallOracle)
+        return self.tracer.oracle.evaluate(expr)
+
+    @property
+    def tuned(self) -> bool:
+        """Whether a tuning result had a say."""
+        return any(scope.preference and scope.preference.labels for scope in self.tracer.scopes)
+
 
 def _default_form(value: Any) -> Form | None:
     if form := static_form(value if isinstance(value, str) else find_dtype(value) or value):
@@ -53,7 +63,7 @@ def _default_form(value: Any) -> Form | None:
 
 def interface_of(code: HostCode) -> Interface:
     declared = []
-    for name, parameter in inspect.signature(code.body).parameters.items():
+    for name, parameter in code.signature.parameters.items():
         default = {"VAR_POSITIONAL": Form("tuple"), "VAR_KEYWORD": Form("dict")}.get(
             parameter.kind.name, Form("default")
         )
@@ -118,8 +128,8 @@ class _Arguments:
         steps = [self._register(step, f"{name}.stride({d})") for d, step in enumerate(info.strides)]
         self.last_strides.update(steps[-1:])
         memory = Memory(len(tracer.tensors), name, tracer, SymInt(address, tracer))
-        layout = (tuple(SymInt(expr, tracer) for expr in exprs) for exprs in (sizes, steps))
-        tracer.tensors.append(tracer.tensor_type(memory, info.dtype, *layout))  # type: ignore[arg-type]
+        shape, strides = (tuple(SymInt(expr, tracer) for expr in exprs) for exprs in (sizes, steps))
+        tracer.tensors.append(tracer.tensor_type(memory, info.dtype, shape, strides))
         tracer.addresses.append(address)
         return tracer.tensors[-1]
 
@@ -140,6 +150,8 @@ def _result_form(value: Any, tracer: Tracer, returned: dict[int, TracedTensor]) 
         return Form(kind, expr_of(value))
     if form := static_form(value if isinstance(value, str) else find_dtype(value) or value):
         return form
+    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        raise untraceable("the function returns a dict with a key that is not a string", "Use strings, or a tuple.")
     if (container := container_items(value)) and not hasattr(value, "_fields"):
         return Form(container[0], items=tuple(_result_form(item, tracer, returned) for item in container[1]))
     if hasattr(value, "__dlpack__"):
@@ -150,16 +162,10 @@ def _result_form(value: Any, tracer: Tracer, returned: dict[int, TracedTensor]) 
     )
 
 
-def _random_state() -> object:
-    numpy_random = sys.modules.get("numpy.random")
-    state = numpy_random.get_state() if numpy_random else None
-    return random.getstate(), state and (state[1].tobytes(), *state[2:])
-
-
 @contextlib.contextmanager
-def _recording(tracer: Tracer, name: str) -> Iterator[None]:
-    before = _random_state()
+def _recording(tracer: Tracer, code: HostCode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(warning_of_draws(code.name, code.body))
         stack.enter_context(targeting(tracer.target))
         stack.callback(_native.recorder.reset, _native.recorder.set(tracer))
         if tracer.watches_torch:
@@ -167,8 +173,6 @@ def _recording(tracer: Tracer, name: str) -> Iterator[None]:
 
             stack.enter_context(Mode())
         yield
-    if any(old and old != new for old, new in zip(before, _random_state(), strict=True)):  # type: ignore[call-overload]
-        warn(f"{name} draws a random number once for each plan, not for each call. Pass a seed as an argument.")
 
 
 def _tensor_type() -> type[TracedTensor]:
@@ -189,9 +193,9 @@ def trace(
 ) -> Trace:
     """`values` has one entry for each parameter, with tensors as `TensorInfo`."""
     tracer = Tracer(target, oracle, _tensor_type(), trial)
-    names = getattr(getattr(code.body, "__code__", None), "co_names", ())
-    reader = _Arguments(tracer, speaks_torch(getattr(code.body, "__globals__", {}), names))
-    bound = inspect.signature(code.body).bind_partial()
+    inner = inspect.unwrap(getattr(code.body, "func", code.body))
+    reader = _Arguments(tracer, hasattr(inner, "__code__") and speaks_torch(inner.__globals__, inner.__code__))
+    bound = code.signature.bind_partial()
     forms = []
     for (name, parameter), value in zip(bound.signature.parameters.items(), values, strict=True):
         form, traced = reader.read(value, name)
@@ -206,7 +210,7 @@ def trace(
         return [tensor.described() for tensor in tracer.tensors]
 
     try:
-        with _recording(tracer, code.name):
+        with _recording(tracer, code):
             result = tracer.call(code, configuration, bound.args, bound.kwargs)
             returned: dict[int, TracedTensor] = {}
             for tensor in sorted(map(tracer.own, tensors_in(result)), key=lambda tensor: not tensor.whole):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -54,9 +55,8 @@ def _create(name: str, args: list[Any], options: dict[str, Any]) -> TracedTensor
         raise untraceable(f"torch.{name} cannot take {unknown[0] if unknown else layout} here", "Leave it out.")
     if device is not None or kind == name:
         current().check_device(torch.get_default_device() if device is None else device)
-    tensor: TracedTensor
     if kind != name:
-        like = current().own(args[0])
+        like: TracedTensor = current().own(args[0])
         tensor = like.like(dtype) if layout is torch.preserve_format else like.new_empty(like.shape, dtype=dtype)
     else:
         if dtype is None and kind == "full" and is_integer(value):
@@ -65,19 +65,33 @@ def _create(name: str, args: list[Any], options: dict[str, Any]) -> TracedTensor
     return tensor if value is None else tensor.fill_(value)
 
 
-def _has_traced(values: Any) -> bool:
-    return any(_has_traced(v) if isinstance(v, tuple | list) else isinstance(v, TracedTensor) for v in values)
+def _tensors(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, tuple | list):
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value
 
 
 class Mode(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self._constants: dict[int, Any] = {}  # the real tensors that the host code has made from numbers
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, options = getattr(function, "__name__", ""), dict(kwargs or {})
         if name.removesuffix("_like") in _FILLS:
             return _create(name, list(args), options)
-        if _has_traced((*args, *options.values())):
+        tensors = list(_tensors((*args, *options.values())))
+        if any(isinstance(tensor, TracedTensor) for tensor in tensors):
             return TorchTensor.__torch_function__(function, types, args, options)
+        for tensor in tensors:
+            if id(tensor) not in self._constants:
+                current().own(tensor)  # whatever is read from it would go stale
         if name in _RANDOM:
             warn(
                 f"{origin()}: torch.{name} is drawn once for each plan, not for each call. Pass a seed as an argument."
             )
-        return function(*pinned(args), **{key: pinned(value) for key, value in options.items()})
+        result = function(*pinned(args), **{key: pinned(value) for key, value in options.items()})
+        self._constants |= {id(tensor): tensor for tensor in _tensors((result,))}
+        return result

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..call import label_of
 from ..errors import ArgumentError, RefusedError
 from ..plan.binary import Target
-from ..plan.dtypes import DataType
-from ..plan.expr import ZERO, Expr, Input, apply, build, leaf
+from ..plan.dtypes import DataType, find_dtype
+from ..plan.expr import ZERO, Expr, Input, build, leaf
 from ..plan.tree import Guard, Step
-from ..plan.tuning import Labels, Subject, TuningKey, model_id
+from ..plan.tuning import Labels, Subject, TuningKey, bucket_id, model_id
 from ..plan.values import DEVICE_MODEL, container_items, dense_strides, static_form
 from ..store.identity import identity
 from . import choices, kernels, layouts
@@ -22,9 +25,12 @@ from .launches import Launched, Request, read_launch
 from .numbers import expr_of, is_integer, is_number, pinned
 from .oracle import Oracle
 from .recorder import Recorder, origin, untraceable
-from .tensor import Memory, TracedTensor
+from .tensor import TracedTensor
+from .views import Memory
 
 _MODEL = leaf(Input(DEVICE_MODEL, "the device model"))
+# Taken once, since a hook that counts or logs would give its kernel another identity in each trace.
+_autotuners: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +41,19 @@ class HostCode:
     @functools.cached_property
     def identity(self) -> str:
         return identity(self.body)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.body)
+
+    def values(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """One for each parameter, however the call was written."""
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise untraceable(f"{self.name}: {error}", f"It takes ({', '.join(self.signature.parameters)}).") from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +83,8 @@ def _signature(value: Any) -> str:
         return "int" if is_integer(value) else "float"
     if container := container_items(value):
         return f"({', '.join(map(_signature, container[1]))})"
-    return str(value).removeprefix("torch.") if static_form(value) or "dtype" in type(value).__name__ else "object"
+    value = find_dtype(value) or value
+    return str(value) if static_form(value) else "object"
 
 
 class Tracer(Recorder):
@@ -76,6 +96,7 @@ class Tracer(Recorder):
         self.addresses: list[Expr] = []  # of the arguments
         self.requests: list[Request] = []
         self.scopes: list[Scope] = []  # in the order in which they ended
+        self.first_with: dict[TuningKey, Scope] = {}  # the scope that a trial for each key would try
         self.tried: Scope | None = None
         self._trial = trial
         self._scope: Scope | None = None
@@ -114,7 +135,7 @@ class Tracer(Recorder):
         return Launched()
 
     def call(self, code: HostCode, configuration: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given = (*args, *kwargs.values())
+        given = code.values(args, kwargs)
         sizes = [size for tensor in tensors_in(given) for size in self.own(tensor).sizes]
         fixed = choices.parse_configuration(configuration)
         self._mentioned.update(getattr(getattr(code.body, "__code__", None), "co_consts", ()))
@@ -133,7 +154,10 @@ class Tracer(Recorder):
     def autotune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, named = tuner.base_fn.__name__, dict(zip(tuner.arg_names, args, strict=False))
         signature, sizes = choices.autotune_key(tuner, named | kwargs)
-        with self._entering(lambda: Subject(name, identity(tuner), signature, str(self.target)), sizes, {}) as scope:
+        if tuner not in _autotuners:
+            _autotuners[tuner] = identity(tuner)
+        subject = Subject(name, _autotuners[tuner], signature, str(self.target))
+        with self._entering(lambda: subject, sizes, {}) as scope:
             configs = choices.pruned_configs(tuner, named, kwargs, estimate=False)
             if scope.fixed is not None:
                 configs, used = choices.matching_configs(name, configs, scope.fixed)
@@ -165,14 +189,14 @@ class Tracer(Recorder):
             yield scope
             scope.completed = True
         finally:
-            self._scope = parent
+            self._scope, scope.end_launch = parent, len(self.requests)
             self.scopes.append(scope)
         if scope is self.tried:
             raise TrialEnded
 
     # ---- Choices
 
-    def choose(self, name: str, options: Sequence[Any], label: Callable[[Any], str] = choices.label_of) -> Any:
+    def choose(self, name: str, options: Sequence[Any], label: Callable[[Any], str] = label_of) -> Any:
         scope = self._scope
         assert scope
         options = [pinned(option) for option in options]
@@ -195,10 +219,10 @@ class Tracer(Recorder):
             scope.preference = self.oracle.prefer(scope.subject(), scope.sizes)
             key = scope.preference.key
             bucket = functools.reduce(lambda state, size: build("bucket", state, size), scope.sizes, ZERO)
-            value = key and functools.reduce(lambda state, size: int(apply("bucket", state, size)), key.bucket, 0)
-            self._add_preference("the size bucket", bucket, value)
+            self._add_preference("the size bucket", bucket, bucket_id(key.bucket) if key else None)
             if key:
                 self._add_preference("the device model", _MODEL, model_id(key.model))
+                self.first_with.setdefault(key, scope)
             if self._trial and self._trial.key == key and not self.tried:
                 self.tried = scope
         return self._trial.labels if self._trial and scope is self.tried else scope.preference.labels or ()

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from .. import _native
 from ..errors import Error, OutOfMemoryError
 from ..log import warn
 from ..plan.tuning import Labels, TuningKey, show_labels
-from ..trace.lower import Pending, finish_compiling, start_compiling
+from ..plan.values import TensorInfo
+from ..trace.lower import Pending, compile_launches, finish_compiling, start_compiling
 from ..trace.numbers import last_known
 from ..trace.run import Trace
 from ..trace.tracer import Trial
 from .compare import Comparer
-from .sandbox import Sandbox, Span, Unsafe, span_of
+from .sandbox import Sandbox, Unsafe, tensor_at
 from .search import Candidate
 
 REFUSED = "the host code refuses: "
@@ -28,14 +28,12 @@ class DeviceBench:
         self._sandbox, self._session, self._key, self._trace_with = sandbox, sandbox.session, key, trace_with
         self._traces: dict[Candidate, tuple[Trace, list[Pending]]] = {}
         self._loaded: dict[Candidate, _native.Function] = {}
-        self._expected: dict[int, Span] | None = None  # by memory, and below 0 by result
+        self._expected: dict[int, TensorInfo] | None = None  # by memory, and below 0 by result
         self._comparer = Comparer(sandbox, before.tracer.target)
         self._flush_bytes = 4 * self._session.cache_bytes
         self._flush = sandbox.allocate(self._flush_bytes)
 
-        requests = before.tracer.requests[:start]
-        pending = [start_compiling(before.tracer, request) for request in requests]
-        launches = list(map(finish_compiling, requests, pending))
+        launches = compile_launches(before.tracer, before.tracer.requests[:start])
         sandbox.protect(launches, restorable=False)
         if launches:
             self._session.run(sandbox.load(before, launches))
@@ -43,19 +41,22 @@ class DeviceBench:
     def propose(self, labels: Labels) -> Candidate:
         try:
             traced = self._trace_with(Trial(self._key, labels))
-            tracer, scope = traced.tracer, traced.tracer.tried
-            if scope is None:
-                raise Unsafe("its host code takes different paths for the same arguments")
-            requests = [] if traced.refusal else tracer.requests[scope.first_launch :]
-            pending = [start_compiling(tracer, request) for request in requests]
         except Error as error:
             return Candidate(labels, {name: (label,) for name, label in labels}, [], str(error))
-        candidate = Candidate(
-            tuple((name, choice.taken) for name, choice in scope.choices.items()),
-            {name: choice.options for name, choice in scope.choices.items()},
-            [future for futures in pending for _, future in futures],
-            f"{REFUSED}{traced.refusal!r}" if traced.refusal else "",
-        )
+        tracer, scope = traced.tracer, traced.tracer.tried
+        if scope is None:
+            raise Unsafe("its host code takes different paths for the same arguments")
+        taken = tuple((name, choice.taken) for name, choice in scope.choices.items())
+        candidate = Candidate(taken, {name: choice.options for name, choice in scope.choices.items()}, [])
+        if traced.refusal:
+            candidate.problem = f"{REFUSED}{traced.refusal!r}"
+            return candidate
+        try:
+            pending = [start_compiling(tracer, request) for request in tracer.requests[scope.first_launch :]]
+        except Error as error:
+            candidate.problem = str(error)
+            return candidate
+        candidate.compiling = [future for futures in pending for _, future in futures]
         self._traces[candidate] = traced, pending
         return candidate
 
@@ -69,40 +70,33 @@ class DeviceBench:
             return
         if self._expected is None:
             self._reference = candidate
-            self._expected = {
-                key: replace(span, address=self._sandbox.duplicate(span.address, span.size))
-                for key, span in outputs.items()
-            }
+            snapshots = {tensor: self._sandbox.snapshot(tensor) for tensor in set(outputs.values())}
+            self._expected = {key: snapshots[tensor] for key, tensor in outputs.items()}
         elif not all(self._agrees(key, outputs.get(key)) for key in self._expected.keys() | outputs.keys()):
             candidate.problem = f"its output differs from that of {show_labels(self._reference.labels)}"
             warn(f"{self._key.subject.name}: {show_labels(candidate.labels)} is dropped, since {candidate.problem}")
 
-    def _run(self, candidate: Candidate) -> dict[int, Span]:
+    def _run(self, candidate: Candidate) -> dict[int, TensorInfo]:
         sandbox, (traced, pending) = self._sandbox, self._traces.pop(candidate)
         scope = traced.tracer.tried
         assert scope
         launches = list(map(finish_compiling, traced.tracer.requests[scope.first_launch :], pending))
-        outputs = {memory: sandbox.span(memory) for memory in sandbox.protect(launches, restorable=True)}
+        outputs = {memory: sandbox.tensor(memory) for memory in sandbox.protect(launches, restorable=True)}
         for position, tensor in enumerate(scope.results):
-            if tensor.memory.index >= scope.first_memory:
-                offset = traced.tracer.oracle.evaluate(last_known(tensor.offset))  # type: ignore[attr-defined]
-                address = sandbox.address_of(traced, tensor.memory.index) + offset
-                outputs[-1 - position] = span_of(traced, tensor.described(), address)
+            address = sandbox.address_of(traced, tensor.memory.index) + traced.evaluate(last_known(tensor.offset))
+            outputs[-1 - position] = tensor_at(traced, tensor.described(), address)
         self._loaded[candidate] = sandbox.load(traced, launches)
         sandbox.restore(clear_inner=True)
         self._session.run(self._loaded[candidate])
         self._session.synchronize()
         return outputs
 
-    def _agrees(self, key: int, found: Span | None) -> bool:
+    def _agrees(self, key: int, found: TensorInfo | None) -> bool:
         assert self._expected is not None
         expected = self._expected.get(key)
         if key >= 0:
-            address = expected.address if expected else self._sandbox.pristine_address(key)
-            return self._comparer.agree(self._sandbox.span(key), address)
-        if not found or not expected or replace(found, address=expected.address) != expected:
-            return False
-        return self._comparer.agree(found, expected.address)
+            return self._comparer.agree(self._sandbox.tensor(key), expected or self._sandbox.pristine(key))
+        return bool(found and expected and self._comparer.agree(found, expected))
 
     def time(self, candidate: Candidate) -> float:
         self._sandbox.restore()

@@ -1,8 +1,12 @@
-"""Whether two stretches of a device's memory hold the same values, up to rounding."""
+"""Whether two tensors on a device hold the same values, up to rounding."""
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 from __future__ import annotations
 
 import ctypes
+import math
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -10,22 +14,27 @@ import triton.language as tl
 
 from ..plan.binary import Target
 from ..plan.dtypes import DTYPES
-from ..plan.values import TensorInfo
-from ..trace.lower import finish_compiling, start_compiling
+from ..plan.values import TensorInfo, dense_strides
+from ..trace.kernels import offsets_of
+from ..trace.launches import Typed
+from ..trace.lower import compile_launches
 from ..trace.oracle import CallOracle
 from ..trace.run import trace
 from ..trace.tracer import HostCode
-from .sandbox import Sandbox, Span, runnable
+from .sandbox import Sandbox, runnable
 
 _BLOCK = 1024
 # By a float's bits, as a share of the largest magnitude among its neighbours. Candidates add in different orders.
 _TOLERANCES = {8: 0.26, 16: 2e-2, 32: 2e-3, 64: 1e-9}
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["found", "expected"])
-def compare_kernel(differ, found, expected, count, TOLERANCE: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize_on_alignment=["found", "expected"])
+def compare_kernel(
+    differ, found, expected, count, sizes, found_strides, expected_strides, TOLERANCE: tl.constexpr, BLOCK: tl.constexpr
+):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    a, b = tl.load(found + index, index < count), tl.load(expected + index, index < count)
+    a = tl.load(found + offsets_of(index, sizes, found_strides), index < count)
+    b = tl.load(expected + offsets_of(index, sizes, expected_strides), index < count)
     if TOLERANCE:
         wide: tl.constexpr = tl.float64 if a.dtype == tl.float64 else tl.float32
         a, b = a.to(wide), b.to(wide)
@@ -39,24 +48,35 @@ def compare_kernel(differ, found, expected, count, TOLERANCE: tl.constexpr, BLOC
 
 def _compare(differ: Any, found: Any, expected: Any) -> None:
     tolerance = _TOLERANCES[found.element.bits] * found.is_floating_point()
-    compare_kernel[((found.numel() + _BLOCK - 1) // _BLOCK,)](differ, found, expected, found.numel(), tolerance, _BLOCK)
+    layout = (tuple(Typed(number, "i64") for number in part) for part in (found.sizes, found.steps, expected.steps))
+    grid = ((found.numel() + _BLOCK - 1) // _BLOCK,)
+    compare_kernel[grid](differ, found, expected, Typed(found.numel(), "i64"), *layout, tolerance, _BLOCK)
+
+
+def _simplified(found: TensorInfo, expected: TensorInfo) -> list[TensorInfo]:
+    """With few ranks and dtypes, since each needs a binary."""
+    dtype = found.dtype if found.dtype.is_floating_point else DTYPES[f"uint{found.dtype.bits}"]
+    count = math.prod(found.shape)
+    if not found.shape or found.strides == expected.strides == dense_strides(found.shape):
+        return [TensorInfo(dtype, (count,), (1,), tensor.address) for tensor in (found, expected)]
+    return [replace(tensor, dtype=dtype) for tensor in (found, expected)]
 
 
 class Comparer:
     def __init__(self, sandbox: Sandbox, target: Target) -> None:
         self._session, self._target = sandbox.session, target
         self._flag = sandbox.allocate(4)
-        self._loaded: dict[tuple[Span, int], Any] = {}
+        self._loaded: dict[tuple[TensorInfo, TensorInfo], Any] = {}
 
-    def agree(self, found: Span, expected: int) -> bool:
+    def agree(self, found: TensorInfo, expected: TensorInfo) -> bool:
+        if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+            return False
         session = self._session
         if (found, expected) not in self._loaded:
-            dtype = found.dtype if found.dtype.is_floating_point else DTYPES["uint8"]
-            values = [TensorInfo(dtype, (found.size // dtype.itemsize,), (1,), at) for at in (found.address, expected)]
-            values.insert(0, TensorInfo(DTYPES["int32"], (1,), (1,), self._flag))
+            values = [TensorInfo(DTYPES["int32"], (1,), (1,), self._flag), *_simplified(found, expected)]
             oracle = CallOracle(session.index, session.model, session.multiprocessors, None)
             traced = trace(HostCode("compare", _compare), "", values, self._target, oracle)
-            launches = [finish_compiling(r, start_compiling(traced.tracer, r)) for r in traced.tracer.requests]
+            launches = compile_launches(traced.tracer, traced.tracer.requests)
             self._loaded[found, expected] = runnable(traced, launches, lambda memory: values[memory].address)
         differ = ctypes.c_int32()
         session.clear(self._flag, 4)

@@ -6,13 +6,12 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from .. import _native
-from ..plan.dtypes import DTYPES, DataType
+from ..plan.dtypes import DTYPES
 from ..plan.expr import ZERO, constant, signed
 from ..plan.tree import Declared, Interface, Launch, Operand, Path, Plan, Root
-from ..plan.values import DEVICE_INPUTS, Form, Layout
+from ..plan.values import DEVICE_INPUTS, Form, Layout, TensorInfo
 from ..store.bundle import Contents
 from ..trace.run import Trace
 
@@ -24,33 +23,23 @@ class Unsafe(Exception):
     """A kernel may write where no copy can stand in."""
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    """From a tensor's lowest element to its highest."""
-
-    address: int
-    size: int  # in bytes
-    dtype: DataType
-    shape: tuple[int, ...]
+def tensor_at(trace: Trace, layout: Layout, address: int) -> TensorInfo:
+    shape, strides = (tuple(map(trace.evaluate, exprs)) for exprs in (layout.shape, layout.strides))
+    return TensorInfo(layout.dtype, shape, strides, address)
 
 
-def _evaluator(trace: Trace) -> Callable[[Any], Any]:
-    evaluate: Callable[[Any], Any] = trace.tracer.oracle.evaluate  # type: ignore[attr-defined]
-    return evaluate
-
-
-def span_of(trace: Trace, layout: Layout, address: int) -> Span:
-    evaluate, itemsize = _evaluator(trace), layout.dtype.itemsize
-    shape = tuple(map(evaluate, layout.shape))
-    reaches = [(size - 1) * evaluate(stride) * itemsize for size, stride in zip(shape, layout.strides, strict=True)]
-    if not math.prod(shape):
-        return Span(address, 0, layout.dtype, shape)
-    return Span(address + sum(min(r, 0) for r in reaches), sum(map(abs, reaches)) + itemsize, layout.dtype, shape)
+def extent(tensor: TensorInfo) -> tuple[int, int]:
+    """The address of its lowest element, and the bytes from there to the end of its highest."""
+    if not math.prod(tensor.shape):
+        return tensor.address, 0
+    itemsize = tensor.dtype.itemsize
+    reaches = [(size - 1) * stride * itemsize for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
+    return tensor.address + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + itemsize
 
 
 def runnable(trace: Trace, launches: Sequence[Launch], address_of: Callable[[int], int]) -> _native.Function:
     """The launches with every number filled in, for `Session.run`."""
-    evaluate = _evaluator(trace)
+    evaluate = trace.evaluate
 
     def filled(operand: Operand) -> Operand:
         value = evaluate(operand.value)
@@ -100,15 +89,15 @@ class Sandbox(contextlib.ExitStack):
     def __init__(self, session: _native.Session, trace: Trace, first_inner: int) -> None:
         super().__init__()
         self.session, self._trace, self._first_inner = session, trace, first_inner
-        self._addresses = dict(enumerate(map(_evaluator(trace), trace.tracer.addresses)))
+        self._addresses: dict[int, int] = dict(enumerate(map(trace.evaluate, trace.tracer.addresses)))
         self._blocks: dict[int, _Block] = {}
         self._inner: dict[tuple[int, int], int] = {}
         block = _Block(-1, 0)
-        spans = {index: span_of(trace, trace.layouts[index], address) for index, address in self._addresses.items()}
-        for index, span in sorted(spans.items(), key=lambda item: item[1].address):
-            if span.address >= block.start + block.size:
-                block = _Block(span.address, 0)
-            block.size = max(block.size, span.address + span.size - block.start)
+        extents = [(*extent(tensor_at(trace, trace.layouts[i], at)), i) for i, at in self._addresses.items()]
+        for start, size, index in sorted(extents):
+            if start >= block.start + block.size:
+                block = _Block(start, 0)
+            block.size = max(block.size, start + size - block.start)
             self._blocks[index] = block
 
     def allocate(self, size: int) -> int:
@@ -125,7 +114,7 @@ class Sandbox(contextlib.ExitStack):
 
     def address_of(self, trace: Trace, memory: int) -> int:
         if memory not in self._blocks:
-            size = span_of(trace, trace.layouts[memory], 0).size
+            _, size = extent(tensor_at(trace, trace.layouts[memory], 0))
             if memory >= self._first_inner:
                 if (memory, size) not in self._inner:
                     self._inner[memory, size] = self.allocate(size)
@@ -150,13 +139,19 @@ class Sandbox(contextlib.ExitStack):
     def load(self, trace: Trace, launches: Sequence[Launch]) -> _native.Function:
         return runnable(trace, launches, lambda memory: self.address_of(trace, memory))
 
-    def span(self, memory: int) -> Span:
-        return span_of(self._trace, self._trace.layouts[memory], self.address_of(self._trace, memory))
+    def tensor(self, memory: int) -> TensorInfo:
+        """An argument, or a buffer from before the scope, where candidates find it."""
+        return tensor_at(self._trace, self._trace.layouts[memory], self.address_of(self._trace, memory))
 
-    def pristine_address(self, memory: int) -> int:
-        block = self._blocks[memory]
+    def pristine(self, memory: int) -> TensorInfo:
+        """The same as it was before the scope."""
+        block, tensor = self._blocks[memory], self.tensor(memory)
         assert block.pristine is not None
-        return self.span(memory).address - block.start - block.shift + block.pristine
+        return replace(tensor, address=tensor.address - block.start - block.shift + block.pristine)
+
+    def snapshot(self, tensor: TensorInfo) -> TensorInfo:
+        start, size = extent(tensor)
+        return replace(tensor, address=tensor.address - start + self.duplicate(start, size))
 
     def restore(self, clear_inner: bool = False) -> None:
         for block in set(self._blocks.values()):

@@ -7,16 +7,19 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from .. import _native
 from ..backends.compiler import WORKERS
 from ..backends.registry import backend_named
-from ..errors import ArgumentError, Error, OutOfMemoryError, TuningError
+from ..errors import ArgumentError, CompileError, Error, OutOfMemoryError, TuningError
 from ..log import log, progress
 from ..plan.binary import Target
+from ..plan.tree import Path
 from ..plan.tuning import Labels, Timing, TuningKey, TuningResult, show_labels
 from ..store import tuning as store
 from ..trace.choices import Scope
+from ..trace.lower import compiled
 from ..trace.oracle import CallOracle, Oracle
 from ..trace.run import Trace
 from ..trace.tracer import Trial
@@ -27,7 +30,14 @@ from .search import search, winner_of
 _DEFAULT_SECONDS = 10.0
 _timing = threading.Lock()  # two tunings at once would spoil each other's times
 _unstored: dict[TuningKey, TuningResult] = {}  # what the cache could not take
-os.register_at_fork(after_in_child=_timing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _unlock() -> None:
+    global _timing
+    _timing = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock)
 
 
 class _AllRefused(Exception):
@@ -52,7 +62,7 @@ class Tuner:
     ) -> None:
         self._session, self._target, self._trace = session, target, trace
         self.results: dict[TuningKey, TuningResult | None] = {}
-        self.provisional = False
+        self._provisional = False
 
     def _toolchain(self) -> str:
         return backend_named(self._target.backend).toolchain(self._target)
@@ -67,13 +77,34 @@ class Tuner:
         oracle = CallOracle(session.index, session.model, session.multiprocessors, None if defaults else self._labels)
         return self._trace(oracle, trial)
 
-    def settle(self) -> Trace:
+    def settle(self) -> tuple[Trace, Path]:
+        traced = self._tuned_trace()
+        failure = None
+        try:
+            path = compiled(traced, self._provisional)
+            if not (traced.refusal and traced.tuned):
+                return traced, path
+        except CompileError as error:
+            if not traced.tuned:
+                raise
+            failure = error
+        # A winner need not accept, or compile for, every call of its bucket. The others go on to the defaults.
+        untuned = self.trace(defaults=True)
+        if untuned.refusal and failure:
+            raise failure
+        if untuned.refusal:
+            return traced, path
+        path = compiled(untuned)
+        steps = (*traced.tracer.steps, *(step for step in path.steps if step.guard.kind != "preference"))
+        return untuned, replace(path, steps=steps)
+
+    def _tuned_trace(self) -> Trace:
         """Inner scopes end first, so each is tuned alone, before the one that encloses it."""
         failures: dict[TuningKey, Error] = {}
         while True:
             traced = self.trace()
             untuned = [
-                (scope.preference.key, scope)
+                scope.preference.key
                 for scope in traced.tracer.scopes
                 if scope.preference and scope.preference.key and scope.preference.labels is None
                 # A refusal is worth tuning around only if a choice may have caused it.
@@ -82,17 +113,20 @@ class Tuner:
             if not untuned or not budget():
                 return traced
             if self._session.capturing():
-                self.provisional = True
+                self._provisional = True
                 return traced
-            if not (remaining := [(key, scope) for key, scope in untuned if key not in failures]):
-                raise failures[untuned[0][0]]
-            key, scope = remaining[0]
+            if (key := next((key for key in untuned if key not in failures), None)) is None:
+                raise failures[untuned[0]]
             try:
-                self.results[key] = self._result(key, traced, scope)
+                self.results[key] = self._result(key, traced, traced.tracer.first_with[key])
+                failures.clear()  # they may have come from a default that is now replaced
             except Error as error:  # another choice of an enclosing scope may do without this one
                 failures[key] = error
 
     def _result(self, key: TuningKey, traced: Trace, scope: Scope) -> TuningResult:
+        requests = traced.tracer.requests[scope.first_launch : scope.end_launch]
+        if scope.completed and requests and all(min(map(traced.evaluate, r.grid)) <= 0 for r in requests):
+            return TuningResult(key, ())  # nothing would be compiled or compared, so any candidate could win
         try:
             with _timing:
                 result = _unstored.get(key) or store.fetch(
