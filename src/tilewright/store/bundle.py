@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .. import _native
-from ..errors import ArgumentError
+from ..errors import ArgumentError, BundleError
 from ..plan.binary import Binary
 from ..plan.tree import Interface, Path, Plan
 from .manifest import Json, binary_from_json, binary_json, function_json
@@ -17,6 +17,7 @@ from .manifest import Json, binary_from_json, binary_json, function_json
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIIIQ")
 _ALIGNMENT = 64
+_FUNCTION_FIELDS = ("name", "doc", "parameters", "trees")
 
 
 def seal(manifest: bytes, binaries: bytes) -> bytes:
@@ -50,14 +51,22 @@ class Contents:
 
     @staticmethod
     def unpack(bundle: bytes) -> Contents:
-        """The runtime must have read the bundle first: only it checks the manifest."""
+        """Raises `BundleError` for whatever the runtime would refuse."""
+        _native.Bundle.read(bundle)
         text, section = _native.sections(bundle)
-        manifest = json.loads(text)
-        binaries = {
-            name: binary_from_json(entry, section[entry["offset"] : entry["offset"] + entry["size"]])
-            for name, entry in manifest["binaries"].items()
-        }
-        return Contents(manifest["functions"], binaries)
+        try:
+            manifest = json.loads(text)
+            binaries = {
+                name: binary_from_json(entry, section[entry["offset"] : entry["offset"] + entry["size"]])
+                for name, entry in manifest["binaries"].items()
+            }
+            functions = [{key: entry[key] for key in _FUNCTION_FIELDS} for entry in manifest["functions"]]
+        except (KeyError, TypeError, ValueError) as error:  # in a field that the runtime does not read
+            raise BundleError(f"invalid manifest: {error!r}") from None
+        return Contents(functions, binaries)
+
+    def capabilities(self) -> list[str]:
+        return sorted(set().union(*map(_capabilities, self.binaries.values())))
 
     def pack(self) -> bytes:
         section = bytearray()
@@ -69,8 +78,7 @@ class Contents:
                 offsets[binary.image] = len(section)
                 section += binary.image
             entries[name] = binary_json(binary) | {"offset": offsets[binary.image], "size": len(binary.image)}
-        needed = sorted(set().union(*map(_capabilities, self.binaries.values())))
-        manifest = {"requires": needed, "binaries": entries, "functions": self.functions}
+        manifest = {"requires": self.capabilities(), "binaries": entries, "functions": self.functions}
         text = json.dumps(manifest, separators=(",", ":"), ensure_ascii=False)
         return seal(text.encode(errors="replace"), bytes(section))
 
