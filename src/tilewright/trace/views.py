@@ -11,7 +11,7 @@ from ..plan.dtypes import DataType, find_dtype
 from ..plan.values import MAX_RANK, Layout
 from . import layouts
 from .layouts import Sizes, axis, sizes_from
-from .numbers import is_integer, last_known, select
+from .numbers import extreme, is_integer, last_known, select
 from .recorder import untraceable
 
 if TYPE_CHECKING:
@@ -186,15 +186,17 @@ class Strided:
     def split(self, sizes: Any, dim: int = 0) -> tuple[Self, ...]:
         total = self.size(dim)
         if is_integer(sizes):
-            if sizes <= 0:
+            if (sizes < 0) | ((sizes == 0) & (total != 0)):
                 raise RefusedError(f"a tensor cannot be split into parts of {sizes}")
-            count = max(int((total + sizes - 1) // sizes), 1)
+            count = int(extreme("max", ((total + sizes - 1) // sizes, 1))) if sizes else 1
             sizes = [*[sizes] * (count - 1), total - sizes * (count - 1)]
         elif sum(sizes) != total:
             raise RefusedError(f"the sizes {sizes} do not add up to {total}")
         return tuple(self.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        if chunks <= 0:
+            raise RefusedError(f"a tensor cannot be split into {chunks} chunks")
         size = (self.size(dim) + chunks - 1) // chunks
         return self.split(size or [0] * chunks, dim)
 

@@ -12,6 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..errors import CompileError
 from ..plan.binary import Target
 from ..plan.dtypes import DTYPES
 from ..plan.values import TensorInfo, dense_strides
@@ -21,7 +22,7 @@ from ..trace.lower import compile_launches
 from ..trace.oracle import CallOracle
 from ..trace.run import trace
 from ..trace.tracer import HostCode
-from .sandbox import Sandbox, runnable
+from .sandbox import Sandbox, Unsafe, runnable
 
 _BLOCK = 1024
 # By a float's bits, as a share of the largest magnitude among its neighbours. Candidates add in different orders.
@@ -35,7 +36,7 @@ def compare_kernel(
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     a = tl.load(found + offsets_of(index, sizes, found_strides), index < count)
     b = tl.load(expected + offsets_of(index, sizes, expected_strides), index < count)
-    if TOLERANCE:
+    if TOLERANCE > 0:
         wide: tl.constexpr = tl.float64 if a.dtype == tl.float64 else tl.float32
         a, b = a.to(wide), b.to(wide)
         scale = tl.max(tl.where((index < count) & (b - b == 0), tl.abs(b), 0))
@@ -76,7 +77,10 @@ class Comparer:
             values = [TensorInfo(DTYPES["int32"], (1,), (1,), self._flag), *_simplified(found, expected)]
             oracle = CallOracle(session.index, session.model, session.multiprocessors, None)
             traced = trace(HostCode("compare", _compare), "", values, self._target, oracle)
-            launches = compile_launches(traced.tracer, traced.tracer.requests)
+            try:
+                launches = compile_launches(traced.tracer, traced.tracer.requests)
+            except CompileError as error:  # a target can copy a dtype that it cannot compute with
+                raise Unsafe(f"outputs of {found.dtype} cannot be compared: {error}") from None
             self._loaded[found, expected] = runnable(traced, launches, lambda memory: values[memory].address)
         differ = ctypes.c_int32()
         session.clear(self._flag, 4)

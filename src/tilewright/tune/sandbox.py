@@ -20,7 +20,7 @@ _PAGE = 4096  # a copy keeps its original's remainder by this
 
 
 class Unsafe(Exception):
-    """A kernel may write where no copy can stand in."""
+    """Candidates cannot be run on copies, or checked against each other."""
 
 
 def tensor_at(trace: Trace, layout: Layout, address: int) -> TensorInfo:

@@ -25,7 +25,7 @@ from ..trace.run import Trace
 from ..trace.tracer import Trial
 from .bench import REFUSED, DeviceBench
 from .sandbox import Sandbox, Unsafe
-from .search import search, winner_of
+from .search import Candidate, search, winner_of
 
 _DEFAULT_SECONDS = 10.0
 _timing = threading.Lock()  # two tunings at once would spoil each other's times
@@ -54,6 +54,16 @@ def budget() -> float:
     if not 0 <= seconds < 1e6:
         raise ArgumentError(f"TILEWRIGHT_TUNE is {text!r}. Give on, off, or a budget in seconds.")
     return seconds
+
+
+def _reasons(failed: list[Candidate]) -> str:
+    by_problem: dict[str, list[Candidate]] = {}
+    for candidate in failed:
+        by_problem.setdefault(candidate.problem, []).append(candidate)
+    return "".join(
+        f"\n  {show_labels(first.labels)}{f' and {len(others)} more' if others else ''}: {problem}"
+        for problem, (first, *others) in list(by_problem.items())[:16]
+    )
 
 
 class Tuner:
@@ -135,7 +145,7 @@ class Tuner:
         except _AllRefused:
             return TuningResult(key, ())
         except (OutOfMemoryError, Unsafe) as cause:
-            log(f"tune {key.subject.name}: the defaults stand, since trials cannot run on copies: {cause}")
+            log(f"tune {key.subject.name}: the defaults stand, since no trial can be made: {cause}")
             return TuningResult(key, ())
         if not store.stored(key, self._toolchain()):
             _unstored[key] = result
@@ -150,8 +160,7 @@ class Tuner:
         if all(candidate.problem.startswith(REFUSED) for candidate in tried):
             raise _AllRefused
         if winner.problem:
-            reasons = "".join(f"\n  {show_labels(c.labels)}: {c.problem}" for c in tried[:16])
-            raise TuningError(f"{name}: none of its {len(tried)} candidates works on {key.model}:{reasons}")
+            raise TuningError(f"{name}: none of its {len(tried)} candidates works on {key.model}:{_reasons(tried)}")
         log(
             f"tune {name} for sizes up to {key.bucket}: no stored result; {show_labels(winner.labels)} wins of "
             f"{len(tried)} with {winner.seconds * 1e6:.1f} µs, took {time.perf_counter() - start:.2f} s"
