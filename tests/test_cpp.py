@@ -128,14 +128,14 @@ def unfit_kernel(out, BLOCK: tl.constexpr):
     tl.store(out, 1.0)
 
 
-def test_a_failed_tuning_comes_back_as_a_status_with_each_reason(call):
+def test_a_failed_tuning_comes_back_as_a_status_with_the_reason(call):
     @tw.function
     def function(x, out):
         unfit_kernel[(1,)](out, tw.choose("block", (1, 2)))
 
     status, message = call(function, 10)
     assert status == PYTHON and "TuningError" in message
-    assert "block=1" in message and "block=2" in message and "the block is too small" in message
+    assert "none of its 2 candidates" in message and "the block is too small" in message
 
 
 def test_a_bad_cache_path_does_not_stop_the_call(call, tmp_path, monkeypatch):

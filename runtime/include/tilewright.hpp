@@ -51,9 +51,10 @@ constexpr DLDataType dtype_of() {
 // Describes memory that it does not own. A view of const elements refuses calls that may write to them.
 class TensorView {
  public:
-  // Strides count elements. Without them the tensor is row-major.
-  template <class T>
-  TensorView(T* data, DLDataType dtype, const std::vector<int64_t>& shape, DLDevice device = kCpu,
+  // Strides count elements. Without them the tensor is row-major. The dtype's type is deduced so that a shape
+  // in braces is never taken for one.
+  template <class T, class Dtype, std::enable_if_t<std::is_same_v<Dtype, DLDataType>, int> = 0>
+  TensorView(T* data, Dtype dtype, const std::vector<int64_t>& shape, DLDevice device = kCpu,
              const std::vector<int64_t>& strides = {})
       : read_only_(std::is_const_v<T>) {
     if (!strides.empty() && strides.size() != shape.size())

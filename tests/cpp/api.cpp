@@ -59,6 +59,7 @@ void views_keep_their_own_shape(const Bundle& bundle) {
   EXPECT(TensorView(numbers, {1, 2, 3}).stride(0) == 6 && TensorView(numbers, {}).numel() == 1);
   EXPECT_ERROR(TensorView(numbers, {2, 3}, kCpu, {1}), TW_ERROR_ARGUMENT, "as many strides");
   EXPECT_ERROR(TensorView(numbers, std::vector<int64_t>(17, 1)), TW_ERROR_ARGUMENT, "at most 16");
+  EXPECT(TensorView(numbers, {2, 3}, {kDLCUDA, 1}).device().device_id == 1);
   EXPECT_ERROR(x.size(1), TW_ERROR_ARGUMENT, "no dimension 1");
 }
 

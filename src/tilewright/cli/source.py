@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import runpy
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from ..errors import ArgumentError, Error
 
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_MACHINERY = ("tilewright", "triton", "importlib", "runpy", "contextlib")
 
 
 def is_file(source: str) -> bool:
@@ -24,13 +25,13 @@ def stem_of(source: str) -> str:
 
 def _explain(error: BaseException, source: str) -> str:
     """The user's lines that led to an exception, and its message."""
+    linecache.checkcache()
     frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_PACKAGE, "<frozen", os.path.dirname(os.__file__) + os.sep + "importlib"))
-        and os.path.basename(frame.filename) != "runpy.py"
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY
     ]
-    places = "".join(f"\n  {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-6:])
+    places = "".join(f"\n  {file}:{line}: {linecache.getline(file, line).strip()}" for file, line in frames[-6:])
     if isinstance(error, SyntaxError) and error.filename:
         places += f"\n  {error.filename}:{error.lineno}: {(error.text or '').strip()}"
     return f"cannot build {source}: {type(error).__name__}: {error}{places}"
