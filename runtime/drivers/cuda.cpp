@@ -81,8 +81,10 @@ const char* enter(tw_scope* scope) {
   if (own_stream) {
     TW_TRY(CU(cuStreamGetCtx, scope->stream, &scope->context));
   } else if (!scope->context) {
-    if (current && cuCtxGetDevice(&device) == 0 && device == scope->device)
-      return scope->context = current, nullptr;
+    // Another thread may have destroyed the current context, which then counts as none.
+    const int result = current ? cuCtxGetDevice(&device) : kNoContext;
+    if (result == 0 && device == scope->device) return scope->context = current, nullptr;
+    if (result != kNoContext && result != kDestroyedContext) TW_TRY(checked("cuCtxGetDevice", result));
     std::atomic<void*>& primary = primary_contexts[scope->device];
     if (!(scope->context = primary.load(std::memory_order_acquire))) {
       TW_TRY(CU(cuDevicePrimaryCtxRetain, &scope->context, scope->device));

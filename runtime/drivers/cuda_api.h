@@ -9,6 +9,8 @@ namespace tw::cuda_api {
 
 // Each with its name in cuda.h.
 #define TW_CUDA_CONSTANTS(X)                                                       \
+  X(kNoContext, 201, CUDA_ERROR_INVALID_CONTEXT)                                   \
+  X(kDestroyedContext, 709, CUDA_ERROR_CONTEXT_IS_DESTROYED)                       \
   X(kMaxThreads, 1, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)                     \
   X(kMaxGridX, 5, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)                              \
   X(kMaxGridY, 6, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y)                              \

@@ -60,6 +60,10 @@ const char* describe(int32_t device, tw_device_info* info) {
 }
 
 // `switched` holds the device to go back to, plus one.
+void leave(const tw_scope* scope) {
+  if (scope->switched) hipSetDevice(scope->switched - 1);
+}
+
 const char* enter(tw_scope* scope) {
   scope->id = uint64_t(scope->device);
   int device = scope->device;
@@ -69,11 +73,9 @@ const char* enter(tw_scope* scope) {
   TW_TRY(HIP(hipGetDevice, &device));
   if (device == scope->device) return nullptr;
   scope->switched = device + 1;
-  return HIP(hipSetDevice, scope->device);
-}
-
-void leave(const tw_scope* scope) {
-  if (scope->switched) hipSetDevice(scope->switched - 1);
+  const char* problem = HIP(hipSetDevice, scope->device);
+  if (problem) leave(scope);
+  return problem;
 }
 
 const char* load(const tw_scope*, const tw_kernel_info* kernel, void**, void** handle) {

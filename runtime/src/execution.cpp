@@ -108,8 +108,11 @@ inline void Execution::check_step(Step& step) {
   within(kernel.shared_bytes, device.max_shared_bytes, "bytes of shared memory");
   within(kernel.threads, device.max_threads, "threads in a block");
   within(blocks, device.max_grid[0], "blocks in a grid");
-  within(binary.least_driver, device.driver_version, "as its least driver version");
   if (device.max_grid_threads) within(blocks * kernel.threads, device.max_grid_threads, "threads in a grid");
+  if (binary.least_driver > device.driver_version)
+    fail(TW_ERROR_DEVICE, step.launch->kernel, " needs driver version ", binary.least_driver,
+         " or later, but the driver of ", device.model, " has ", device.driver_version,
+         ". Update the driver, or build with an older Triton.");
 
   for (const Parameter& parameter : binary.parameters) {
     if (parameter.kind != Parameter::kInteger) continue;
@@ -256,6 +259,7 @@ void Execution::run(const Host& host, tw_results* kept) {
 
   if (host.before_blocking && !brief) host.before_blocking(host.allocator->context);
   for (Step& step : steps_) launch(step, scope, start);
+  while (discarded.buffers.size()) discarded.heap.release(discarded.buffers.pop(), &scope);
 }
 
 }  // namespace tw

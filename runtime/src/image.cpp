@@ -4,8 +4,8 @@
 
 namespace tw {
 
-Image& Image::share(std::string_view bytes, const std::string& symbol, const tw_kernel_info& info,
-                    const std::vector<uint32_t>& parameter_bytes) {
+Image& Image::share(const std::string& target, std::string_view bytes, const std::string& symbol,
+                    const tw_kernel_info& info, const std::vector<uint32_t>& parameter_bytes) {
   static std::mutex mutex;
   static auto& images = *new Table<Image>;
   const auto settings = [](const tw_kernel_info& of) {
@@ -14,12 +14,13 @@ Image& Image::share(std::string_view bytes, const std::string& symbol, const tw_
   const uint64_t hash = std::hash<std::string_view>()(bytes);
   std::lock_guard lock(mutex);
   Image* image = images.find(hash, [&](const Image& other) {
-    return other.symbol_ == symbol && settings(other.info_) == settings(info) &&
+    return other.target_ == target && other.symbol_ == symbol && settings(other.info_) == settings(info) &&
            other.parameter_bytes_ == parameter_bytes && other.bytes_ == bytes;
   });
   if (image) return *image;
 
   auto fresh = std::make_unique<Image>();
+  fresh->target_ = target;
   fresh->bytes_ = bytes;
   fresh->symbol_ = symbol;
   fresh->parameter_bytes_ = parameter_bytes;

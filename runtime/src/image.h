@@ -13,9 +13,10 @@ namespace tw {
 
 class Image {
  public:
-  // `info` gives the launch settings; its pointers are set here.
-  static Image& share(std::string_view bytes, const std::string& symbol, const tw_kernel_info& info,
-                      const std::vector<uint32_t>& parameter_bytes);
+  // `info` gives the launch settings; its pointers are set here. Targets share nothing, since their drivers
+  // may differ.
+  static Image& share(const std::string& target, std::string_view bytes, const std::string& symbol,
+                      const tw_kernel_info& info, const std::vector<uint32_t>& parameter_bytes);
 
   void* handle(const Scope& scope) {
     if (void** known = handles_.find(scope.id)) return *known;
@@ -26,7 +27,7 @@ class Image {
  private:
   void* load(const Scope& scope);
 
-  std::string bytes_, symbol_;
+  std::string target_, bytes_, symbol_;
   std::vector<uint32_t> parameter_bytes_;
   tw_kernel_info info_{};
   std::mutex loading_;

@@ -162,7 +162,8 @@ Binary read_binary(const Json& json, std::string_view section) {
   info.dependent = json.at("dependent").get<bool>();
   const size_t offset = index_below(json.at("offset"), "a binary's offset", section.size());
   const auto size = size_t(integer(json.at("size"), "a binary's size", 1, int64_t(section.size() - offset)));
-  binary.image = &Image::share(section.substr(offset, size), text(json.at("symbol")), info, parameter_bytes);
+  binary.image = &Image::share(binary.target, section.substr(offset, size), text(json.at("symbol")), info,
+                               parameter_bytes);
   return binary;
 }
 

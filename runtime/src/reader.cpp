@@ -53,7 +53,11 @@ tw_value read_value(const Json& json, ValueStore& store) {
 std::shared_ptr<const Interface> read_interface(const Json& json) {
   auto interface = std::make_shared<Interface>();
   interface->name = text(json.at("name"));
+  // Only Python reads the doc and the kinds, and it relies on this check.
+  text(json.at("doc"));
   for (const Json& parameter : list_at(json, "parameters", kMaxParameters)) {
+    one_of(parameter.at("kind"),
+           {"positional_only", "positional_or_keyword", "var_positional", "keyword_only", "var_keyword"});
     interface->parameters.push_back(text(parameter.at("name")));
     interface->defaults.push_back(read_value(parameter.at("default"), interface->store));
   }

@@ -13,7 +13,7 @@ from . import _native
 from .errors import ArgumentError, BundleError, TraceError
 
 _Self = TypeVar("_Self", bound="Callable")
-_KINDS = {kind.name.lower(): kind for kind in type(inspect.Parameter.KEYWORD_ONLY)}
+_KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
 _held_by_c: dict[int, Callable] = {}
 
 
@@ -52,7 +52,7 @@ class Callable(_native.Callable):
             given = signature.bind_partial(*args, **kwargs).arguments
         except TypeError as error:
             raise ArgumentError(f"{self.__name__}{signature}: {error}") from None
-        absent = {"var_positional": (), "var_keyword": {}}
+        absent: dict[str, object] = {"var_positional": (), "var_keyword": {}}
         return [given.get(name, absent.get(kind, ...)) for name, kind in self._parameters]
 
     def _inline(self, /, *args: Any, **kwargs: Any) -> Any:

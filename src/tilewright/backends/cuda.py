@@ -50,8 +50,8 @@ class _Cuda(GpuBackend):
         descriptors = [leaf for _, leaf in source.leaves() if isinstance(leaf, Descriptor)] if found else []
         maps = {}
         for descriptor, entry in zip(descriptors, found, strict=True):
-            if entry["fp4_padded"] or entry.get("is_im2col"):
-                raise NotImplementedError(f"{descriptor.name} is a padded fp4 or an im2col descriptor")
+            if entry["fp4_padded"]:
+                raise NotImplementedError(f"{descriptor.name} is a padded fp4 descriptor")
             element = (
                 _TF32 if descriptor.round_to_tf32 else _HOST_ELEMENT_TYPES.get(entry["elem_type"], entry["elem_type"])
             )

@@ -68,8 +68,11 @@ def kernel_constant(kernel: Any, value: Any, plain: Callable[[Any], Any]) -> Any
 
 def descriptor_type(value: Any, dtype_of: Callable[[Any], DataType], plain: Callable[[Any], Any]) -> str:
     """The type of a host descriptor in a signature, or an empty string for any other value."""
-    if type(value).__name__ != "TensorDescriptor" or not type(value).__module__.startswith("triton."):
+    kinds = [kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("triton.")]
+    if not kinds or not kinds[0].startswith("TensorDescriptor"):
         return ""
+    if kinds[0] != "TensorDescriptor":
+        raise CompileError(f"a {kinds[0]} is not supported; only tiled descriptors are")
     layout = f",{value.layout!r}" if hasattr(value, "layout") else ""
     return f"tensordesc<{dtype_of(value.base).triton}{list(plain(value.block_shape))}{layout}>"
 
@@ -82,7 +85,9 @@ def ast_source(source: KernelSource) -> Any:
 
     kind = ASTSource
     if source.kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource as kind
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        kind = GluonASTSource
     leaves = list(source.leaves())
     return kind(
         source.kernel,

@@ -14,8 +14,6 @@ from .backend import Backend, Convention
 from .hooks import triton_target
 from .source import KernelSource
 
-# Two pointers follow a kernel's own parameters: global scratch, and the profiler's.
-_CONVENTION = Convention(trailing=("scratch", "null"), descriptor_flags=frontend.DESCRIPTOR_FLAGS)
 _SCRATCH_ALIGNMENT = 256  # what the runtime gives
 
 
@@ -24,6 +22,9 @@ def option_names(options: type) -> frozenset[str]:
 
 
 class GpuBackend(Backend):
+    # Two pointers follow a kernel's own parameters: global scratch, and the profiler's.
+    convention = Convention(trailing=("scratch", "null"), descriptor_flags=frontend.DESCRIPTOR_FLAGS)
+
     def toolchain(self, target: Target) -> str:
         return frontend.settings()
 
@@ -56,9 +57,10 @@ class GpuBackend(Backend):
             if found.get("profile_scratch_size") or (found.get("global_scratch_align") or 1) > _SCRATCH_ALIGNMENT:
                 raise NotImplementedError("profiling scratch, or scratch aligned to more than 256 bytes")
 
+            maps = self.tensor_maps(source, found.get("tensordesc_meta") or [])
             metadata = KernelMetadata(
                 symbol=found["name"],
-                parameters=_CONVENTION.parameters(source, self.tensor_maps(source, found.get("tensordesc_meta") or [])),
+                parameters=self.convention.parameters(source, maps),
                 writes=writes,
                 indirect=indirect,
                 threads=found["num_warps"] * target.warp_size,  # warp specialisation adds to those asked for

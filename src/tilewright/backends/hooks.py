@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITCallable, JITFunction
 
 from .. import _native
 from ..plan.binary import Target
@@ -61,6 +61,7 @@ class _Driver:
 
 _real_driver = type(driver).active.fget
 _start_generator = CodeGenerator.__init__
+_parse = JITCallable.parse
 
 
 def _active_driver(config: Any) -> Any:
@@ -69,13 +70,23 @@ def _active_driver(config: Any) -> Any:
 
 
 def _start_generator_without_folder(generator: Any, *args: Any, file_name: str | None = None, **kwargs: Any) -> None:
-    # The name goes into the binary's line table, and a bundle must not depend on where it was built.
+    # The name goes into the binary's line table, and a bundle must not depend on where it was built. ptxas would add
+    # the time of any file that it found by that name, hence a folder that does not exist.
     if file_name and _target.get():
-        file_name = os.path.basename(file_name)
+        file_name = f"<source>/{os.path.basename(file_name)}"
     _start_generator(generator, *args, file_name=file_name, **kwargs)
+
+
+def _parse_again_after_a_race(function: Any) -> Any:
+    # In early releases of Python 3.11 and 3.12, ast.parse fails if a collection lets another thread parse meanwhile.
+    for _ in range(8):
+        with contextlib.suppress(SystemError):
+            return _parse(function)
+    return _parse(function)
 
 
 _divert(JITFunction, "run", "launch")
 _divert(Autotuner, "run", "autotune")
 type(driver).active = property(_active_driver)
 CodeGenerator.__init__ = _start_generator_without_folder
+JITCallable.parse = _parse_again_after_a_race

@@ -31,7 +31,7 @@ def backend_named(name: str) -> Backend:
     module, _, attribute = places[name].partition(":")
     try:
         backend: Backend = getattr(importlib.import_module(module, __package__), attribute or "BACKEND")
-    except ImportError as error:
+    except Exception as error:  # a broken package must not take the other backends with it
         raise CompileError(f"the {name} backend is not available: {error}") from None
     return backend
 

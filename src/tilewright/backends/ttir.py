@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -127,7 +128,7 @@ class _Reader:
         return self._undefined.setdefault(name, Value(name))
 
     def _define(self, name: str, text: str, owner: Operation | None) -> Value:
-        value = self._scopes[-1][name] = self._undefined.pop(name, None) or Value(name)
+        value = self._scopes[-1][name] = self._undefined.pop(name, Value(name))
         value.text, value.owner = text, owner
         return value
 
@@ -138,7 +139,7 @@ class _Reader:
         while pending:
             text = pending.pop()
             if match := re.match(f"({_STRING}):(\\d+)", text):
-                places.append(f"{match[1][1:-1]}:{match[2]}")
+                places.append(f"{os.path.basename(match[1][1:-1])}:{match[2]}")
             pending += [self._locations[alias] for alias in reversed(re.findall(r"#loc\d*", re.sub(_STRING, "", text)))]
         own = [place for place in places if not place.startswith(("standard.py:", "random.py:", "core.py:"))]
         return (own or places or [""])[0]

@@ -7,19 +7,25 @@ from collections.abc import Iterable
 
 from .ttir import Module, Operation, Value
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # These take an address and do not write to it. Any other operation that takes one is assumed to.
-_HARMLESS = frozenset(
+_HARMLESS = _names(
     """tt.addptr tt.advance tt.bitcast tt.broadcast tt.cat tt.expand_dims tt.gather tt.int_to_ptr tt.join
     tt.make_tensor_descriptor tt.make_tensor_ptr tt.print tt.assert tt.ptr_to_int tt.reshape tt.splat tt.split
     tt.trans tt.unsplat tt.return tt.call tt.reduce tt.reduce.return tt.scan tt.scan.return ttg.convert_layout
-    ttg.warp_specialize ttg.warp_specialize.partitions ttg.warp_yield gluon.set_auto_layout""".split()
+    ttg.warp_specialize ttg.warp_specialize.partitions ttg.warp_yield gluon.set_auto_layout"""
 )
-_READS = frozenset(
+_READS = _names(
     """tt.load tt.descriptor_load tt.descriptor_gather ttg.async_copy_global_to_local
-    ttng.async_tma_copy_global_to_local ttng.async_tma_gather""".split()
+    ttng.async_tma_copy_global_to_local ttng.async_tma_gather"""
 )
 # What these store or return is data, even when it is an address.
 _WRITES_FIRST = frozenset(("tt.store", "tt.atomic_rmw", "tt.atomic_cas"))
+_OPAQUE = frozenset(("tt.elementwise_inline_asm", "tt.extern_elementwise"))
 
 
 def _is_address(value: Value) -> bool:
@@ -90,6 +96,10 @@ def written_arguments(module: Module) -> tuple[set[int], bool]:
     pointers = {index for index, argument in enumerate(arguments) if _is_address(argument)}
     made = [op for op in operations if op.name in ("tt.int_to_ptr", "tt.load")]
     unknown = reach(result for op in made for result in op.results if _is_address(result))
-    if any(_is_address(value) for value in unknown & targets):
+    reached = {index: reach([arguments[index]]) for index in pointers}
+    # Assembly or a library function with side effects may take any 64-bit integer for an address.
+    opaque = [op for op in operations if op.name in _OPAQUE and op.attributes["pure"] == "false"]
+    integers = {value for op in opaque for value in op.operands if "i64" in value.text and not _is_address(value)}
+    if any(map(_is_address, unknown & targets)) or integers.difference(*reached.values()):
         return pointers, True
-    return {index for index in pointers if reach([arguments[index]]) & targets}, False
+    return {index for index in pointers if reached[index] & targets}, False
