@@ -9,12 +9,15 @@
 namespace tw {
 
 // Each with its number of operands. docs/bundle-format.md defines them.
-#define TW_OPERATIONS(X)                                                                                 \
-  X(constant, 0)                                                                                         \
-  X(add, 2) X(sub, 2) X(mul, 2) X(floordiv, 2) X(mod, 2) X(min, 2) X(max, 2) X(bit_and, 2) X(bit_or, 2)  \
-      X(bit_xor, 2) X(shift_left, 2) X(shift_right, 2) X(next_power_of_2, 1) X(bit_length, 1) X(eq, 2)   \
-          X(lt, 2) X(select, 3) X(bucket, 2) X(to_float, 1) X(floor, 1) X(ceil, 1) X(fadd, 2) X(fsub, 2) \
-              X(fmul, 2) X(fdiv, 2) X(fpow, 2) X(feq, 2) X(flt, 2)
+// clang-format off
+#define TW_OPERATIONS(X) \
+  X(constant, 0) X(add, 2) X(sub, 2) X(mul, 2) X(floordiv, 2) \
+  X(mod, 2) X(min, 2) X(max, 2) X(bit_and, 2) X(bit_or, 2) \
+  X(bit_xor, 2) X(shift_left, 2) X(shift_right, 2) X(next_power_of_2, 1) X(bit_length, 1) \
+  X(eq, 2) X(lt, 2) X(select, 3) X(bucket, 2) X(to_float, 1) \
+  X(floor, 1) X(ceil, 1) X(fadd, 2) X(fsub, 2) X(fmul, 2) \
+  X(fdiv, 2) X(fpow, 2) X(feq, 2) X(flt, 2)
+// clang-format on
 
 enum class Operation : uint8_t {
 #define TW_NAME(name, operands) name,
