@@ -14,6 +14,7 @@ from typing import Any
 from ..plan.expr import INT64_MAX, INT64_MIN, ONE, OPERATIONS, Expr, next_power_of_2, postorder
 
 INFINITY: Any = math.inf
+_VAST, _HUGE = 2**61, 2**256
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,10 @@ class Range:
     def single(self) -> bool:
         return bool(self.low == self.high)
 
+    @property
+    def bounded(self) -> bool:
+        return bool(self.high - self.low < _VAST)
+
     def meet(self, other: Range) -> Range:
         """Raises `Impossible` if they share no value."""
         low, high, step = max(self.low, other.low), min(self.high, other.high), math.lcm(self.multiple, other.multiple)
@@ -43,9 +48,10 @@ class Range:
         return Range.of(low) if low == high else Range(low, high, step)
 
     def admits(self, other: Range) -> bool:
-        with contextlib.suppress(Impossible):
+        try:
             return bool(self.meet(other))
-        return False
+        except Impossible:
+            return False
 
 
 class Impossible(BaseException):
@@ -67,7 +73,6 @@ class Variable:
 
 Facts = dict[Expr, Range]
 _EITHER = Range(0, 1)
-_HUGE = 2**256
 
 
 def _sum(a: Range, b: Range) -> Range:
@@ -243,8 +248,11 @@ def _narrow(variable: Expr, expr: Expr, facts: Facts) -> Range:
 
     whole = range_of(variable, facts)
     low, high = max(whole.low, INT64_MIN), min(whole.high, INT64_MAX)
-    low = first_possible(low, high)
-    high = first_possible(high, low)
+    # Trimming the last few values from an end that has no bound would be slow, and gain nothing.
+    if low > INT64_MIN or not possible(low, -_VAST):
+        low = first_possible(low, high)
+    if high < INT64_MAX or not possible(max(low, _VAST), high):
+        high = first_possible(high, low)
     if not possible(low, high):
         raise Impossible
     return whole.meet(Range(-INFINITY if low == INT64_MIN else low, INFINITY if high == INT64_MAX else high))
@@ -288,7 +296,8 @@ def values_of(expr: Expr, facts: Facts, limit: int) -> list[Any] | None:
         sets = [{value for value in option if within.admits(Range.of(value))} for option in options]
         found[part] = sorted(set.intersection(*sets)) if sets else None
     values = found[expr]
-    bounded = expr.real or known[expr].high - known[expr].low < 2**61 or (values and len(values) < 32)
+    variables = [within for part, within in known.items() if part.op == "leaf"]
+    bounded = known[expr].bounded or all(within.bounded for within in variables) or len(values or ()) < 32
     return values if values is not None and len(values) <= limit and bounded else None
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -111,11 +111,13 @@ class RangeOracle(Oracle):
 
     def _too_many(self, guard: Guard, expr: Expr) -> TraceError:
         variables = [part for part in postorder((expr,)) if part.op == "leaf"]
-        unbounded = [part for part in variables if range_of(part, self._facts).high >= 2**61]
+        unbounded = [part for part in variables if not range_of(part, self._facts).bounded]
         names = " and ".join(part.value.label for part in unbounded or variables)
         remedy = f"Bound {names} with max=" if unbounded else f"Narrow {names}"
         if not all(part.value.label.startswith("Dim(") for part in unbounded or variables):
-            remedy = f"Give {names} as a fixed value or a bounded Dim"
+            remedy = f"Give {names} as a fixed value, or an int as a bounded Dim"
+        if _MULTIPROCESSORS in variables:
+            remedy = "Bound it with tw.min"
         return TraceError(
             f"{guard.origin}: the host code needs the exact value of {guard.text}, as a constexpr, a count or in "
             f"text, and it has more than {MAX_PATHS} here. {remedy}, or keep the value symbolic."
@@ -187,10 +189,11 @@ def explore(
     code: HostCode, configuration: str, values: Sequence[Any], target: Target, tuning: Sequence[TuningResult]
 ) -> list[Trace]:
     traces: list[Trace] = []
-    pending: deque[list[_Entry]] = deque([[]])
+    # The shortest script first: it has the most branches left, so too many paths are found out soonest.
+    pending: list[list[_Entry]] = [[]]
     widest = (0, "")
     while pending:
-        oracle = RangeOracle(pending.popleft(), tuning)
+        oracle = RangeOracle(pending.pop(0), tuning)
         try:
             traces.append(trace(code, configuration, values, target, oracle))
         except Impossible:
@@ -198,7 +201,8 @@ def explore(
         except TraceError:
             if not oracle.model:  # otherwise the path with the defaults serves these inputs
                 raise
-        pending += oracle.alternatives
+        for script in oracle.alternatives:
+            bisect.insort(pending, script, key=len)
         widest = max(widest, oracle.widest)
         if len(traces) + len(pending) > MAX_PATHS:
             cause = f" {widest[1]} alone has {widest[0]} values." if widest[0] > 2 else ""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-import os
 import pickle
 import random
 import sys
@@ -29,13 +27,9 @@ def _states(body: Any) -> list[Callable[[], object]]:
 
 
 @contextlib.contextmanager
-def warning_of_draws(name: str, body: Any) -> Iterator[None]:
-    body = inspect.unwrap(getattr(body, "func", body))
-    states = _states(body) if hasattr(body, "__code__") else []
+def warning_of_draws(who: str, function: Any) -> Iterator[None]:
+    states = _states(function)
     before = [state() for state in states]
     yield
     if before != [state() for state in states]:
-        place = f"{os.path.basename(body.__code__.co_filename)}:{body.__code__.co_firstlineno}"
-        warn(
-            f"{place}: {name} draws a random number once for each plan, not for each call. Pass a seed as an argument."
-        )
+        warn(f"{who} draws a random number once for each plan, not for each call. Pass a seed as an argument.")

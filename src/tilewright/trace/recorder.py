@@ -19,7 +19,9 @@ _LIBRARIES = ("tilewright.trace.", "tilewright.backends.", "tilewright.functions
 def origin() -> str:
     """The innermost line of host code."""
     frame = sys._getframe()
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+    while frame.f_back and (module := f"{frame.f_globals.get('__name__')}.").startswith(_LIBRARIES):
+        if module == "tilewright.trace.run." and (recorder := _native.recorder.get()):  # the host code has returned
+            return str(recorder.definition)
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
@@ -40,6 +42,7 @@ class Recorder:
     def __init__(self, target: Target, oracle: Oracle) -> None:
         self.target = target
         self.oracle = oracle
+        self.definition = ""  # the place of the outermost function
         self.steps: list[Step] = []
         self._equal: dict[Expr, Expr] = {}
 

@@ -16,7 +16,17 @@ from ..plan.binary import Target
 from ..plan.dtypes import DataType, find_dtype
 from ..plan.expr import INT64_MAX, INT64_MIN, Expr, Input, bits_of, leaf, signed
 from ..plan.tree import Declared, Interface, Root
-from ..plan.values import DEVICE_INPUTS, Form, Layout, TensorInfo, TensorResult, container_items, static_form
+from ..plan.values import (
+    DEVICE_INPUTS,
+    OWN_DEFAULT,
+    Form,
+    Layout,
+    TensorInfo,
+    TensorResult,
+    container_items,
+    static_form,
+)
+from .launches import Launched
 from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer, is_number, is_symbolic
 from .oracle import CallOracle, Oracle
 from .randomness import warning_of_draws
@@ -25,8 +35,6 @@ from .tensor import TracedTensor, speaks_torch
 from .tracer import HostCode, Tracer, Trial, TrialEnded, tensors_in
 from .views import Memory
 
-# Stands for a default that the runtime cannot hold, such as a function.
-_OWN_DEFAULT = "\x01default"
 # These say nothing about the arguments, so they are not recorded as refusals.
 _FAULTS = (Error, NameError, AttributeError, ImportError, MemoryError, RecursionError, OSError, Warning)
 
@@ -69,7 +77,7 @@ def interface_of(code: HostCode) -> Interface:
         )
         if parameter.default is not parameter.empty:
             plain = not isinstance(parameter.default, str) or type(parameter.default) is str
-            default = (plain and _default_form(parameter.default)) or Form("string", _OWN_DEFAULT)
+            default = (plain and _default_form(parameter.default)) or Form("string", OWN_DEFAULT)
         declared.append(Declared(name, parameter.kind.name.lower(), default))
     return Interface(code.name, inspect.getdoc(code.body) or "", tuple(declared))
 
@@ -143,6 +151,8 @@ def _result_form(value: Any, tracer: Tracer, returned: dict[int, TracedTensor]) 
         if value.element.itemsize != base.element.itemsize:
             raise untraceable("a result cannot view a tensor as a dtype of another size", "Return the tensor itself.")
         return Form("tensor", TensorResult(index, value.described(), expr_of(value.offset)))
+    if isinstance(value, Launched):  # as in `return kernel[grid](...)`
+        return Form("none")
     if is_number(value):
         if type(value) is SymUnsigned or (not is_symbolic(value) and is_integer(value) and INT64_MAX < value < 2**64):
             return Form("uint", expr_of(value if is_symbolic(value) else bits_of(value)))
@@ -165,7 +175,7 @@ def _result_form(value: Any, tracer: Tracer, returned: dict[int, TracedTensor]) 
 @contextlib.contextmanager
 def _recording(tracer: Tracer, code: HostCode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(warning_of_draws(code.name, code.body))
+        stack.enter_context(warning_of_draws(f"{code.place}: {code.name}", code.function))
         stack.enter_context(targeting(tracer.target))
         stack.callback(_native.recorder.reset, _native.recorder.set(tracer))
         if tracer.watches_torch:
@@ -193,14 +203,14 @@ def trace(
 ) -> Trace:
     """`values` has one entry for each parameter, with tensors as `TensorInfo`."""
     tracer = Tracer(target, oracle, _tensor_type(), trial)
-    inner = inspect.unwrap(getattr(code.body, "func", code.body))
-    reader = _Arguments(tracer, hasattr(inner, "__code__") and speaks_torch(inner.__globals__, inner.__code__))
+    tracer.definition = code.place
+    reader = _Arguments(tracer, speaks_torch(code.function.__globals__, code.function.__code__))
     bound = code.signature.bind_partial()
     forms = []
     for (name, parameter), value in zip(bound.signature.parameters.items(), values, strict=True):
         form, traced = reader.read(value, name)
         forms.append(form)
-        bound.arguments[name] = parameter.default if type(value) is str and value == _OWN_DEFAULT else traced
+        bound.arguments[name] = parameter.default if type(value) is str and value == OWN_DEFAULT else traced
     if not tracer.tensors:
         raise ArgumentError(f"{code.name}: no argument is a tensor, so there is no device to run on")
     oracle.start(reader.inputs, reader.last_strides)

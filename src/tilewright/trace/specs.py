@@ -99,7 +99,7 @@ class _Reader:
         if isinstance(value, tuple | list):
             items = [self.read(item, f"{name}[{index}]") for index, item in enumerate(value)]
             return items if isinstance(value, list) else tuple(items)
-        if value is None or isinstance(value, str):
+        if value is None or isinstance(value, str | bool):
             return value
         simple = simplify(value)
         if isinstance(simple, str):

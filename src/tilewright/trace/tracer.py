@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,18 @@ class HostCode:
     @functools.cached_property
     def identity(self) -> str:
         return identity(self.body)
+
+    @functools.cached_property
+    def function(self) -> Any:
+        """The user's own, beneath wrappers and partials."""
+        layers = [self.body]
+        while inner := getattr(layers[-1], "__wrapped__", None) or getattr(layers[-1], "func", None):
+            layers.append(inner)
+        return next((layer for layer in layers[::-1] if hasattr(layer, "__code__")), lambda: None)
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.function.__code__.co_filename)}:{self.function.__code__.co_firstlineno}"
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -138,7 +151,7 @@ class Tracer(Recorder):
         given = code.values(args, kwargs)
         sizes = [size for tensor in tensors_in(given) for size in self.own(tensor).sizes]
         fixed = choices.parse_configuration(configuration)
-        self._mentioned.update(getattr(getattr(code.body, "__code__", None), "co_consts", ()))
+        self._mentioned.update(code.function.__code__.co_consts)
 
         def subject() -> Subject:
             return Subject(code.name, code.identity, _signature(given), str(self.target))

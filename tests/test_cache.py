@@ -1,0 +1,134 @@
+"""The disk cache and what identifies its entries, within one process."""
+
+import errno
+import fractions
+import os
+import pathlib
+import types
+import warnings
+
+import numpy as np
+import pytest
+import triton.language as tl
+from tracing import ramp, slow_add
+
+import tilewright as tw
+from tilewright.store import cache
+from tilewright.store.identity import identity
+
+pytestmark = pytest.mark.usefixtures("cold_cache")
+
+
+def key(number):
+    return f"{number:064x}"
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: b"?" + b[1:]])
+def test_a_damaged_entry_is_made_again(damage, cold_cache):
+    cache.fetch("binaries", key(1), lambda: b"first")
+    entry = cold_cache / "binaries" / key(1)
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [cache.fetch("binaries", key(1), make) for make in (lambda: b"second", lambda: b"third")] == [b"second"] * 2
+
+
+def test_an_entry_of_an_older_schema_or_under_another_key_is_a_miss(cold_cache, monkeypatch):
+    cache.fetch("binaries", key(1), lambda: b"old")
+    os.link(cold_cache / "binaries" / key(1), cold_cache / "binaries" / key(2))
+    assert (cache.read("binaries", key(1)), cache.read("binaries", key(2))) == (b"old", None)
+    monkeypatch.setattr(cache, "SCHEMA", cache.SCHEMA + 1)
+    assert cache.fetch("binaries", key(1), lambda: b"new") == b"new"
+
+
+def test_eviction_keeps_to_the_limit_and_spares_what_is_in_use_and_tuning_results(cold_cache, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_LIMIT", "10K")
+    cache.fetch("tuning", key(0), lambda: bytes(1000))
+    (cold_cache / "tuning" / "notes.txt").write_text("not an entry")
+    for number in range(30):
+        cache.fetch("binaries", key(number), lambda: bytes(1000))
+        os.utime(cold_cache / "binaries" / key(number), (number, number))
+        assert cache.read("binaries", key(0))
+        assert sum(path.stat().st_size for path in cold_cache.glob("*/" + "?" * 64)) <= 10240
+    assert [number for number in range(30) if cache.read("binaries", key(number))] == [0, *range(23, 30)]
+    assert cache.read("tuning", key(0)) and (cold_cache / "tuning" / "notes.txt").exists()
+
+
+def test_a_bad_limit_is_an_error_that_names_the_variable(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_LIMIT", "plenty")
+    with pytest.raises(tw.ArgumentError, match="TILEWRIGHT_CACHE_LIMIT is 'plenty'"):
+        cache.fetch("binaries", key(1), bytes)
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "full"])
+def test_a_cache_that_cannot_be_written_costs_one_warning(fault, cold_cache, monkeypatch, device):
+    def write_half(path, content):
+        if cold_cache in path.parents:
+            write_bytes(path, content[: len(content) // 2])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write_bytes(path, content)
+
+    write_bytes = pathlib.Path.write_bytes
+    if fault == "full":
+        monkeypatch.setattr(pathlib.Path, "write_bytes", write_half)
+    else:
+        cold_cache.write_text("a file in the folder's place stops even root")
+
+    @tw.function
+    def double(x):
+        return slow_add(x, x, tw.choose(fault, (0, 1)))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for n in (3, 30):
+            assert np.array_equal(device.get(double(device.put(ramp(n)))), ramp(n) * 2)
+    assert len(caught) == 1 and "Set TILEWRIGHT_CACHE_DIR" in str(caught[0].message)
+    assert not [path for kind in cache.KINDS for path in cold_cache.glob(f"{kind}/*")]
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+class Settings:
+    def __init__(self, value):
+        self.value = value
+
+    def scale(self):
+        return self.value
+
+
+def reading_through_a_helper(value):
+    settings = types.SimpleNamespace(block=1, scale=value)
+
+    def helper():
+        return settings.scale
+
+    return lambda: (helper, settings.block)
+
+
+def reading_twice(value):
+    settings = types.SimpleNamespace(block=1, scale=value)
+    return lambda: settings.block, lambda: settings.scale
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: value * 1.0,
+        lambda value: (True, 1)[value - 1],
+        lambda value: tl.constexpr(value),
+        lambda value: (tl.float16, tl.bfloat16)[value - 1],
+        lambda value: (tl.PropagateNan.NONE, tl.PropagateNan.ALL)[value - 1],
+        lambda value: fractions.Fraction(1, value),
+        lambda value: np.full(3, value),
+        lambda value: lambda default=value: np.add(default, 1),
+        lambda value: (lambda settings: lambda: settings.scale())(Settings(value)),
+        Slotted,
+        reading_through_a_helper,
+        reading_twice,
+    ],
+)
+def test_an_identity_follows_the_value_and_not_the_object(make):
+    assert identity(make(1)) == identity(make(1)) != identity(make(2))

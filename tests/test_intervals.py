@@ -1,0 +1,97 @@
+"""What `prepare` concludes from ranges, against trying every value."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from tilewright.errors import LimitError
+from tilewright.plan.expr import OPERATIONS, build, constant, leaf
+from tilewright.trace.intervals import Impossible, Range, Variable, assume, range_of, values_of
+
+BINARY = ["add", "sub", "mul", "floordiv", "mod", "min", "max", "bit_and", "bit_or", "bit_xor", "eq", "lt"]
+ARITY = dict.fromkeys([*BINARY, "shift_left", "shift_right"], 2) | {"next_power_of_2": 1, "bit_length": 1, "select": 3}
+
+
+def term(draw, variables, depth, op=None):
+    """An expression, and a plain Python function for it that knows nothing of simplification."""
+    if depth == 0 or (not op and draw.random() < 0.15):
+        if draw.random() < 0.6:
+            at = draw.randrange(len(variables))
+            return variables[at], lambda point: point[at]
+        value = draw.choice((-4, -1, 0, 1, 1, 2, 3, 4, 7, 8, 16))
+        return constant(value), lambda point: value
+    op = op or draw.choice(list(ARITY))
+    parts = [term(draw, variables, depth - 1) for _ in range(ARITY[op])]
+    if op == "select":
+        parts[0] = term(draw, variables, 1, "lt")
+
+    def compute(point):
+        value = OPERATIONS[op](*(function(point) for _, function in parts))
+        if abs(value) >= 2**63:
+            raise OverflowError
+        return value
+
+    return build(op, *(expr for expr, _ in parts)), compute
+
+
+def outcomes(compute, points):
+    found = {}
+    for point in points:
+        try:
+            found[point] = compute(point)
+        except (ArithmeticError, ValueError):
+            continue
+    return found
+
+
+def holds(within, value):
+    return within.low <= value <= within.high and (value % within.multiple if within.multiple else value) == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ranges_hold_every_value_that_the_assumptions_leave_possible(seed):
+    draw, checked = random.Random(seed), 0
+    for _ in range(250):
+        variables, axes = [], []
+        for name in "ab":
+            step, low = draw.choice((1, 1, 2, 4)), draw.randint(-5, 4)
+            axes.append([step * value for value in range(low, low + draw.randint(2, 12))])
+            ends = draw.choice((axes[-1][0],) * 3 + (-math.inf,)), draw.choice((axes[-1][-1],) * 3 + (math.inf,))
+            variables.append(leaf(Variable(name, Range(*ends, step))))
+        points, facts = list(itertools.product(*axes)), {}
+        for op in (None, "lt", "eq", "bit_and", None):
+            try:
+                expr, compute = term(draw, variables, draw.randint(1, 3), op)
+            except LimitError:  # its constants divide by zero
+                continue
+            if not (values := outcomes(compute, points)):
+                continue
+            within, listed = range_of(expr, facts), values_of(expr, facts, 200)
+            assert all(holds(within, value) for value in values.values()), (expr, facts)
+            assert listed is None or set(values.values()) <= set(listed), (expr, facts)
+            answer = draw.choice(list(values.values()))
+            points = [point for point, value in values.items() if value == answer]
+            try:
+                facts = assume(facts, expr, Range.of(answer))
+            except Impossible:
+                pytest.fail(f"{expr} is {answer} at {points[0]}, under {facts}")
+            checked += 1
+    assert checked > 800
+
+
+def test_an_assumption_narrows_its_variable():
+    n = leaf(Variable("n", Range(1)))
+    facts = assume({}, build("next_power_of_2", n), Range.of(64))
+    facts = assume(facts, build("eq", build("mod", n, constant(8)), constant(0)), Range.of(1))
+    assert range_of(n, facts) == Range(40, 64, 8)
+    with pytest.raises(Impossible):
+        assume(facts, build("lt", n, constant(40)), Range.of(1))
+
+
+def test_a_product_past_the_range_of_floats_has_a_range():
+    power = n = leaf(Variable("n", Range(1, 2**62)))
+    for _ in range(20):
+        power = build("mul", power, n)
+    assert range_of(build("add", power, leaf(Variable("m", Range(0)))), {}) == Range(1)

@@ -1,0 +1,86 @@
+"""What the tests of tracing and tuning share."""
+
+import functools
+import inspect
+import json
+from pathlib import Path
+
+import numpy as np
+import triton
+import triton.language as tl
+
+import tilewright as tw
+from tilewright import _native
+
+
+def counted(body):
+    """`tw.function`, with a list `traces` that grows whenever the host code runs."""
+
+    @functools.wraps(body)
+    def host(*args, **kwargs):
+        function.traces.append(None)
+        return body(*args, **kwargs)
+
+    function = tw.function(host)
+    function.traces = []
+    return function
+
+
+def marked_line(function):
+    """The place of the line that ends in `# here`, as messages write it."""
+    function = inspect.unwrap(function)
+    lines, first = inspect.getsourcelines(function)
+    offset = next(index for index, line in enumerate(lines) if line.rstrip().endswith("# here"))
+    return f"{Path(function.__code__.co_filename).name}:{first + offset}"
+
+
+def reloaded(folder, function):
+    tw.save(folder / "saved.twb", [function])
+    return tw.load(folder / "saved.twb")[function.__name__]
+
+
+def saved_plans(folder, function):
+    tw.save(folder / "saved.twb", [function])
+    manifest = json.loads(_native.sections((folder / "saved.twb").read_bytes())[0])
+    paths = [path for tree in manifest["functions"][0]["trees"] for path in tree["paths"]]
+    return [path["plan"] for path in paths if "plan" in path]
+
+
+def ramp(*shape):
+    return np.arange(np.prod(shape, dtype=int), dtype=np.float32).reshape(shape)
+
+
+@triton.jit(do_not_specialize=["n"], do_not_specialize_on_alignment=["out", "x"])
+def affine_kernel(out, x, n, scale, shift, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + index, tl.load(x + index, index < n) * scale + shift, index < n)
+
+
+def affine(x, scale, shift, out=None):
+    """Host code, with one binary for all calls."""
+    out = tw.empty(x.shape) if out is None else out
+    affine_kernel[(triton.cdiv(x.numel(), 64),)](out, x, x.numel(), scale * 1.0, shift * 1.0, 64)
+    return out
+
+
+@triton.jit(do_not_specialize=["n", "rounds"], do_not_specialize_on_alignment=["out", "x"])
+def slow_add_kernel(out, x, n, rounds, ATOMIC: tl.constexpr = False):
+    """`out += x`, in a time that grows with `rounds`."""
+    index = tl.program_id(0) * 64 + tl.arange(0, 64)
+    values = tl.load(x + index, index < n)
+    waste = values
+    for _ in range(rounds):
+        waste = waste * 0.5 + 1
+    values = tl.where(waste == -12345.5, waste, values)
+    if ATOMIC:
+        tl.atomic_add(out + index, values, index < n)
+    else:
+        tl.store(out + index, tl.load(out + index, index < n) + values, index < n)
+
+
+SLOW = 200_000
+
+
+def slow_add(out, x, rounds, **options):
+    slow_add_kernel[(triton.cdiv(x.numel(), 64),)](out, x, x.numel(), rounds, **options)
+    return out
