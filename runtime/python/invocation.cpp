@@ -46,9 +46,10 @@ nb::object allocate_array(const Array& like, const DLTensor& wanted) {
     return steal(static_cast<PyObject*>(object));
   }
   const nb::object shape = to_tuple(wanted.shape, wanted.ndim), dtype = pack(wanted.dtype);
-  const nb::object strides = is_row_major(wanted) ? nb::none() : to_tuple(wanted.strides, wanted.ndim);
-  PyObject* arguments[] = {like.object, shape.ptr(), strides.ptr(), dtype.ptr()};
-  return steal(PyObject_Vectorcall(library.empty, arguments, 4, nullptr));
+  const nb::object strides = to_tuple(wanted.strides, wanted.ndim);
+  PyObject* row_major = is_row_major(wanted) ? Py_True : Py_False;
+  PyObject* arguments[] = {like.object, shape.ptr(), strides.ptr(), dtype.ptr(), row_major};
+  return steal(PyObject_Vectorcall(library.empty, arguments, 5, nullptr));
 }
 
 int allocate(void* context, const DLTensor* wanted, int is_result, void*, void** data, void** handle) {

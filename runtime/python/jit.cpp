@@ -28,8 +28,7 @@ void handle_miss(const Miss& miss) {
         .attr("_miss")(miss.function.configuration.c_str(), values, int(device.device_type), device.device_id,
                        reinterpret_cast<uintptr_t>(miss.host.stream), miss.generation);
   } catch (nb::python_error& error) {
-    const std::string text =
-        join(nb::str(error.type().attr("__name__")).c_str(), ": ", nb::str(error.value()).c_str());
+    const std::string text = join(text_of(error.type().attr("__name__")), ": ", text_of(error.value()));
     const bool refused = nb::hasattr(error.value(), "_tilewright_refusal");
     if (called_from_python(miss.host)) error.restore();
     fail(refused ? TW_ERROR_REFUSED : TW_ERROR_PYTHON, text);

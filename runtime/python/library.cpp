@@ -24,6 +24,15 @@ PyObject* optional(nb::handle adapter, const char* name) {
 
 nb::object arrays_attribute(const char* name) { return nb::module_::import_("tilewright.arrays").attr(name); }
 
+std::string text_of(nb::handle object) {
+  try {
+    const nb::object text = steal(PyObject_Str(object.ptr()));
+    return PyBytes_AS_STRING(steal(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")).ptr());
+  } catch (const nb::python_error&) {
+    return "(it cannot be shown as text)";
+  }
+}
+
 const Library* library_of(PyObject* object) {
   struct Known {
     PyTypeObject* type;

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
+
 #include "tilewright.h"
 
 namespace tw::python {
@@ -22,6 +24,9 @@ const Library* library_of(PyObject* object);
 
 // An attribute of tilewright.arrays.
 nb::object arrays_attribute(const char* name);
+
+// str(object) in UTF-8, even if that holds a lone surrogate or raises.
+std::string text_of(nb::handle object);
 
 // Takes over a new reference, or throws the pending exception for null.
 inline nb::object steal(PyObject* object) {

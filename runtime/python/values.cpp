@@ -44,7 +44,7 @@ bool dtype_of_format(const Py_buffer& buffer, DLDataType& dtype) {
 [[noreturn]] void refuse_unreadable() {
   const nb::python_error error;
   if (!error.matches(PyExc_Exception)) throw error;
-  const std::string cause = nb::str(error.value()).c_str();
+  const std::string cause = text_of(error.value());
   throw Unusable{"is not a dense tensor in a device's memory: " + cause.substr(0, cause.find('\n'))};
 }
 
@@ -81,7 +81,7 @@ tw_value Importer::convert(PyObject* object, int depth) {
   static PyObject* simplify = nullptr;
   if (!simplify) simplify = arrays_attribute("simplify").release().ptr();
   const nb::object simple = steal(PyObject_CallOneArg(simplify, object));
-  if (PyUnicode_Check(simple.ptr())) throw Unusable{nb::str(simple).c_str()};
+  if (PyUnicode_Check(simple.ptr())) throw Unusable{text_of(simple)};
   if (!PyTuple_Check(simple.ptr())) return convert(simple.ptr(), depth);
   return tw_dtype(bit_cast<DLDataType>(nb::cast<uint32_t>(simple[0])));
 }
@@ -125,7 +125,9 @@ tw_value Importer::convert_array(PyObject* object, const Library& library, bool 
   DLDevice& device = array.tensor.device;
   if (device.device_type == kDLCUDAManaged) device.device_type = kDLCUDA;
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) device = {kDLCPU, 0};
-  if (device.device_type == kDLExtDev && !array.tensor.data)
+  // PyTorch gives this type to vendors' devices too, where only an empty tensor has no address.
+  if (device.device_type == kDLExtDev && !array.tensor.data &&
+      !std::count(array.tensor.shape, array.tensor.shape + array.tensor.ndim, 0))
     throw Unusable{"is a meta tensor, which has no data"};
   return value;
 }

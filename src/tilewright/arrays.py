@@ -12,6 +12,7 @@ from typing import Any
 
 from . import _native
 from .errors import ArgumentError
+from .log import warn
 from .plan.dtypes import DTYPES, find_dtype, unpack_dtype
 from .plan.values import TensorInfo, dense_strides
 
@@ -37,9 +38,8 @@ class Adapter:
     def stream(self, array: Any) -> int:
         return 0
 
-    def empty(self, like: Any, shape: Sizes, strides: Sizes | None, dtype: int) -> Any:
-        """`strides` is None for a row-major array."""
-        if strides is not None or not hasattr(like, "__array_namespace__"):
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: int, row_major: bool) -> Any:
+        if not row_major or not hasattr(like, "__array_namespace__"):
             raise ArgumentError(f"cannot make this result as a {type(like).__name__}; pass an output to write into")
         namespace = like.__array_namespace__()
         return namespace.empty(shape, dtype=getattr(namespace, unpack_dtype(dtype).name), device=like.device)
@@ -53,20 +53,26 @@ class _Torch(Adapter):
     # record_stream() would silently do nothing.
     generic = False
 
-    def __init__(self) -> None:
+    def __init__(self, kind: type) -> None:
         import torch
 
         self.requires_grad = torch.Tensor.requires_grad
         self.is_negative = torch.Tensor.is_neg
         self.gradients_enabled = torch.is_grad_enabled
-        self._new_empty = torch.Tensor.new_empty
         self._dtypes = {dtype.packed: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}
+        # The allocators of torch.compile's generated code skip the dispatcher, which is most of the cost. They are
+        # private, so they may be absent, and they know nothing of subclasses or of devices but the current one.
+        shortcuts = getattr(torch._C._dynamo, "guards", None) if kind in (torch.Tensor, torch.nn.Parameter) else None
+        self._empty_cpu = getattr(shortcuts, "_empty_strided_cpu", None)
+        self._empty_cuda = getattr(shortcuts, "_empty_strided_cuda", None)
+        self._current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
-    def empty(self, like: Any, shape: Sizes, strides: Sizes | None, dtype: int) -> Any:
-        wanted = self._dtypes[dtype]
-        if strides is not None:
-            return like.new_empty_strided(shape, strides, dtype=wanted)
-        return self._new_empty(like, shape) if like.dtype is wanted else self._new_empty(like, shape, dtype=wanted)
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: int, row_major: bool) -> Any:
+        if like.is_cuda and self._empty_cuda and like.get_device() == self._current_device():
+            return self._empty_cuda(shape, strides, self._dtypes[dtype])
+        if like.is_cpu and self._empty_cpu:
+            return self._empty_cpu(shape, strides, self._dtypes[dtype])
+        return like.new_empty_strided(shape, strides, dtype=self._dtypes[dtype])
 
     def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
         start = base.storage_offset() + offset // base.element_size()
@@ -90,7 +96,7 @@ def _numpy_dtype(packed: int) -> Any:
 class _NumPy(Adapter):
     buffer = True
 
-    def __init__(self) -> None:
+    def __init__(self, kind: type) -> None:
         self._numpy = sys.modules["numpy"]
 
     def export(self, array: Any) -> tuple[object, int | None]:
@@ -99,9 +105,9 @@ class _NumPy(Adapter):
             raise TypeError(f"its dtype {array.dtype} is not supported")
         return super().export(array.view(f"u{dtype.itemsize}"))[0], dtype.packed
 
-    def empty(self, like: Any, shape: Sizes, strides: Sizes | None, dtype: int) -> Any:
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: int, row_major: bool) -> Any:
         array = self._numpy.empty(shape, _numpy_dtype(dtype))
-        return array if strides is None else self.view(array, shape, strides, 0, dtype)
+        return array if row_major else self.view(array, shape, strides, 0, dtype)
 
     def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
         address, read_only = base.__array_interface__["data"]
@@ -118,7 +124,7 @@ class _NumPy(Adapter):
 class _CuPy(Adapter):
     exchange = False
 
-    def __init__(self) -> None:
+    def __init__(self, kind: type) -> None:
         self._cupy = sys.modules["cupy"]
 
     def export(self, array: Any) -> tuple[object, int | None]:
@@ -129,17 +135,17 @@ class _CuPy(Adapter):
         with array.device:
             return int(self._cupy.cuda.get_current_stream().ptr)
 
-    def empty(self, like: Any, shape: Sizes, strides: Sizes | None, dtype: int) -> Any:
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: int, row_major: bool) -> Any:
         with like.device:
             array = self._cupy.empty(shape, _numpy_dtype(dtype))
-        return array if strides is None else self.view(array, shape, strides, 0, dtype)
+        return array if row_major else self.view(array, shape, strides, 0, dtype)
 
     def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
         byte_strides = tuple(stride * base.itemsize for stride in strides)
         return self._cupy.ndarray(shape, _numpy_dtype(dtype), base.data + offset, byte_strides)
 
 
-_ADAPTERS: tuple[tuple[str, str, Callable[[], Adapter]], ...] = (
+_ADAPTERS: tuple[tuple[str, str, Callable[[type], Adapter]], ...] = (
     ("torch", "Tensor", _Torch),
     ("numpy", "ndarray", _NumPy),
     ("cupy", "ndarray", _CuPy),
@@ -163,7 +169,10 @@ def load_drivers() -> None:
     from importlib.metadata import entry_points
 
     for entry in entry_points(group="tilewright.drivers"):
-        _native.load_driver(os.fspath(entry.load()))
+        try:
+            _native.load_driver(os.fspath(entry.load()))
+        except Exception as error:  # one broken package must not take the other devices with it
+            warn(f"the driver {entry.name} cannot be loaded: {error}")
 
 
 def adapter_for(kind: type) -> Adapter | None:
@@ -172,7 +181,7 @@ def adapter_for(kind: type) -> Adapter | None:
         return None
     for module, name, adapter in _ADAPTERS:
         if _is_instance(kind, module, name):
-            return adapter()
+            return adapter(kind)
     return Adapter() if hasattr(kind, "__dlpack__") and not _is_instance(kind, "numpy", "generic") else None
 
 
