@@ -6,10 +6,11 @@ import struct
 import textwrap
 from collections.abc import Iterator
 
+from ..plan.values import OWN_DEFAULT
 from .bundle import Contents
 from .c_text import Names, comment, spelled, string
 from .manifest import Json
-from .summary import OWN_DEFAULT, summarise
+from .summary import summarise
 
 # For the kinds that a parameter has been saved with: its type, and the `tw_value` of a variable `{0}` of that type.
 _TYPES = {
@@ -65,7 +66,7 @@ def _function(function: Json, summary: Json, name: str, table: str, field: str) 
     declared, values = [], []
     for at, parameter in enumerate(names):
         forms = [tree["signature"][at] for tree in function["trees"]]
-        kinds = frozenset("default" if form == OWN_DEFAULT else form["kind"] for form in forms)
+        kinds = frozenset("default" if form.get("value") == OWN_DEFAULT else form["kind"] for form in forms)
         c_type, value = _TYPES.get(kinds, _ANY)
         declared.append(f"{c_type} {parameter}")
         values.append(value.format(parameter))

@@ -5,11 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Iterator
 
+from ..plan.values import OWN_DEFAULT
 from .bundle import FORMAT_VERSION, Contents
 from .manifest import Json
-
-# See `trace.run`: it stands for a default that only Python can hold.
-OWN_DEFAULT = {"kind": "string", "value": "\x01default"}
 
 
 def _real(bits: int) -> float:
@@ -29,7 +27,7 @@ def _container(kind: str, items: list[str]) -> str:
 def show_form(form: Json) -> str:
     """A default, or a parameter's part in a signature."""
     kind = form["kind"]
-    if form == OWN_DEFAULT:
+    if form.get("value") == OWN_DEFAULT:
         return "its default"
     if "items" in form:
         return _container(kind, [show_form(item) for item in form["items"]])
