@@ -220,6 +220,14 @@ def test_too_many_plans_are_refused_within_a_few_traces(body, bound, message):
     assert len(function.traces) <= 2
 
 
+def test_branches_that_multiply_are_refused_long_before_each_is_traced(monkeypatch):
+    monkeypatch.setattr("tilewright.trace.prepare.MAX_PATHS", 200)
+    function = counted(lambda x, numbers: [bool(number) for number in numbers])
+    with pytest.raises(tw.LimitError, match="more than 200 plans"):
+        function.prepare(ANY, [int] * 20, targets="cpu")
+    assert len(function.traces) < 20
+
+
 def test_specs_that_the_host_code_always_refuses_raise_its_refusal():
     with pytest.raises(ValueError, match="rows of thirteen"):
         tw.function(row_sums).prepare(tw.Spec(("n", 13), "float32"), targets="cpu")

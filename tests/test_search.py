@@ -31,6 +31,11 @@ class FakeBench:
         return self._cost(candidate)
 
 
+class Unchecked(FakeBench):
+    def check(self, candidate):
+        pass
+
+
 @pytest.fixture
 def run(monkeypatch):
     def run(sizes, cost, budget=10, check_seconds=0, kind=FakeBench):
@@ -62,6 +67,11 @@ def test_outliers_do_not_decide_the_winner(run):
     draw = random.Random(0)
     _, winner, _ = run({"a": 5}, lambda a: (1 if a == 3 else 1.2) * draw.choice((0.7, 1, 1, 1, 1, 1, 1, 1, 1, 1.25)))
     assert winner == [3]
+
+
+def test_a_fast_candidate_survives_an_interrupted_first_run(run):
+    times = iter([0.02])
+    assert run({"a": 3}, lambda a: next(times, 1e-6) if a == 1 else 1e-4, kind=Unchecked)[1] == [1]
 
 
 def test_the_default_keeps_its_place_in_a_tie(run):

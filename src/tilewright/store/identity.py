@@ -42,7 +42,7 @@ def _is_function(value: object) -> bool:
 
 def _text(value: Any) -> str:
     """What tells apart values that keep their state out of sight: fractions, native enums, small arrays."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind.__module__ == "numpy" and hasattr(value, "tolist"):
         return f"{value.dtype} {value.tolist() if value.size <= 4096 else value.shape}"
     by_value = kind.__hash__ not in (None, object.__hash__)

@@ -199,7 +199,7 @@ class TracedTensor(Strided):
 
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
-_CONVERSIONS = ("bool", "int", "float", "index", "array", "array_ufunc", "dlpack")
+_CONVERSIONS = ("bool", "int", "float", "index", "array", "array_ufunc", "array_function", "dlpack")
 _OTHERS = ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge")
 for _name in (*_CONVERSIONS, *_OTHERS, *(prefix + name for name in _ARITHMETIC for prefix in ("", "r", "i"))):
     setattr(TracedTensor, f"__{_name}__", TracedTensor._needs_data)

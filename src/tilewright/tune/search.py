@@ -19,6 +19,7 @@ _MOST = 512
 _ROUNDS = ((3, 3.0), (9, 1.3), (27, 1.08))
 _CONTENDERS = 8
 _FINAL_SECONDS = 1.0
+_INTERRUPTION = 0.1  # seconds; one shorter time proves nothing, since it may be mostly a wait for the processor
 
 
 @dataclass(eq=False)
@@ -32,6 +33,11 @@ class Candidate:
     @property
     def seconds(self) -> float:
         return statistics.median(self.samples) if self.samples and not self.problem else math.inf
+
+    @property
+    def fastest(self) -> float:
+        """It decides who is timed again, since an interruption only ever adds time."""
+        return min(self.samples) if self.samples and not self.problem else math.inf
 
 
 class Bench(Protocol):
@@ -59,7 +65,7 @@ def _time_again(
     bench: Bench, field: list[Candidate], rivals: list[Candidate], count: int, ratio: float, end: float
 ) -> None:
     best = min(candidate.seconds for candidate in rivals)
-    contenders = [candidate for candidate in field if candidate.seconds <= ratio * best < math.inf]
+    contenders = [candidate for candidate in field if candidate.fastest <= ratio * best < math.inf]
     while (due := [candidate for candidate in contenders if len(candidate.samples) < count]) and time.monotonic() < end:
         for candidate in due:  # in turn, so that a drifting clock rate affects all alike
             candidate.samples.append(bench.time(candidate))
@@ -102,6 +108,8 @@ def search(bench: Bench, budget: float, batch_size: int, report: Callable[[list[
                 bench.check(candidate)
             if not candidate.problem:
                 candidate.samples.append(bench.time(candidate))
+                if candidate.fastest < _INTERRUPTION:
+                    candidate.samples.append(bench.time(candidate))
             tried.append(candidate)
             report(tried)
         _time_again(bench, batch, tried, *_ROUNDS[0], deadline + _FINAL_SECONDS)
@@ -110,7 +118,7 @@ def search(bench: Bench, budget: float, batch_size: int, report: Callable[[list[
     end = time.monotonic() + _FINAL_SECONDS
     for count, ratio in _ROUNDS[1:]:
         _time_again(
-            bench, sorted(tried, key=lambda candidate: candidate.seconds)[:_CONTENDERS], tried, count, ratio, end
+            bench, sorted(tried, key=lambda candidate: candidate.fastest)[:_CONTENDERS], tried, count, ratio, end
         )
     return tried
 
