@@ -56,7 +56,7 @@ struct Binary {
 };
 
 struct Variant {
-  std::shared_ptr<const Binary> binary;
+  const Binary* binary;
   std::vector<uint8_t> needs;  // properties, for each operand
   bool prepared;               // the JIT accepts it even where a more specialised binary could be made
 };

@@ -9,7 +9,7 @@
 
 namespace tw {
 
-using Binaries = std::map<std::string, std::shared_ptr<const Binary>>;
+using Binaries = std::map<std::string, const Binary*>;
 
 Binary read_binary(const Json& json, std::string_view section);
 Program read_program(const Json& json, size_t inputs);

@@ -101,6 +101,19 @@ void read_tree(const Json& json, const Binaries& binaries, tw_function& function
   function.graft(target, like, std::move(paths));
 }
 
+// The JIT grafts one plan at a time. With a copy of the binary each, a large tree would crowd the processor's
+// cache. Like images, binaries stay until the process ends.
+const Binary* shared_binary(const Json& json, std::string_view section) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<std::pair<const Image*, std::string>, Binary>;
+  Binary binary = read_binary(json, section);
+  Json description = json;
+  description.erase("offset");
+  std::pair key(binary.image, description.dump());
+  std::lock_guard lock(mutex);
+  return &known.try_emplace(std::move(key), std::move(binary)).first->second;
+}
+
 // `choose` says which function an entry of the manifest adds to.
 template <class Choose>
 void read(std::string_view bytes, Choose choose) {
@@ -115,7 +128,7 @@ void read(std::string_view bytes, Choose choose) {
              "', which this runtime lacks. Use a newer Tilewright.");
     Binaries binaries;
     for (const auto& [id, binary] : manifest.at("binaries").get_ref<const Json::object_t&>())
-      binaries[id] = std::make_shared<const Binary>(read_binary(binary, sections.binaries));
+      binaries[id] = shared_binary(binary, sections.binaries);
     for (const Json& entry : list_at(manifest, "functions")) {
       tw_function& function = choose(entry);
       for (const Json& tree : list_at(entry, "trees"))

@@ -1,6 +1,22 @@
 #include "tree.h"
 
 namespace tw {
+namespace {
+
+decltype(Leaf::parts) parts_of(const Plan* plan) {
+  if (!plan || plan->launches.empty()) return {};
+  const Launch& first = plan->launches[0];
+  return {plan,
+          &plan->provisional,
+          plan->program.data(),
+          plan->results.data(),
+          first.grid,
+          first.operands.data(),
+          first.variants.data(),
+          first.variants.empty() ? nullptr : first.variants[0].needs.data()};
+}
+
+}  // namespace
 
 void Tree::graft(Path path) {
   Node* node = &root_;
@@ -26,7 +42,8 @@ void Tree::graft(Path path) {
       question.otherwise.store(node, std::memory_order_release);
     }
   }
-  leaves_.push_back({std::move(path.plan), std::move(path.refusal), node->leaf.load()});
+  leaves_.push_back(
+      {parts_of(path.plan.get()), std::move(path.plan), std::move(path.refusal), node->leaf.load()});
   node->leaf.store(&leaves_.back(), std::memory_order_release);
 }
 

@@ -1,8 +1,10 @@
 // A function's plans for one target and signature, under the questions that its host code asked.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <deque>
+#include <memory_resource>
 #include <optional>
 
 #include "arguments.h"
@@ -36,6 +38,9 @@ struct Path {
 struct Question;
 
 struct Leaf {
+  // Where the parts of the plan lie. A plan that has left the cache is then fetched all at once, and not
+  // pointer by pointer.
+  std::array<const void*, 8> parts;
   std::unique_ptr<const Plan> plan;
   std::optional<Refusal> refusal;
   const Leaf* older;
@@ -78,9 +83,10 @@ class Tree {
 
  private:
   Node root_;
-  std::deque<Node> nodes_;
-  std::deque<Question> questions_;
-  std::deque<Leaf> leaves_;
+  std::pmr::monotonic_buffer_resource arena_;  // keeps what a walk reads on few pages
+  std::pmr::deque<Node> nodes_{&arena_};
+  std::pmr::deque<Question> questions_{&arena_};
+  std::pmr::deque<Leaf> leaves_{&arena_};
 };
 
 template <class Accept>
@@ -104,6 +110,7 @@ bool Tree::walk(Arguments& arguments, bool exact, DeadEnd& end, Accept accept) c
     for (;; ++depth) {
       if (node) {
         for (const Leaf* leaf = node->leaf.load(std::memory_order_acquire); leaf; leaf = leaf->older) {
+          for (const void* part : leaf->parts) __builtin_prefetch(part);
           if (leaf->plan && accept(*leaf->plan)) return true;
           if (leaf->refusal && !end.refusal) end.refusal = &*leaf->refusal;
         }
