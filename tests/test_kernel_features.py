@@ -231,7 +231,7 @@ def collatz_step(n):
 
 
 @triton.jit
-def control(steps, fibonacci, skipped):
+def control(steps, fibonacci, skipped, FLIP: tl.constexpr):
     program = tl.program_id(0) + tl.num_programs(0) * (tl.program_id(1) + 2 * tl.program_id(2))
     if program == skipped:
         return
@@ -243,18 +243,20 @@ def control(steps, fibonacci, skipped):
     a, b = index[:, None] + 0 * index[None, :], tl.full((4, 4), 1, tl.int32)
     for turn in range(program, 0, -1):
         if turn % 3 == 0:
-            a = tl.trans(a)
+            a = tl.trans(a) if FLIP else -a
         a, b = b, a + b
     tl.store(fibonacci + program * 16 + index[:, None] * 4 + index[None, :], a)
 
 
 def test_loops_branches_calls_and_early_returns(device):
-    steps, tiles = run(device, control, np.full(12, -1, np.int32), np.zeros((12, 4, 4), np.int32), 5, grid=(3, 2, 2))
+    flip = device.name == "cpu"  # Triton's GPU compiler never finishes with a transpose in this loop
+    zeros = np.full(12, -1, np.int32), np.zeros((12, 4, 4), np.int32)
+    steps, tiles = run(device, control, *zeros, 5, grid=(3, 2, 2), FLIP=flip)
     assert steps.tolist() == [0, 1, 7, 2, 5, -1, 16, 3, 19, 6, 14, 9]
     for program in set(range(12)) - {5}:
         a, b = np.arange(4)[:, None] + np.zeros((4, 4), int), np.ones((4, 4), int)
         for turn in range(program, 0, -1):
-            a, b = b, (a.T if turn % 3 == 0 else a) + b
+            a, b = b, (a if turn % 3 else a.T if flip else -a) + b
         np.testing.assert_array_equal(tiles[program], a)
 
 
@@ -295,18 +297,14 @@ def test_no_load_moves_past_a_store(device):
 
 @triton.jit
 def blocks(x, out, rows, columns):
-    source = tl.make_block_ptr(x, (rows, columns), (columns, 1), (-2, 0), (8, 16), (1, 0))
+    source = tl.make_tensor_descriptor(x, (rows, columns), (columns, 1), (8, 16))
     total = tl.zeros((8, 16), tl.float32)
-    for _ in range(0, columns, 16):
-        total += tl.load(source, boundary_check=(0, 1), padding_option="zero")
-        source = tl.advance(source, (0, 16))
+    for start in range(0, columns, 16):
+        total += source.load([-2, start])
     tl.store(out + tl.arange(0, 128).reshape(8, 16), total)
 
 
-@pytest.mark.filterwarnings("ignore:.*block.p")
-def test_block_pointers_pad_on_both_sides(device):
-    x = normal(5, 40)
-    padded = np.pad(x, ((2, 1), (0, 8)))
-    np.testing.assert_allclose(
-        run(device, blocks, x, np.zeros((8, 16), "f"), 5, 40)[1], padded.reshape(8, 3, 16).sum(1), atol=1e-6
-    )
+def test_descriptors_pad_on_both_sides(device):
+    x = normal(5, 48)
+    found = run(device, blocks, x, np.zeros((8, 16), "f"), 5, 48)[1]
+    np.testing.assert_allclose(found, np.pad(x, ((2, 1), (0, 0))).reshape(8, 3, 16).sum(1), atol=1e-6)

@@ -19,6 +19,11 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .arrange.algebra import Symbol, block_size
+    from .arrange.families import build
+    from .arrange.inspection import eval, subs
+    from .arrange.kernel import jit, make
+    from .arrange.tensor import Tensor
     from .backends.registry import targets
     from .call import load
     from .functions import function, save
@@ -41,6 +46,11 @@ if TYPE_CHECKING:
 
 # Each module is imported when one of its names is first used, so that loading a bundle needs no Triton.
 _HOMES = {
+    "arrange.algebra": "Symbol block_size",
+    "arrange.families": "build",
+    "arrange.inspection": "eval subs",
+    "arrange.kernel": "jit make",
+    "arrange.tensor": "Tensor",
     "backends.registry": "targets",
     "call": "load",
     "functions": "function save",
@@ -48,13 +58,14 @@ _HOMES = {
     "trace.host": "choose empty empty_like max min multiprocessors require target zeros zeros_like",
     "trace.specs": "Dim Spec",
 }
+_MODULES = ("debugging", "language", "ops", "visualization")
 
 __all__ = [
     "ArgumentError", "BundleError", "CompileError", "DeviceError", "Dim", "Error", "LimitError", "NoPlanError",
-    "OutOfMemoryError", "RefusedError", "Spec", "TilewrightWarning", "TraceError", "TuningError", "bfloat16", "choose",
-    "empty", "empty_like", "float16", "float32", "float64", "function", "int8", "int16", "int32", "int64", "load", "max",
-    "min", "multiprocessors", "require", "save", "target", "targets", "uint8", "uint16", "uint32", "uint64", "zeros",
-    "zeros_like",
+    "OutOfMemoryError", "RefusedError", "Spec", "Symbol", "Tensor", "TilewrightWarning", "TraceError", "TuningError",
+    "bfloat16", "block_size", "build", "choose", "empty", "empty_like", "eval", "float16", "float32", "float64",
+    "function", "int16", "int32", "int64", "int8", "jit", "load", "make", "max", "min", "multiprocessors", "require",
+    "save", "subs", "target", "targets", "uint16", "uint32", "uint64", "uint8", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:
@@ -63,6 +74,8 @@ if not TYPE_CHECKING:
         for home, names in _HOMES.items():
             if name in names.split():
                 return globals().setdefault(name, getattr(importlib.import_module(f".{home}", __name__), name))
+        if name in _MODULES:
+            return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

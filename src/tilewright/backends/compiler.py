@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,12 +42,27 @@ def _with_relevant_options(source: KernelSource, target: Target) -> KernelSource
     return replace(source, options=tuple(sorted(option for option in source.options if option[0] in own)))
 
 
+def _at_origins(message: str, source: KernelSource) -> str:
+    """A generated kernel has `origins`: for each of its lines, the user's line that it came from."""
+    function = source.kernel.fn
+    origins = getattr(function, "origins", {})
+
+    def replaced(match: re.Match[str]) -> str:
+        origin = origins.get(int(match[2]))
+        return match[0] if origin is None else f"\n  {origin}" if match[1] else f"{origin.file}:{origin.line}{match[3]}"
+
+    return re.sub(rf"(\n  )?{re.escape(function.__code__.co_filename)}:(\d+)(.*)", replaced, message)
+
+
 def _obtain(source: KernelSource, target: Target, key: str) -> Binary:
     def make() -> bytes:
         backend, start = backend_named(target.backend), time.perf_counter()
         if lacking := backend.missing():
             raise CompileError(f"cannot compile {source.name} for {target}: {lacking}")
-        binary = backend.compile(source, target)
+        try:
+            binary = backend.compile(source, target)
+        except CompileError as error:
+            raise CompileError(_at_origins(str(error), source)) from None
         log(f"compile {source.name} for {target}: not in the cache, took {time.perf_counter() - start:.2f} s")
         return json.dumps(binary_json(binary)).encode() + b"\n" + binary.image
 

@@ -97,6 +97,9 @@ def ast_source(source: KernelSource) -> Any:
     )
 
 
+_LIBRARIES = ("triton.language.standard", "triton.language.random", "tilewright.arrange.device")
+
+
 def _explain(error: BaseException, source: KernelSource) -> str:
     """The cause in a few lines, at the innermost line of the user's that Triton names."""
     place = ""
@@ -114,7 +117,7 @@ def _place(error: Any, source: KernelSource) -> str:
     pending, seen = [source.kernel], set()
     while pending:
         function = pending.pop()
-        if id(function) in seen or function.fn.__module__ in ("triton.language.standard", "triton.language.random"):
+        if id(function) in seen or function.fn.__module__ in _LIBRARIES:
             continue
         seen.add(id(function))
         if function.src == error.src and hasattr(error.node, "lineno"):

@@ -20,7 +20,7 @@ _ALL = Property.MULTIPLE_OF_16 | Property.ONE | Property.FITS_32_BITS
 
 @dataclass(frozen=True, slots=True)
 class Typed:
-    """A number with the type of its parameter, such as "fp64". Kernels are not specialised on it."""
+    """A number with the type of its parameter, such as "fp64", or "" for Triton's pick. Only that shapes code."""
 
     value: Any
     type: str
@@ -66,7 +66,7 @@ class _Reader:
 
     def _argument(self, name: str, value: Any, declared: str, watched: Property, const: bool) -> Any:
         if isinstance(value, Typed):
-            return self._number(name, value.value, value.type, Property.NONE)
+            return self._number(name, value.value, value.type, watched & Property.FITS_32_BITS)
         if is_number(value):
             return self._number(name, value, declared, watched)
         if isinstance(value, tuple):

@@ -13,7 +13,15 @@ from ..plan.expr import ONE, ZERO, Expr, Number, bits_of, constant, show
 from ..plan.tree import Guard, Step
 from .oracle import Oracle
 
-_LIBRARIES = ("tilewright.trace.", "tilewright.backends.", "tilewright.functions.", "triton.", "torch.", "numpy.")
+_LIBRARIES = (
+    "tilewright.trace.",
+    "tilewright.backends.",
+    "tilewright.arrange.",
+    "tilewright.functions.",
+    "triton.",
+    "torch.",
+    "numpy.",
+)
 
 
 def origin() -> str:

@@ -209,6 +209,13 @@ class Tracer(Recorder):
 
     # ---- Choices
 
+    def is_configured(self, name: str) -> bool:
+        """Whether the running function itself was configured with this choice, and not one that calls it."""
+        scope = self._scope
+        assert scope
+        inherited = (scope.parent and scope.parent.fixed) or {}
+        return name in (scope.fixed or {}) and (scope.fixed or {})[name] != inherited.get(name)
+
     def choose(self, name: str, options: Sequence[Any], label: Callable[[Any], str] = label_of) -> Any:
         scope = self._scope
         assert scope

@@ -1,0 +1,114 @@
+"""An application after reading: Triton statements, with holes where the arrangement has a say."""
+
+from __future__ import annotations
+
+import ast
+import keyword
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .algebra import Expr, Symbol, Variable, call, of, variables_in
+from .parameters import Argument, Parameter
+from .syntax import Origin
+from .tensor import Bound
+
+DYNAMIC_ROLES = ("loop", "value")  # the application computes these
+
+
+class Hole(ast.expr):
+    """Holds a `Symbol`, a `Use`, an `Argument` for its pointer, an `Element` or a `Reference`."""
+
+    _fields = ()
+
+    def __init__(self, content: Any) -> None:
+        super().__init__()
+        self.content = content
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """An object of Triton's, such as a dtype or a jitted function."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Element:
+    """The element type of an argument."""
+
+    argument: Argument
+
+
+def lane(axis: int, rank: int, size: Expr) -> Expr:
+    """The index along one axis of a tile, padded to a power of two."""
+    return 0 if size == 1 else of(Variable(f"{axis} {rank}", "lane", extent=call("padded", size)))
+
+
+@dataclass(frozen=True)
+class Access:
+    argument: Argument
+    parameter: Parameter | None  # None for a gather or a scatter, whose shape is that of its indices
+    coordinates: tuple[Expr, ...]
+    bounds: tuple[Bound, ...]
+    shape: tuple[Expr, ...]
+
+    def expressions(self) -> list[Expr]:
+        return [*self.coordinates, *self.shape, *(part for bound in self.bounds for part in (bound.index, bound.limit))]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(variable.role in DYNAMIC_ROLES for variable in variables_in(*self.expressions()))
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    action: str  # "load", "store", the name of an atomic, "mask", "index" for its one coordinate, or "offsets"
+    access: Access
+    values: tuple[ast.expr, ...] = ()
+    where: tuple[ast.expr, ...] = ()
+    keywords: tuple[ast.keyword, ...] = ()
+    inside: tuple[ast.stmt, ...] = ()  # the loops and branches around it
+    origin: Origin | None = None
+
+    @property
+    def writes(self) -> bool:
+        return self.action == "store" or self.action.startswith("atomic")
+
+
+@dataclass
+class Statement:
+    node: ast.stmt  # for a loop or a branch, only its header counts
+    origin: Origin
+    body: list[Statement] = field(default_factory=list)
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+class Names:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {"tl", "libdevice", "triton", "range", "float", "int", "min", "max", "len", "print", *taken}
+
+    def fresh(self, hint: str) -> str:
+        hint = "".join(c if c.isascii() and c.isalnum() else "_" for c in hint)
+        hint = hint if hint.isidentifier() and not keyword.iskeyword(hint) and hint != "_" else f"v_{hint}"
+        name, count = hint, 1
+        while name in self.taken:
+            name, count = f"{hint}_{count + 1}", count + 1
+        self.taken.add(name)
+        return name
+
+
+@dataclass
+class Body:
+    statements: list[Statement] = field(default_factory=list)
+    names: Names = field(default_factory=Names)
+    uses: list[Use] = field(default_factory=list)  # in the order of the text
+    symbols: list[Symbol] = field(default_factory=list)  # those that the statements mention
+    references: list[Any] = field(default_factory=list)
+    pointers: set[Argument] = field(default_factory=set)  # those whose address the application takes
+    # Each loop over one parameter's tiles that indexes another: the two counts.
+    pairings: list[tuple[Expr, Expr]] = field(default_factory=list)
+
+
+def holes_in(node: ast.AST) -> Iterator[Any]:
+    return (part.content for part in ast.walk(node) if isinstance(part, Hole))

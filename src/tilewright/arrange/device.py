@@ -1,0 +1,43 @@
+"""The few Triton functions that printed kernels call."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def as_indices(value):  # type: ignore[no-untyped-def]
+    """Signed, and of 32 bits or more."""
+    value = value + tl.full((), 0, tl.uint8).to(tl.int1)
+    tl.static_assert(value.dtype.is_int(), "an index must be an integer")
+    if value.dtype.primitive_bitwidth < 32:
+        return value.to(tl.int32)
+    elif value.dtype.is_int_unsigned():
+        return value.to(tl.int64)
+    else:
+        return value
+
+
+@triton.jit
+def as_index(value):  # type: ignore[no-untyped-def]
+    value = as_indices(value)
+    tl.static_assert(value.numel == 1, "a level takes one index; p.source[...] takes a tile of them")
+    if len(value.shape) == 0:
+        return value
+    else:
+        return tl.sum(tl.reshape(value, (1,)), 0)
+
+
+@triton.jit
+def least_unless(kept, values):  # type: ignore[no-untyped-def]
+    if values.dtype.is_floating():
+        return tl.where(kept, values, -float("inf"))
+    else:
+        return tl.where(kept, values, tl.full((), values.dtype.get_int_min_value(), values.dtype))
+
+
+@triton.jit
+def greatest_unless(kept, values):  # type: ignore[no-untyped-def]
+    if values.dtype.is_floating():
+        return tl.where(kept, values, float("inf"))
+    else:
+        return tl.where(kept, values, tl.full((), values.dtype.get_int_max_value(), values.dtype))

@@ -1,0 +1,188 @@
+"""Reads an application's expressions. What Python can compute now is computed, and the rest becomes Triton."""
+
+from __future__ import annotations
+
+import abc
+import ast
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton.language as tl
+
+from . import members
+from .algebra import Symbol, is_host, is_natural
+from .emitter import Emitter, masks_of
+from .members import Method
+from .syntax import Helper, helper_of
+from .values import Code, Gathered, View, is_static
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    getattr(ast, node): getattr(operator, name)
+    for node, name in map(
+        str.split,
+        """Add add,Sub sub,Mult mul,Div truediv,FloorDiv floordiv,Mod mod,Pow pow,LShift lshift,RShift rshift,BitOr or_,
+        BitXor xor,BitAnd and_,MatMult matmul,USub neg,UAdd pos,Invert invert,Not not_,Eq eq,NotEq ne,Lt lt,LtE le,Gt gt,
+        GtE ge,Is is_,IsNot is_not""".split(","),
+    )
+}
+_OPERATORS |= {ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b}
+_ON_SEQUENCES = (len, tuple, list, zip, enumerate, reversed, isinstance)  # these never look into an item
+Argument = tuple[Any, ast.expr | None]  # a value, and how the caller wrote it
+
+
+def _is_computed(value: Any) -> bool:
+    return isinstance(value, Code | View | Gathered | Symbol)
+
+
+class Expressions(abc.ABC):
+    out: Emitter
+
+    @abc.abstractmethod
+    def find(self, name: str) -> Any: ...
+
+    @abc.abstractmethod
+    def inline(self, helper: Helper, args: list[Argument], kwargs: dict[str, Argument]) -> Any: ...
+
+    @abc.abstractmethod
+    def closure(self, node: ast.Lambda | ast.FunctionDef) -> Helper: ...
+
+    @abc.abstractmethod
+    def comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]: ...
+
+    def value(self, node: ast.expr) -> Any:
+        out = self.out
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return self.find(name)
+            case ast.Attribute(base, name):
+                return members.attribute(out, self.value(base), name)
+            case ast.Subscript(base, index):
+                return members.subscript(out, self.value(base), self.value(index))
+            case ast.Slice(lower, upper, step):
+                return slice(*(part and self.value(part) for part in (lower, upper, step)))
+            case ast.Tuple(items) | ast.List(items):
+                return tuple(value for value, _ in self._spread(items))
+            case ast.BinOp(left, op, right):
+                return self.binary(op, self.value(left), self.value(right))
+            case ast.UnaryOp(op, operand):
+                value = self.value(operand)
+                if not _is_computed(value) or (isinstance(value, Symbol) and isinstance(op, ast.USub)):
+                    return _OPERATORS[type(op)](value)
+                return Code(ast.UnaryOp(op, (value := out.code(value)).node), value.masks)
+            case ast.Compare(left, ops, others):
+                values = [self.value(part) for part in (left, *others)]
+                return functools.reduce(
+                    functools.partial(self.binary, ast.BitAnd()), map(self._compare, ops, values, values[1:])
+                )
+            case ast.BoolOp(op, parts):
+                return self._either(op, parts)
+            case ast.IfExp(test, body, otherwise):
+                if not _is_computed(condition := self.value(test)):
+                    return self.value(body if condition else otherwise)
+                before = len(out.body.uses)
+                a, b = out.code(self.value(body)), out.code(self.value(otherwise))
+                self._need_no_writes(before)
+                return Code(ast.IfExp(out.node(condition), a.node, b.node), tuple(m for m in a.masks if m in b.masks))
+            case ast.Call(function, args, keywords):
+                return self.call(self.value(function), self._spread(args), self._keywords(keywords))
+            case ast.Lambda():
+                return self.closure(node)
+            case ast.ListComp() | ast.GeneratorExp():
+                return self.comprehension(node)
+        raise SyntaxError(f"{type(node).__name__} expressions cannot be used in an application")
+
+    def _need_no_writes(self, before: int) -> None:
+        if any(use.writes for use in self.out.body.uses[before:]):
+            raise SyntaxError("a write cannot be part of a conditional expression. Use an if statement.")
+
+    def sequence(self, value: Any) -> tuple[Any, ...]:
+        if _is_computed(value):
+            raise TypeError(
+                "only a tuple or another sequence that is known before the kernel runs can be unpacked here"
+            )
+        return tuple(value)
+
+    def _spread(self, nodes: Sequence[ast.expr]) -> list[Argument]:
+        found: list[Argument] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                found += [(item, None) for item in self.sequence(self.value(node.value))]
+            else:
+                found.append((self.value(node), node))
+        return found
+
+    def _keywords(self, keywords: Sequence[ast.keyword]) -> dict[str, Argument]:
+        found: dict[str, Argument] = {}
+        for keyword in keywords:
+            value = self.value(keyword.value)
+            found |= {keyword.arg: (value, keyword.value)} if keyword.arg else {k: (v, None) for k, v in value.items()}
+        return found
+
+    def binary(self, op: ast.operator, a: Any, b: Any) -> Any:
+        if not (_is_computed(a) or _is_computed(b)):
+            return _OPERATORS[type(op)](a, b)
+        if isinstance(a, int | Symbol) and isinstance(b, int | Symbol):
+            # Python and Triton round differently below 0.
+            divides = isinstance(op, ast.FloorDiv | ast.Mod) and is_natural(a) and is_natural(b) and is_host(b)
+            if divides or isinstance(op, ast.Add | ast.Sub | ast.Mult):
+                return _OPERATORS[type(op)](a, b)
+        if isinstance(op, ast.Pow) and type(b) is int and 0 < b <= 8:
+            return functools.reduce(functools.partial(self.binary, ast.Mult()), [self.out.settle(a, "base")] * b)
+        a, b = self.out.code(a), self.out.code(b)
+        return Code(ast.BinOp(a.node, op, b.node), masks_of(a, b))
+
+    def _compare(self, op: ast.cmpop, a: Any, b: Any) -> Any:
+        if (is_static(a) and is_static(b)) or (isinstance(op, ast.Is | ast.IsNot) and (a is None or b is None)):
+            return _OPERATORS[type(op)](a, b)
+        a, b = self.out.code(a), self.out.code(b)
+        op = {ast.Is: ast.Eq(), ast.IsNot: ast.NotEq()}.get(type(op), op)
+        return Code(ast.Compare(a.node, [op], [b.node]), masks_of(a, b))
+
+    def _either(self, op: ast.boolop, parts: Sequence[ast.expr]) -> Any:
+        first = self.value(parts[0])
+        if len(parts) == 1 or (not _is_computed(first) and bool(first) == isinstance(op, ast.Or)):
+            return first
+        before = len(self.out.body.uses)
+        rest = self._either(op, parts[1:])
+        if not _is_computed(first):
+            return rest
+        self._need_no_writes(before)
+        first, rest = self.out.code(first), self.out.code(rest)
+        return Code(ast.BoolOp(op, [first.node, rest.node]), masks_of(first, rest))
+
+    def call(self, function: Any, args: list[Argument], kwargs: dict[str, Argument]) -> Any:
+        while isinstance(function, functools.partial):
+            args = [*((value, None) for value in function.args), *args]
+            function, kwargs = (
+                function.func,
+                {name: (value, None) for name, value in function.keywords.items()} | kwargs,
+            )
+        if inspect.ismethod(function) and helper_of(function.__func__):
+            function, args = function.__func__, [(function.__self__, None), *args]
+        if helper := helper_of(function):
+            return self.inline(helper, args, kwargs)
+        values, named = [value for value, _ in args], {name: value for name, (value, _) in kwargs.items()}
+        if isinstance(function, Method):
+            return function.function(*values, **named)
+        if not isinstance(function, Code):
+            if not callable(function):
+                raise TypeError(f"a {type(function).__name__} cannot be called")
+            of_triton = any(str(getattr(x, "__module__", "")).startswith("triton.") for x in (function, type(function)))
+            constant = type(function).__name__ == "ConstexprFunction" or isinstance(
+                getattr(function, "__self__", 0), tl.dtype
+            )
+            if is_static((*values, *named.values())) and (constant or not of_triton) and function is not print:
+                return function(*values, **named)
+            if function in _ON_SEQUENCES and not any(map(_is_computed, values)):
+                return function(*values, **named)
+            if function is abs:
+                function = tl.abs
+            elif not of_triton and function not in (min, max, len, print, range):
+                name = getattr(function, "__name__", function)
+                raise TypeError(f"{name} cannot take a value that the kernel computes. Use tilewright.language.")
+        return members.triton_call(self.out, function, values, named)

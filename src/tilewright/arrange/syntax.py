@@ -1,0 +1,138 @@
+"""The syntax of a Python function, and what it does with its names."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import inspect
+import linecache
+import types
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Definition = ast.FunctionDef | ast.Lambda
+# Asking these of a parameter does not read its elements.
+_DESCRIBING = ("shape", "ndim", "size", "dtype", "source", "offsets", "mask")
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {linecache.getline(self.file, self.line).strip()}"
+
+
+@dataclass(frozen=True, eq=False)
+class Helper:
+    """A function whose body is to be read."""
+
+    node: Definition
+    file: str
+    signature: inspect.Signature
+    outer: Callable[[str], Any]  # finds a name that is not its own, or raises NameError
+
+    @property
+    def body(self) -> list[ast.stmt]:
+        if isinstance(self.node, ast.Lambda):
+            return [ast.copy_location(ast.Return(self.node.body), self.node.body)]
+        return self.node.body
+
+
+@functools.lru_cache(maxsize=64)
+def _definitions(text: str) -> list[Definition]:
+    return [node for node in ast.walk(ast.parse(text)) if isinstance(node, Definition)]
+
+
+def _definition(function: types.FunctionType) -> Definition:
+    code = function.__code__
+    found = []
+    for node in _definitions("".join(linecache.getlines(code.co_filename, function.__globals__))):
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+        if first == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name:
+            found.append(node)
+    if len(found) > 1 and hasattr(code, "co_positions"):  # lambdas that share a line
+        spans = set(code.co_positions())
+        found = [
+            n
+            for n in found
+            if isinstance(b := n.body, ast.expr) and (b.lineno, b.end_lineno, b.col_offset, b.end_col_offset) in spans
+        ]
+    if len(found) != 1:
+        raise TypeError(f"the source of {code.co_name} cannot be found. Write it as a def, in a file or a notebook.")
+    return found[0]
+
+
+def helper_of(function: Any) -> Helper | None:
+    """None for what is not plain Python of the user's: that is called, here or by Triton."""
+    if isinstance(function, Helper):
+        return function
+    if not isinstance(function, types.FunctionType) or str(function.__module__).startswith("triton."):
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+    def outer(name: str) -> Any:
+        if name in cells:
+            return cells[name].cell_contents
+        if name in function.__globals__ or hasattr(builtins, name):
+            return function.__globals__.get(name, getattr(builtins, name, None))
+        raise NameError(f"name {name!r} is not defined")
+
+    signature = inspect.signature(function, follow_wrapped=False)
+    return Helper(_definition(function), function.__code__.co_filename, signature, outer)
+
+
+def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    for node in nodes:
+        yield node
+        if not isinstance(node, Definition):
+            yield from _own_nodes(ast.iter_child_nodes(node))
+
+
+def has_return(statements: Iterable[ast.stmt]) -> bool:
+    return any(isinstance(node, ast.Return) for node in _own_nodes(statements))
+
+
+def _callee(node: ast.expr, find: Callable[[str], Any]) -> Any:
+    if isinstance(node, ast.Attribute):
+        base = _callee(node.value, find)
+        return getattr(base, node.attr, None) if isinstance(base, types.ModuleType | type) else None
+    try:
+        return find(node.id) if isinstance(node, ast.Name) else None
+    except (NameError, ValueError):
+        return None
+
+
+def _output_arguments(statements: list[ast.stmt], find: Callable[[str], Any], depth: int) -> Iterator[ast.Name]:
+    for node in _own_nodes(statements):
+        if not isinstance(node, ast.Call) or depth > 16:
+            continue
+        function, given = _callee(node.func, find), 0
+        while isinstance(function, functools.partial):
+            function, given = function.func, given + len(function.args)
+        if helper := helper_of(function):
+            positional = zip(list(helper.signature.parameters)[given:], node.args, strict=False)
+            passed = (*positional, *((keyword.arg, keyword.value) for keyword in node.keywords))
+            outputs = outputs_of(helper, depth + 1)
+            yield from (value for name, value in passed if name in outputs and isinstance(value, ast.Name))
+
+
+def assigned_in(statements: list[ast.stmt], find: Callable[[str], Any], depth: int = 0) -> Counter[str]:
+    """How often each name is assigned, directly or as the output of a helper."""
+    direct = (n for n in _own_nodes(statements) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+    return Counter(node.id for node in (*direct, *_output_arguments(statements, find, depth)))
+
+
+def outputs_of(helper: Helper, depth: int = 0) -> set[str]:
+    """The parameters that it assigns and never reads."""
+    nodes = [node for statement in helper.body for node in ast.walk(statement)]
+    excused: set[ast.AST] = set(_output_arguments(helper.body, helper.outer, depth))
+    assigned = {n.id for n in nodes if isinstance(n, ast.Name) and (isinstance(n.ctx, ast.Store) or n in excused)}
+    excused |= {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _DESCRIBING}
+    read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load) and n not in excused}
+    read |= {node.target.id for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)}
+    return (assigned - read) & helper.signature.parameters.keys()

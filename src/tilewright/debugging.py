@@ -1,0 +1,31 @@
+"""Shows what an arrangement gives each program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .arrange.inspection import arranged
+from .arrange.tensor import Tensor
+
+__all__ = ["simulate_arrangement"]
+
+
+def simulate_arrangement(
+    arrangement: Callable[..., Any], tensors: Sequence[Any], device: Any = None
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """`(sources, targets)` as PyTorch tensors of row-major indices, with -1 where masked.
+
+    Sizes must be ints. A target's first dimension counts the programs, and the inner levels follow.
+    """
+    import torch
+
+    sources, results = arranged(arrangement, tensors)
+    targets = []
+    for result in (result for result in results if isinstance(result, Tensor)):
+        indices = result.eval()
+        targets.append(indices.reshape(math.prod(indices.shape[: result.ndim]), *indices.shape[result.ndim :]))
+    originals = [source.eval() for source in sources if isinstance(source, Tensor)]
+    placed = [tuple(torch.as_tensor(array, device=device) for array in arrays) for arrays in (originals, targets)]
+    return placed[0], placed[1]

@@ -1,0 +1,11 @@
+"""What an application computes with: all of `triton.language`, and `libdevice`.
+
+In an application, `zeros`, `full` and `arange` pad their sizes to powers of two, and reductions take `where=`.
+"""
+
+from triton.language import *  # noqa: F403
+from triton.language import __all__ as _tritons
+from triton.language import core, extra, math, random, standard  # noqa: F401
+from triton.language.extra import libdevice  # noqa: F401
+
+__all__ = [*_tritons, "libdevice"]  # noqa: PLE0604
