@@ -1,0 +1,188 @@
+"""Compares operators with PyTorch: the rows of a table over dtypes and layouts, and PyTorch's own samples.
+
+Each test takes a few cases, picked with a fixed seed. TILEWRIGHT_TEST_ALL=1 takes them all.
+"""
+
+import functools
+import itertools
+import math
+import os
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pytest
+from devices import Device
+
+import tilewright as tw
+from tilewright import ops
+
+torch = pytest.importorskip("torch")
+
+EVERYTHING = os.environ.get("TILEWRIGHT_TEST_ALL") == "1"
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS = (torch.int32, torch.int64, torch.int8, torch.uint8)
+EVERY_DTYPE = (*FLOATS, *INTEGERS, torch.bool)
+LAYOUTS = ("contiguous", "transposed", "stepped", "expanded", "reversed")
+SPECIAL = (0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.5, -1.5, 1e4, -1e4, 1e-4)
+_TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5, torch.float64: 1e-11}
+
+
+class T:
+    """Stands for a tensor of the case's dtype, unless it has its own.
+
+    `values` is "normal", "positive", "special" (a third are infinite, NaN and the like), "nonzero" or a `range`.
+    """
+
+    def __init__(self, *shape, dtype=None, values="normal"):
+        self.shape, self.dtype, self.values = shape, dtype, values
+
+    def __repr__(self):
+        return f"T({self.shape}, {self.dtype}, {self.values})"
+
+    def make(self, dtype, generator):
+        dtype, shape = self.dtype or dtype, self.shape
+        if isinstance(self.values, range):
+            return torch.randint(self.values.start, self.values.stop, shape, generator=generator).to(dtype)
+        data = torch.randn(shape, dtype=torch.float64, generator=generator)
+        data = data if dtype.is_floating_point else (data > 0).double() if dtype == torch.bool else (data * 9).round()
+        if self.values == "positive":
+            data = data.abs() + 1
+        elif self.values == "nonzero":
+            data = data.where(data != 0, 3)
+        elif self.values == "special" and dtype.is_floating_point:
+            picks = torch.randint(3 * len(SPECIAL), shape, generator=generator)
+            data = data.where(picks >= len(SPECIAL), torch.tensor(SPECIAL, dtype=data.dtype)[picks % len(SPECIAL)])
+        return (data if dtype.is_floating_point else data.long()).to(dtype)
+
+
+def call(*args, **kwargs):
+    return args, kwargs
+
+
+@dataclass
+class Row:
+    name: str
+    calls: Sequence  # each made by `call`, with `T`s for tensors
+    dtypes: Sequence = FLOATS[:3]
+    reference: Callable | None = None  # by default PyTorch's function of that name
+    widen: bool = True  # the expected values are computed in float64
+    slack: float = 1  # multiplies the tolerance
+    count: int = 2  # the cases that a sampled run takes
+    check: Callable | None = None  # check(found, expected, args, kwargs) replaces the comparison
+
+    def __str__(self):
+        return self.name
+
+
+def sampled(cases, count, seed):
+    cases = list(cases)
+    return cases if EVERYTHING else random.Random(seed).sample(cases, min(count, len(cases)))
+
+
+def mapped(function, value, kind=torch.Tensor):
+    """Applies the function to everything of a kind within tuples, lists and dicts."""
+    if isinstance(value, dict):
+        return {key: mapped(function, item, kind) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(mapped(function, item, kind) for item in value)
+    return function(value) if isinstance(value, kind) else value
+
+
+def laid_out(tensor, layout, device):
+    """The same values on the device. Only NumPy has negative strides, so a GPU takes "reversed" as contiguous."""
+    if layout == "reversed" and device.name == "cpu":
+        flipped = Device.get(tensor.flip(tuple(range(tensor.ndim))).contiguous())
+        return flipped[(slice(None, None, -1),) * tensor.ndim + (...,)]
+    moved = tensor.to(device.name).contiguous()
+    if not tensor.ndim:
+        return moved
+    if layout == "transposed":
+        backwards = tuple(range(tensor.ndim))[::-1]
+        return moved.permute(backwards).contiguous().permute(backwards)
+    if layout == "stepped":
+        return moved.new_zeros(*tensor.shape[:-1], 2 * tensor.shape[-1] + 3)[..., 1:-2:2].copy_(moved)
+    return moved[:1].expand(tensor.shape) if layout == "expanded" else moved
+
+
+def on_host(value):
+    if isinstance(value, tuple | list):
+        return tuple(map(on_host, value))
+    if value is None or isinstance(value, torch.Tensor):
+        return value if value is None else value.cpu()
+    bits = torch.from_numpy(value.copy().view(f"i{value.itemsize}"))
+    return bits.view(getattr(torch, value.dtype.name))
+
+
+def assert_matches(found, expected, slack=1):
+    """Shapes and dtypes must be equal, and so must integers."""
+    if isinstance(expected, tuple | list):
+        for ours, theirs in zip(found, expected, strict=True):
+            assert_matches(ours, theirs, slack)
+        return
+    tolerance = _TOLERANCES.get(expected.dtype, 0) * slack
+    torch.testing.assert_close(on_host(found), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _expected(row, reference, args, kwargs):
+    plain = reference(*args, **kwargs)
+    if not row.widen:
+        return plain
+    args, kwargs = mapped(lambda t: t.double() if t.is_floating_point() else t, (args, kwargs))
+    wide = reference(*args, **kwargs)
+    if isinstance(plain, torch.Tensor):
+        return wide.to(plain.dtype)
+    return tuple(precise.to(rough.dtype) for precise, rough in zip(wide, plain, strict=True))
+
+
+def _compare(row, args, kwargs, placed, described):
+    """Where PyTorch refuses, there is nothing to compare with, and the result is False."""
+    reference = row.reference or getattr(torch.nn.functional, row.name, None) or getattr(torch, row.name)
+    try:
+        expected = _expected(row, reference, args, kwargs)
+    except RuntimeError:
+        return False
+    try:
+        found = on_host(getattr(ops, row.name)(*placed[0], **placed[1]))
+        row.check(found, expected, args, kwargs) if row.check else assert_matches(found, expected, row.slack)
+    except tw.RefusedError as error:
+        raise tw.RefusedError(f"{error}\nin {described}") from error
+    except Exception as error:
+        raise AssertionError(f"{error}\nin {described}") from error
+    return True
+
+
+def check_row(row, device):
+    cases, compared = list(itertools.product(row.calls, row.dtypes, LAYOUTS)), 0
+    for given, dtype, layout in sampled(cases, len(cases), row.name):
+        make = functools.partial(T.make, dtype=dtype, generator=torch.Generator().manual_seed(0))
+        placed = mapped(functools.partial(laid_out, layout=layout, device=device), mapped(make, given, T))
+        args, kwargs = mapped(on_host, placed, (torch.Tensor, type(Device.get(torch.ones(1)))))
+        compared += _compare(row, args, kwargs, placed, f"{row.name}{given}, {dtype}, {layout}")
+        if compared == row.count and not EVERYTHING:
+            break
+    assert compared, "PyTorch refused every case"
+
+
+@functools.cache
+def _op_infos():
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db
+
+
+def check_op_info(row, device, refused=(), count=1, variants=None):
+    """Runs PyTorch's samples for the row's operator. A refusal passes only if its message has one of `refused`."""
+    infos = [info for info in _op_infos() if info.name in (row.name, f"nn.functional.{row.name}")]
+    infos = [info for info in infos if variants is None or info.variant_test_name in variants]
+    assert infos, f"PyTorch has no samples for {row.name}"
+    pairs = [(info, dtype) for info in infos for dtype in row.dtypes if dtype in info.supported_dtypes("cpu")]
+    for info, dtype in sampled(pairs, 1, row.name):
+        for sample in sampled(info.sample_inputs("cpu", dtype), count, row.name):
+            args, kwargs = given = mapped(torch.Tensor.detach, ((sample.input, *sample.args), sample.kwargs))
+            try:
+                _compare(row, args, kwargs, mapped(lambda t: t.to(device.name), given), sample.summary())
+            except tw.RefusedError as error:
+                if not any(reason in str(error.__cause__) for reason in refused):
+                    raise
