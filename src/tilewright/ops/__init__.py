@@ -5,7 +5,24 @@ from typing import Any
 
 # A family is imported when one of its operators is first used.
 _FAMILIES = {
+    "embeddings": "embedding rotary_embedding",
+    "gates": "gelu_and_mul silu_and_mul",
+    "norms": "fused_add_rms_norm layer_norm rms_norm",
+    "sampling": "sample",
+    "selection": "argmax",
+    "softmaxes": "causal_softmax log_softmax softmax",
+    "products": "matmul mm bmm addmm addmv gemm linear norm_linear gated_linear scaled_mm",
+    "attention": "scaled_dot_product_attention",
+    "kv_cache": "reshape_and_cache rotary_embedding_and_cache",
+    "sequences": "paged_attention varlen_attn",
     "registry": "implementations",
+    "convolution": "conv1d conv2d conv3d",
+    "pooling": """max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d lp_pool2d lp_pool3d
+    adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
+    adaptive_avg_pool3d""",
+    "channel_norms": "batch_norm instance_norm group_norm",
+    "routing": "topk_softmax topk_sigmoid grouped_topk moe_align_block_size",
+    "experts": "grouped_matmul moe_sum",
 }
 
 __all__ = sorted(name for names in _FAMILIES.values() for name in names.split())

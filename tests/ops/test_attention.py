@@ -1,0 +1,332 @@
+"""Attention and the paged cache, against float64."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright import ops
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+TOLERANCES = {F32: 2e-5, F16: 3e-3, BF16: 2e-2}
+CAUSAL = (-1, 0)
+NAN, INF = float("nan"), float("inf")
+sdpa = ops.scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def _untuned_and_seeded(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def normal(device):
+    return lambda *shape, dtype=F32: torch.randn(shape).to(device.name, dtype)
+
+
+def close(found, expected):
+    tolerance = TOLERANCES[found.dtype]
+    torch.testing.assert_close(found.cpu().double(), expected.cpu().double(), rtol=tolerance, atol=tolerance)
+
+
+def reference(q, k, v, mask=None, window_size=(-1, -1), softcap=None, scale=None, shift=0):
+    """On (..., heads, positions, size). Query i stands at key i + shift."""
+    k, v = (x.cpu().double().repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q.cpu().double() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if mask is not None:
+        scores = scores.masked_fill(~mask.cpu(), -INF) if mask.dtype == torch.bool else scores + mask.cpu().double()
+    ahead = torch.arange(k.shape[-2]) - torch.arange(q.shape[-2])[:, None] - shift
+    left, right = (INF if side < 0 else side for side in window_size)
+    return scores.masked_fill((ahead < -left) | (ahead > right), -INF).softmax(-1).nan_to_num(0) @ v
+
+
+def packed_reference(queries, keys, values, **options):
+    """Each is a list of (positions, heads, size)."""
+    results = [
+        reference(*(x.transpose(0, 1) for x in (q, k, v)), shift=len(k) - len(q), **options).transpose(0, 1)
+        for q, k, v in zip(queries, keys, values, strict=True)
+    ]
+    return torch.cat(results)
+
+
+def in_pages(keys, values, page_size, spare=1):
+    """Caches that are NaN wherever nothing was put, and their table, whose unused entries are out of range."""
+    width = max(map(len, keys)) // page_size + spare
+    table = torch.randperm(len(keys) * width).view(len(keys), width)
+    caches = [torch.full((table.numel(), page_size, *x[0].shape[1:]), NAN, dtype=x[0].dtype) for x in (keys, values)]
+    for row, key, value in zip(table, keys, values, strict=True):
+        at = torch.arange(len(key))
+        for cache, rows in zip(caches, (key, value), strict=True):
+            cache[row[at // page_size], at % page_size] = rows.cpu()
+        row[-(-len(key) // page_size) :] = 2**30
+    return [x.to(keys[0].device) for x in (*caches, table.int())]
+
+
+def ints(values, like, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=like.device)
+
+
+def starts(parts):
+    return ints([0, *map(len, parts)], parts[0]).cumsum(0).int()
+
+
+# ---- Dense
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_agrees_with_pytorch_at_ragged_lengths(normal, causal):
+    for queries, keys in [(130, 130), (70, 201), (201, 70), (128, 128)]:
+        q, k, v = normal(2, 6, queries, 32), normal(2, 2, keys, 32), normal(2, 2, keys, 32)
+        exact = [x.cpu().double() for x in (q, k, v)]
+        expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=causal, enable_gqa=True)
+        close(sdpa(q, k, v, is_causal=causal, enable_gqa=True), expected)
+
+
+SIZES = [(24, 24, BF16), (80, 80, F16), (96, 96, BF16), (256, 256, BF16), (192, 128, F16), (5, 3, F32)]
+
+
+@pytest.mark.parametrize(("size", "value_size", "dtype"), SIZES)
+def test_heads_may_have_any_size(normal, size, value_size, dtype):
+    q, k, v = (normal(1, 150, 2, n, dtype=dtype).transpose(1, 2) for n in (size, size, value_size))
+    close(sdpa(q, k, v, is_causal=True), reference(q, k, v, window_size=CAUSAL))
+
+
+def test_a_window_limits_both_sides(normal):
+    q, k, v = normal(1, 2, 300, 16), normal(1, 2, 270, 16), normal(1, 2, 270, 16)
+    for window in [(0, 0), (3, 70), (200, 0), (64, 64), (2**40, 2**40)]:
+        close(sdpa(q, k, v, window_size=window), reference(q, k, v, window_size=window))
+
+
+def test_a_row_with_every_key_masked_gives_zeros(normal):
+    q, k, v = (normal(2, 3, 70, 16, dtype=F16) for _ in "qkv")
+    kept = normal(2, 1, 70, 70) > 0
+    kept[:, :, 5], kept[:, :, 69, :64] = False, False
+    for mask in (kept, normal(3, 70, 70, dtype=F16).masked_fill(~kept[0], -INF)):
+        found = sdpa(q, k, v, mask, is_causal=True)
+        close(found, reference(q, k, v, mask, CAUSAL))
+        assert not found[:, :, 5].any()
+
+
+def test_the_least_finite_mask_is_a_number_as_in_pytorch(normal):
+    q, k, v = (normal(1, 1, 20, 16) for _ in "qkv")
+    mask = torch.full((20, 20), torch.finfo(F32).min).triu().to(q.device)
+    close(sdpa(q, k, v, mask), reference(q, k, v, mask))
+
+
+def test_a_soft_cap_keeps_huge_logits_finite(normal):
+    q, k, v = (normal(1, 2, 70, 16) for _ in "qkv")
+    close(sdpa(q, k, v, softcap=1.5), reference(q, k, v, softcap=1.5))
+    q, k = (q * 100).round(), (k * 100).round()
+    close(sdpa(q, k, v, softcap=30.0), reference(q, k, v, softcap=30.0))
+
+
+def test_the_scale_may_be_zero_or_negative(normal):
+    q, k, v = (normal(1, 2, 70, 16) for _ in "qkv")
+    for scale in (0.0, -0.5):
+        close(sdpa(q, k, v, is_causal=True, scale=scale), reference(q, k, v, window_size=CAUSAL, scale=scale))
+
+
+def test_any_rank_and_strides_serve(normal):
+    q, k, v = normal(2, 3, 2, 16, 20).mT, normal(3, 1, 30, 32)[..., ::2], normal(1, 1, 16).expand(1, 30, 16)
+    out = normal(2, 3, 2, 20, 32)
+    untouched = out[..., 1::2].clone()
+    sdpa(q, k, v, out=out[..., ::2])
+    close(out[..., ::2], reference(q, k, v))
+    assert torch.equal(out[..., 1::2], untouched)
+    close(sdpa(q[0, 0, 0], k[0, 0], k[1, 0]), reference(q[0, 0, :1], k[0], k[1])[0])
+
+
+def test_empty_tensors_give_empty_results_and_no_keys_give_zeros(normal):
+    q = normal(1, 2, 70, 16)
+    assert sdpa(q[:0], q[:0], q[:0]).shape == (0, 2, 70, 16)
+    assert sdpa(q[:, :, :0], q, q).shape == (1, 2, 0, 16)
+    assert torch.equal(sdpa(q, q[:, :, :0], q[:, :, :0]), torch.zeros_like(q))
+
+
+def test_every_implementation_agrees_on_a_problem_that_fills_a_gpu(normal, device):
+    heads = 72 if device.name == "cuda" else 2
+    q, k, v = (normal(1, heads, 1000, 128, dtype=BF16) for _ in "qkv")
+    expected = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
+    for way in ops.implementations("scaled_dot_product_attention", device.name):
+        close(sdpa.configured(implementation=way)(q, k, v, is_causal=True), expected)
+
+
+# ---- Unequal lengths
+
+OPTIONS = [{"window_size": CAUSAL}, {}, {"window_size": (70, 0), "softcap": 2.0}]
+
+
+@pytest.mark.parametrize(("options", "dtype"), list(zip(OPTIONS, (BF16, F32, F16), strict=True)))
+def test_packed_sequences_do_not_see_each_other(normal, options, dtype):
+    lengths = [(70, 70), (0, 5), (1, 200), (130, 150), (9, 0), (20, 7), *[(1, 2)] * 140]
+    queries = [normal(n, 4, 24, dtype=dtype) for n, _ in lengths]
+    keys, values = ([normal(n, 2, 24, dtype=dtype) for _, n in lengths] for _ in "kv")
+    values[1][:] = NAN
+    packed = map(torch.cat, (queries, keys, values))
+    found = ops.varlen_attn(*packed, starts(queries), starts(keys), 17, 1, enable_gqa=True, **options)
+    close(found, packed_reference(queries, keys, values, **options))
+
+
+def test_only_the_used_keys_of_a_packed_sequence_count(normal):
+    q, k, v = (normal(40, 1, 16) for _ in "qkv")
+    v[13:20] = NAN
+    bounds = ints([0, 20, 40], q, torch.int64)
+    found = ops.varlen_attn(q, k, v, bounds, bounds, 20, 20, seqused_k=ints([13, 99], q))
+    close(found, packed_reference(q.split(20), (k[:13], k[20:]), (v[:13], v[20:])))
+
+
+@pytest.mark.parametrize(("options", "page_size", "dtype"), [(OPTIONS[0], 16, BF16), (OPTIONS[2], 5, F32)])
+def test_prefill_reads_pages_and_ignores_their_unused_slots(normal, options, page_size, dtype):
+    lengths = [(70, 70), (1, 133), (100, 259), (3, 3)]
+    queries = [normal(n, 6, 64, dtype=dtype) for n, _ in lengths]
+    keys, values = ([normal(n, 2, 64, dtype=dtype) for _, n in lengths] for _ in "kv")
+    *caches, table = in_pages(keys, values, page_size)
+    paging = {"seqused_k": starts(keys).diff(), "block_table": table, "enable_gqa": True}
+    found = ops.varlen_attn(torch.cat(queries), *caches, starts(queries), None, 100, 259, **paging, **options)
+    close(found, packed_reference(queries, keys, values, **options))
+
+
+DECODES = [
+    (3, 1, 64, 16, F32, {}),
+    (8, 2, 128, 16, BF16, {}),
+    (20, 1, 80, 7, F16, {"window_size": (600, 0), "softcap": 2.0}),
+    (1, 1, 256, 256, BF16, {"scale": 0.1}),
+]
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "size", "page_size", "dtype", "options"), DECODES)
+def test_decoding_ignores_unused_slots_whether_split_or_not(normal, heads, key_heads, size, page_size, dtype, options):
+    for lengths in ([0, 1, 37, 130], [1500], [0], [3, 2100]):
+        q = normal(len(lengths), heads, size, dtype=dtype)
+        keys, values = ([normal(n, key_heads, size, dtype=dtype) for n in lengths] for _ in "kv")
+        paged = in_pages(keys, values, page_size, spare=1 if len(lengths) > 2 else 1024 // page_size)
+        found = ops.paged_attention(q, *paged, ints(lengths, q), **options)
+        close(found, packed_reference(q[:, None], keys, values, **options))
+
+
+def test_pages_that_have_left_the_window_are_not_read(normal):
+    q, k, v = normal(1, 2, 16), normal(100, 1, 16), normal(100, 1, 16)
+    expected = packed_reference([q], [k], [v], window_size=(20, 0))
+    k[:79], v[:79] = NAN, NAN
+    *caches, table = in_pages([k], [v], 16)
+    close(ops.paged_attention(q, *caches, table, ints([100], q), window_size=(20, 0)), expected)
+    paging = {"seqused_k": ints([100], q), "block_table": table, "window_size": (20, 0)}
+    close(ops.varlen_attn(q, *caches, ints([0, 1], q), None, 1, 100, **paging), expected)
+
+
+def test_a_page_out_of_range_reads_as_zeros_and_a_length_is_cut_to_the_table(normal):
+    q, cache = normal(2, 3, 64), normal(2, 16, 1, 64)
+    found = ops.paged_attention(q, cache, cache, ints([[1, -1, 2], [0, 0, 0]], q), ints([2**31 - 1, -5], q))
+    keys = [torch.cat([cache[1], *[cache[0] * 0] * 2]), cache[0, :0]]
+    close(found, packed_reference(q[:, None], keys, keys))
+
+
+def test_decoding_reaches_pages_past_two_billion_elements(normal, device):
+    cache = torch.empty(2**21 + 1, 16, 1, 64, dtype=F16, device=device.name)
+    q, k = normal(1, 1, 64, dtype=F16), normal(9, 1, 64, dtype=F16)
+    cache[-1, :9] = k
+    found = ops.paged_attention(q, cache, cache, ints([[2**21]], q), ints([9], q))
+    close(found, packed_reference([q], [k], [k]))
+
+
+def test_a_few_plans_serve_every_length(tmp_path, normal):
+    decode = tw.function(lambda *tensors: ops.paged_attention(*tensors))
+    cache = tw.Spec((tw.Dim("pages", max=4096), 16, 1, 64), "float32")
+    batch, width = tw.Dim("batch", max=256), tw.Dim("width", max=2**16)
+    indices = tw.Spec((batch, width), "int32"), tw.Spec((batch,), "int32")
+    decode.prepare(tw.Spec((batch, 3, 64), "float32"), cache, cache, *indices, targets=["cpu"])
+    tw.save(tmp_path / "decode.twb", [decode])
+    loaded = getattr(tw.load(tmp_path / "decode.twb"), decode.__name__)
+    for length in (5, 700, 9000):
+        q, k = torch.randn(1, 3, 64), torch.randn(length, 1, 64)
+        close(loaded(q, *in_pages([k], [k], 16), ints([length], q)), packed_reference([q], [k], [k]))
+
+
+def test_one_captured_graph_serves_a_growing_sequence(normal, device):
+    if device.name != "cuda":
+        pytest.skip("needs CUDA graphs")
+    q, k, v = normal(1, 8, 128, dtype=BF16), normal(3000, 2, 128, dtype=BF16), normal(3000, 2, 128, dtype=BF16)
+    paged, length, graph = in_pages([k], [v], 16), ints([1], q), torch.cuda.CUDAGraph()
+    ops.paged_attention(q, *paged, length)
+    with torch.cuda.graph(graph):
+        out = ops.paged_attention(q, *paged, length)
+    for n in (1, 129, 3000):
+        length.fill_(n)
+        graph.replay()
+        close(out, packed_reference([q], [k[:n]], [v[:n]]))
+
+
+# ---- Writing the cache
+
+SLOTS = [7, -1, 0, 15, 14, -5, 2**31 - 1]  # of which three pages of five hold the first, third and fifth
+
+
+def cached(cache, rows):
+    expected = cache.clone().flatten(0, 1)
+    expected[[7, 0, 14]] = rows[[0, 2, 4]].to(cache)
+    return expected.view(cache.shape)
+
+
+def test_tokens_go_to_their_slots_and_those_out_of_range_nowhere(normal):
+    k, v, both = (
+        normal(7, 70, 48, dtype=BF16)[..., ::2],
+        normal(7, 70, 24, dtype=BF16),
+        normal(3, 2, 5, 70, 24, dtype=BF16),
+    )
+    expected = torch.stack([cached(both[:, 0], k), cached(both[:, 1], v)], 1)
+    ops.reshape_and_cache(k, v, *both.unbind(1), ints(SLOTS, k, torch.int64))
+    assert torch.equal(both, expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "rotated", "is_neox", "dtype"), [(64, 64, True, BF16), (80, 24, True, F32), (96, 48, False, F16)]
+)
+def test_the_fused_rotation_turns_queries_and_keys_and_copies_values(normal, size, rotated, is_neox, dtype):
+    qkv, (key_cache, value_cache) = normal(7, 21 * size, dtype=dtype), normal(2, 3, 5, 3, size, dtype=dtype)
+    angles, positions = normal(50, rotated // 2), ints([3, 0, 49, 7, 8, 9, 1], qkv, torch.int64)
+    heads = qkv.view(7, 21, size).double()
+    halves = (slice(rotated // 2), slice(rotated // 2, rotated))
+    x, y = halves if is_neox else (slice(0, rotated, 2), slice(1, rotated, 2))
+    turned = torch.complex(heads[:, :18, x], heads[:, :18, y]) * torch.exp(1j * angles[positions, None].double())
+    heads[:, :18, x], heads[:, :18, y] = turned.real, turned.imag
+    keys, values, before = cached(key_cache, heads[:, 15:18]), cached(value_cache, heads[:, 18:]), qkv.clone()
+    table = torch.cat([angles.cos(), angles.sin()], 1)
+    q = ops.rotary_embedding_and_cache(positions, qkv, table, key_cache, value_cache, ints(SLOTS, qkv), is_neox)
+    close(q, heads[:, :15])
+    close(key_cache, keys)
+    assert torch.equal(value_cache, values)
+    assert torch.equal(qkv, before)
+
+
+# ---- Refusals
+
+X, CACHE, INDEX = torch.zeros(2, 4, 8, 16), torch.zeros(2, 3, 8, 2, 16), torch.zeros(2, dtype=torch.int32)
+Q, TABLE = X[:, :, 0], INDEX[:, None]
+REFUSALS = {
+    "enable_gqa=True": lambda: sdpa(X, X[:, :2], X[:, :2]),
+    "not a multiple": lambda: sdpa(X, X[:, :3], X[:, :3], enable_gqa=True),
+    "8 keys but 7 values": lambda: sdpa(X, X, X[:, :, :7]),
+    "that of the keys is 8": lambda: sdpa(X, X[..., :8], X),
+    "from 1 to 256": lambda: sdpa(*[torch.zeros(1, 257)] * 3),
+    "key must be float32": lambda: sdpa(X, X.half(), X),
+    "cannot be broadcast": lambda: sdpa(X, X, X, X),
+    "dropout": lambda: sdpa(X, X, X, dropout_p=0.1),
+    "softcap must be": lambda: sdpa(X, X, X, softcap=-1.0),
+    "window_size must be": lambda: sdpa(X, X, X, window_size=4),
+    "overlaps an input": lambda: sdpa(X, X, X, out=X),
+    "seq_lens must have the shape": lambda: ops.paged_attention(Q, *CACHE, TABLE, INDEX[:1]),
+    "block_tables must be int32 or int64": lambda: ops.paged_attention(Q, *CACHE, TABLE.float(), INDEX),
+    "needs seqused_k": lambda: ops.varlen_attn(Q[:, :2], *CACHE, INDEX, None, 1, 1, block_table=TABLE[:1]),
+    "cu_seq_k must be a tensor": lambda: ops.varlen_attn(Q, Q, Q, INDEX, None, 1, 1),
+    "key must have the shape": lambda: ops.reshape_and_cache(Q, Q, *CACHE, INDEX),
+    "key_cache overlaps": lambda: ops.reshape_and_cache(Q[:, :2], Q[:, :2], CACHE[0], CACHE[0], INDEX),
+    "qkv has 64 columns": lambda: ops.rotary_embedding_and_cache(INDEX, Q.flatten(1), Q[0], *CACHE, INDEX),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_wrong_arguments_are_refused_with_the_cause(message):
+    with pytest.raises(tw.RefusedError, match=message):
+        REFUSALS[message]()
