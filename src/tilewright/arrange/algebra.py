@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Union
 
@@ -13,6 +14,8 @@ from ..errors import ArgumentError
 Expr = Union[int, "Symbol"]
 HOST_ROLES = ("size", "stride", "given", "meta")
 serials = itertools.count(1)
+# While it is set, an identity numbers fresh symbols in the order in which it meets them.
+renumbered: ContextVar[dict[int, int] | None] = ContextVar("renumbered", default=None)
 
 
 @dataclass(frozen=True, order=True)
@@ -85,7 +88,7 @@ class Symbol:
         return show(self, _plain)
 
     def _identified_by(self) -> object:
-        return self.key, [(v.constexpr, v.lower, v.upper, v.power_of_two) for v in variables_in(self)]
+        return [(count, [_described(atom) for atom in factors]) for factors, count in self.terms]
 
     def __add__(self, other: Expr) -> Expr:
         return _sum((*self.terms, *terms_of(other))) if isinstance(other, int | Symbol) else NotImplemented
@@ -121,6 +124,14 @@ class Symbol:
 
     def __rmod__(self, other: int) -> Expr:
         return call("mod", other, self) if isinstance(other, int) else NotImplemented
+
+
+def _described(atom: Atom) -> object:
+    if isinstance(atom, Call):
+        return atom.op, atom.operands
+    numbers = renumbered.get()
+    serial = atom.serial and numbers is not None and numbers.setdefault(atom.serial, len(numbers) + 1)
+    return f"{atom.name} {atom.role} {serial} {atom.constexpr} {atom.lower} {atom.upper} {atom.power_of_two}"
 
 
 def block_size(lower_bound: int | None = None, upper_bound: int | None = None) -> Symbol:

@@ -44,7 +44,7 @@ def _box(use: Use, schedule: Schedule) -> Box | None:
     placed, declared = schedule.placed[use.access], use.access.argument.declared
     if use.action not in ("load", "store") or use.where or declared.jagged_dim or len(placed.coordinates) > _MAX_RANK:
         return None
-    if use.action == "load" and getattr(use.values[0], "value", None) != 0:
+    if len(placed.shape) != 2 or (use.action == "load" and getattr(use.values[0], "value", None) != 0):
         return None
     axes: list[int | None] = []
     sizes: list[Expr] = []
@@ -59,7 +59,7 @@ def _box(use: Use, schedule: Schedule) -> Box | None:
         sizes.append(lane.extent or 1 if isinstance(lane, Variable) else 1)
     shape = tuple(map(schedule.resolve, declared.shape))
     slacks = [test.slack for test in placed.tests if not _is_clipped(test, placed, shape)]
-    if len(placed.shape) != 2 or sorted(axis for axis in axes if axis is not None) != [0, 1] or None in slacks:
+    if sorted(axis for axis in axes if axis is not None) != [0, 1] or None in slacks:
         return None
     return Box(tuple(axes), tuple(sizes), frozenset(slack for slack in slacks if slack is not None), use.writes)
 

@@ -15,6 +15,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..backends.source import rebuild
 from ..plan.dtypes import find_dtype
 from . import device
 from .algebra import Expr, Symbol, Variable, of
@@ -58,7 +59,7 @@ class Emitter:
     def settle(self, value: Any, hint: str) -> Any:
         """The value as it is now, whatever is assigned or stored later."""
         if isinstance(value, tuple | list):
-            return tuple(self.settle(item, hint) for item in value)
+            return rebuild(value, [self.settle(item, hint) for item in value])
         if isinstance(value, Gathered) or (isinstance(value, View) and value.is_innermost and not value.described):
             return self.load(value)
         if not isinstance(value, Code) or value.settled:

@@ -29,7 +29,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     )
 }
 _OPERATORS |= {ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b}
-_ON_SEQUENCES = (len, tuple, list, zip, enumerate, reversed, isinstance)  # these never look into an item
+_ON_SEQUENCES = (len, tuple, list, zip, enumerate, reversed)  # these never look into an item
 Argument = tuple[Any, ast.expr | None]  # a value, and how the caller wrote it
 
 
@@ -180,6 +180,8 @@ class Expressions(abc.ABC):
                 return function(*values, **named)
             if function in _ON_SEQUENCES and not any(map(_is_computed, values)):
                 return function(*values, **named)
+            if function is isinstance:
+                return isinstance(*values)
             if function is abs:
                 function = tl.abs
             elif not of_triton and function not in (min, max, len, print, range):

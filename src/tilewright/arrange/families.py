@@ -37,7 +37,7 @@ def _code(value: Any) -> Any:
     return 0 if value is None else int(value) if type(value) is bool else value
 
 
-def _family(name: str, members: Sequence[_Member], selectors: Sequence[str]) -> Kernel:
+def _family(name: str, members: Sequence[_Member], selectors: Sequence[str], premake: Any) -> Kernel:
     launchers = [member.launcher for member in members]
     arguments = [argument.name for argument in launchers[0].arguments]
     if any(len(launcher.arguments) != len(arguments) for launcher in launchers):
@@ -54,7 +54,7 @@ def _family(name: str, members: Sequence[_Member], selectors: Sequence[str]) -> 
             raise RefusedError(f"{name} was not built for these values of {', '.join(selectors)}. It has: {known}.")
         choose("config", matching).launcher.launch([given[argument] for argument in arguments], given)
 
-    return AdaptedKernel(name, inspect.Signature(declared), run, launchers)
+    return AdaptedKernel(name, inspect.Signature(declared), run, launchers, premake)
 
 
 def build(
@@ -92,7 +92,7 @@ def build(
             label = ", ".join(f"{key}={label_of(value)}" for key, value in settings.items())
             launcher = make(*premake(*args, **kwargs), kernel_name=name, **options)._launchers[0]
             members.append(_Member(launcher, tuple(_code(bound.arguments[key]) for key in selectors), label))
-        family = _family(name, members, selectors)
+        family = _family(name, members, selectors, premake)
         if caller not in (None, "torch") or output_dir is not None:
             cases = {member.codes: member.launcher for member in reversed(members)}
             write_entry(

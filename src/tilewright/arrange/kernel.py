@@ -14,10 +14,11 @@ from typing import Any
 from ..errors import ArgumentError
 from ..functions import Function
 from ..store.identity import identity
+from .algebra import renumbered
 from .choices import Options
 from .inspection import arranged
 from .launching import Launcher
-from .parameters import Argument, Naming, Parameter, bind, structure_of
+from .parameters import Argument, Naming, Parameter, bind
 from .reading import read_application
 from .tensor import Tensor
 
@@ -30,7 +31,12 @@ class Kernel(Function):
     """It is called with its arguments, and then its constexpr symbols by keyword."""
 
     def __init__(
-        self, name: str, signature: inspect.Signature, run: Callable[..., None], launchers: Sequence[Launcher]
+        self,
+        name: str,
+        signature: inspect.Signature,
+        run: Callable[..., None],
+        launchers: Sequence[Launcher],
+        written: Any,
     ) -> None:
         """`run` is given a value for each parameter, by name."""
 
@@ -40,6 +46,7 @@ class Kernel(Function):
             run(bound.arguments)
 
         vars(body)["__signature__"], body.__name__, body.__qualname__ = signature, name, name
+        vars(body)["func"] = written  # guards are shown with its line
         super().__init__(body, name)
         self._launchers = launchers
 
@@ -84,9 +91,7 @@ class AdaptedKernel(Kernel):
 
 
 def name_of(application: Any) -> str:
-    while isinstance(application, functools.partial):
-        application = application.func
-    return str(getattr(application, "__name__", "kernel")).replace("<lambda>", "kernel")
+    return str(code_of(application).co_name).replace("<lambda>", "kernel")
 
 
 def parameter_names(application: Callable[..., Any], count: int) -> list[str]:
@@ -103,30 +108,36 @@ def parameter_names(application: Callable[..., Any], count: int) -> list[str]:
     ]
 
 
-def _file_of(application: Any) -> object:
-    return (
-        _file_of(application.func)
-        if isinstance(application, functools.partial)
-        else getattr(application, "__code__", None)
-    )
+def code_of(application: Any) -> Any:
+    if isinstance(application, functools.partial):
+        return code_of(application.func)
+    if not hasattr(application, "__code__"):
+        raise ArgumentError(f"expected a plain Python function, not {application!r}")
+    return application.__code__
+
+
+def _remembered(application: Any, parts: object, create: Callable[[], Kernel]) -> Kernel:
+    token = renumbered.set({})
+    try:
+        key = code_of(application).co_filename, code_of(application).co_firstlineno, identity(application, parts)
+    finally:
+        renumbered.reset(token)
+    kernel = _made.get(key) or create()
+    with _making:
+        kernel = _made.setdefault(key, kernel)
+        _made.move_to_end(key)
+        if len(_made) > _REMEMBERED:
+            _made.popitem(last=False)
+    return kernel
 
 
 def _kernel(
     name: str, application: Any, arguments: list[Argument], bound: list[Any], naming: Naming, options: Options
 ) -> Kernel:
-    structure = [structure_of(value) for value in bound]
-    key = name, options, _file_of(application), identity(application, structure, repr(arguments))
-    with _making:
-        if key in _made:
-            _made.move_to_end(key)
-            return _made[key]
     parameters = [value for value in bound if isinstance(value, Parameter)]
     launcher = Launcher(name, arguments, parameters, read_application(application, bound, naming), options)
-
     declared = [inspect.Parameter(argument.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for argument in arguments]
-    declared += [
-        inspect.Parameter(symbol.name, inspect.Parameter.KEYWORD_ONLY, default=None) for symbol in launcher.keywords
-    ]
+    declared += [inspect.Parameter(s.name, inspect.Parameter.KEYWORD_ONLY, default=None) for s in launcher.keywords]
     if len({parameter.name for parameter in declared}) < len(declared):
         raise ArgumentError(f"{name}: a symbol has the name of a parameter or of another symbol")
     plain = all(argument.rank and not argument.declared.jagged_dim for argument in arguments)
@@ -134,16 +145,20 @@ def _kernel(
     def run(given: dict[str, Any]) -> None:
         launcher.launch([given[argument.name] for argument in launcher.arguments], given)
 
-    kernel = (Kernel if plain else AdaptedKernel)(name, inspect.Signature(declared), run, [launcher])
-    # An application that closes over fresh symbols is known by its text alone, since their names depend on their use.
-    same = name, options, _file_of(application), identity(launcher)
-    with _making:
-        kernel = _made.setdefault(same, kernel)
-        if not naming.named_for_application:
-            _made[key] = kernel
-        while len(_made) > _REMEMBERED:
-            _made.popitem(last=False)
-    return kernel
+    return (Kernel if plain else AdaptedKernel)(name, inspect.Signature(declared), run, [launcher], application)
+
+
+def _arranged_kernel(name: str, arrangement: Any, application: Any, tensors: Sequence[Any], options: Options) -> Kernel:
+    sources, results = arranged(arrangement, tensors)
+    names = parameter_names(application, len(results))
+    naming = Naming({key: parameter.default for key, parameter in inspect.signature(arrangement).parameters.items()})
+    # A source that only gives its sizes to the others is an argument too, and then the sources set the order.
+    used = {id(result.source) for result in results if isinstance(result, Tensor)}
+    unused = {f"tensor_{at}": s for at, s in enumerate(sources) if isinstance(s, Tensor) and id(s) not in used}
+    arguments, bound = bind([*names, *unused], [*results, *unused.values()], naming, shared=True)
+    order = [id(source) for source in sources if unused and id(source) in arguments]
+    listed = [arguments[key] for key in dict.fromkeys((*order, *arguments))]
+    return _kernel(name, application, listed, bound[: len(names)], naming, options)
 
 
 def _finished(kernel: Kernel, caller: str, output_dir: str | os.PathLike[str] | None) -> Kernel:
@@ -172,24 +187,9 @@ def make(
     With `caller="cuda"` or `"cpu"`, a bundle and a C entry point are written into `output_dir` as well.
     """
     options = Options.of(num_warps, num_stages, schedule, max_num_configs)
-    sources, results = arranged(arrangement, tensors)
-    names = parameter_names(application, len(results))
-    defaults = inspect.signature(arrangement).parameters.items()
-    naming = Naming({name: parameter.default for name, parameter in defaults})
-    # A source that only gives its sizes to the others is an argument too.
-    used = {id(result.source) for result in results if isinstance(result, Tensor)}
-    unused = {f"tensor_{at}": s for at, s in enumerate(sources) if isinstance(s, Tensor) and id(s) not in used}
-    arguments, bound = bind([*names, *unused], [*results, *unused.values()], naming, shared=True)
-    if unused:
-        order = [id(source) for source in sources]
-        owners = dict.fromkeys(id(r.source) for r in (*results, *unused.values()) if isinstance(r, Tensor))
-        arguments = [
-            a
-            for _, a in sorted(
-                zip(owners, arguments, strict=True), key=lambda p: order.index(p[0]) if p[0] in order else len(order)
-            )
-        ]
-    kernel = _kernel(kernel_name or name_of(application), application, arguments, bound[: len(names)], naming, options)
+    name, tensors = kernel_name or name_of(application), tuple(tensors)
+    create = functools.partial(_arranged_kernel, name, arrangement, application, tensors, options)
+    kernel = _remembered(application, (name, arrangement, tensors, options), create)
     return _finished(kernel, caller, output_dir)
 
 
@@ -213,9 +213,14 @@ def jit(
         names = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
         if missing := [name for name in names if not isinstance(annotations.get(name), Tensor)]:
             raise ArgumentError(f"{name_of(application)}: annotate {missing[0]} with an arranged Tensor")
-        naming = Naming(getattr(application, "__globals__", {}))
-        arguments, bound = bind(names, [annotations[name] for name in names], naming, shared=False)
-        kernel = _kernel(kernel_name or name_of(application), application, arguments, bound, naming, options)
+        name, tensors = kernel_name or name_of(application), [annotations[name] for name in names]
+
+        def create() -> Kernel:
+            naming = Naming(application.__globals__)
+            arguments, bound = bind(names, tensors, naming, shared=False)
+            return _kernel(name, application, list(arguments.values()), bound, naming, options)
+
+        kernel = _remembered(application, (name, tensors, options), create)
         return _finished(kernel, caller, output_dir)
 
     return decorate if func is None else decorate(func)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import ArgumentError
-from .algebra import Expr, Symbol, Variable, atom_of, call, of, substitution, variables_in
+from .algebra import Expr, Symbol, Variable, atom_of, call, of, substitution
 from .tensor import Bound, Declaration, IndexMap, Tensor
 
 
@@ -72,14 +72,10 @@ class Naming:
         self._given: dict[Variable, Expr] = {}
         self._hints = {atom_of(value): name for name, value in hints.items() if isinstance(value, Symbol)}
         self._taken = {atom.name for atom in self._hints if isinstance(atom, Variable) and not atom.serial}
-        self.apply = substitution(self.rename)
-        self.named_for_application = False
+        self._apply = substitution(self.rename)
 
-    def for_application(self, value: Any) -> Any:
-        if not isinstance(value, Symbol):
-            return value
-        self.named_for_application |= any(variable.serial for variable in variables_in(value))
-        return self.apply(value)
+    def named(self, value: Any) -> Any:
+        return self._apply(value) if isinstance(value, Symbol) else value
 
     def rename(self, variable: Variable) -> Expr | None:
         if variable.serial and variable not in self._given:
@@ -103,8 +99,8 @@ class Naming:
 
 def bind(
     names: Sequence[str], results: Sequence[Any], naming: Naming, shared: bool
-) -> tuple[list[Argument], list[Any]]:
-    """The arguments, and a `Parameter` for each result that is a tensor. With `shared`, a source is one argument."""
+) -> tuple[dict[object, Argument], list[Any]]:
+    """The arguments, and a `Parameter` for each tensor. With `shared` there is one argument for each source's id."""
     owners: dict[object, tuple[str, Tensor, dict[Variable, Expr]]] = {}
     keys = [
         id(result.source) if shared and isinstance(result, Tensor) else name
@@ -118,7 +114,7 @@ def bind(
     bound: list[Any] = []
     for key, name, result in zip(keys, names, results, strict=True):
         if not isinstance(result, Tensor):
-            bound.append(naming.apply(result) if isinstance(result, Symbol) else result)
+            bound.append(naming.named(result))
             continue
         owner, source, own = owners[key]
 
@@ -131,7 +127,7 @@ def bind(
         shape = tuple(map(substitution(rename), source._declared.shape))
         argument = arguments.setdefault(key, Argument(owner, replace(source._declared, shape=shape)))
         bound.append(Parameter(name, argument, result.index_map(slot, rename)))
-    return list(arguments.values()), bound
+    return arguments, bound
 
 
 def expressions_of(parameter: Parameter) -> list[Expr]:
@@ -143,11 +139,3 @@ def expressions_of(parameter: Parameter) -> list[Expr]:
         *found.coordinates,
         *limits,
     ]
-
-
-def structure_of(value: Any) -> object:
-    """Equal for parameters that mean the same."""
-    if not isinstance(value, Parameter):
-        return value
-    traits = [(v.name, v.constexpr, v.lower, v.upper, v.power_of_two) for v in variables_in(*expressions_of(value))]
-    return repr((value, traits))

@@ -12,6 +12,7 @@ from typing import Any
 
 import triton.language as tl
 
+from ..backends.source import rebuild
 from ..errors import CompileError
 from .algebra import Symbol, Variable, is_natural, of
 from .body import Body, Statement, Use, holes_in
@@ -56,7 +57,7 @@ class _Frame(Expressions):
             raise NameError(f"{name} is read before it is assigned")
         value = self._helper.outer(name)
         value = value.value if isinstance(value, tl.constexpr) else value
-        return self._shared.naming.for_application(value)
+        return self._shared.naming.named(value)
 
     def _variable(self, name: str) -> str:
         if name not in self._variables:
@@ -303,7 +304,7 @@ class _Frame(Expressions):
         def lend(value: Any, hint: str) -> Any:
             """A helper with no outputs cannot change its caller's variables, so it needs no copies of them."""
             if isinstance(value, tuple):
-                return tuple(lend(item, hint) for item in value)
+                return rebuild(value, [lend(item, hint) for item in value])
             if isinstance(value, Code) and isinstance(value.node, ast.Name) and not outputs:
                 lent[borrowed := replace(value, settled=True)] = value
                 return borrowed
@@ -311,7 +312,7 @@ class _Frame(Expressions):
 
         def returned(value: Any) -> Any:
             if isinstance(value, tuple):
-                return tuple(map(returned, value))
+                return rebuild(value, list(map(returned, value)))
             return lent.get(value, value) if isinstance(value, Code) else value
 
         for name, parameter in helper.signature.parameters.items():
@@ -331,7 +332,7 @@ class _Frame(Expressions):
                 frame._stores.add(name)
             else:
                 value = lend(value, name)
-            frame.values[name] = self._shared.naming.for_application(value)
+            frame.values[name] = self._shared.naming.named(value)
         frame.block(helper.body)
         out.origin = origin
         self._shared.unread.pop((id(frame), _RESULT), None)

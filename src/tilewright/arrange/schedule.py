@@ -92,7 +92,7 @@ def _merged(argument: Argument, coordinates: Sequence[Expr]) -> Expr | None:
             {atom for expr in exprs for atom in atoms_in(expr) if isinstance(atom, Call) and not is_host(of(atom))}
         )
 
-    if argument.declared.jagged_dim or not divisions(*coordinates):
+    if argument.declared.jagged_dim or len(coordinates) != argument.rank or not divisions(*coordinates):
         return None
     flat: Expr = 0
     for coordinate, size in zip(coordinates, argument.declared.shape, strict=True):

@@ -143,6 +143,10 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor(shape={self._shape}{f', dtype={self.dtype}' if self.dtype else ''})"
 
+    def _identified_by(self) -> object:
+        definitions = [(of(index), value) for index, value in self._definitions.items()]
+        return self._declared, self._shape, [*map(of, self._indices)], definitions, self._bounds, self.dtype
+
     def _axis(self, dim: int, extra: int = 0) -> int:
         rank = self.ndim + extra
         if not isinstance(dim, int) or not -rank <= dim < rank:

@@ -45,6 +45,8 @@ def _text(value: Any) -> str:
     kind: Any = type(value)
     if kind.__module__ == "numpy" and hasattr(value, "tolist"):
         return f"{value.dtype} {value.tolist() if value.size <= 4096 else value.shape}"
+    if hasattr(kind, "__dlpack__") and hasattr(kind, "stride") and not getattr(value, "is_nested", False):
+        return f"{value.dtype} {value.shape} {value.stride()}"
     by_value = kind.__hash__ not in (None, object.__hash__)
     # A device's number differs between the ranks of a job, and a tensor's text would read its memory.
     text = repr(value) if by_value and not any(base.__module__ == "torch" for base in kind.__mro__) else ""

@@ -9,6 +9,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from .. import _native
@@ -169,15 +170,17 @@ class SymFloat(Symbolic):
         return int(self.__trunc__())
 
 
+_ENDS_AN_EXPRESSION = ("RAISE", "STORE", "RETURN", "POP", "JUMP", "YIELD")
+
+
 def _is_raising() -> bool:
     """Whether the host code is building the message of a `raise` or an `assert`."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals is globals():
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "tilewright.trace.tracer":
+        later = (step.opname for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+        if next((name for name in later if name.startswith(_ENDS_AN_EXPRESSION)), "") == "RAISE_VARARGS":
+            return True
         frame = frame.f_back
-    for instruction in dis.get_instructions(frame.f_code):
-        name = instruction.opname
-        if instruction.offset > frame.f_lasti and name.startswith(("RAISE", "STORE", "RETURN", "POP", "JUMP", "YIELD")):
-            return name == "RAISE_VARARGS"
     return False
 
 
