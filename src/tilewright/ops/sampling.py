@@ -1,0 +1,225 @@
+"""Top-k and top-p sampling, with no sort.
+
+Both keep the logits from some level up: the highest level at which their count reaches k, or their weight reaches p of
+the whole. A round of the search measures 16 levels in every part of a row, and so settles four bits. Nothing is added
+atomically, so a result depends on the arguments alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import triton
+
+from .. import language as ntl
+from ..arrange.kernel import Kernel, make
+from ..arrange.tensor import Tensor
+from ..errors import RefusedError
+from ..plan.dtypes import bfloat16, float16, float32, int32, int64
+from ..trace import host
+from ..trace.numbers import is_integer, is_number
+from . import checks
+from .checks import FLOATS, Tile
+from .registry import operator
+from .selection import ordered
+
+_PART, _LEVELS, _LARGEST_VOCABULARY = 2048, 16, 2**20
+_LOWEST, _HIGHEST = -(2**31), 2**31 - 1
+_ROUNDS = {bfloat16: 4, float16: 5, float32: 8}  # enough for the bits of a float32 that each can set
+
+
+def _values(logits: Tile) -> Tile:
+    x = logits.to(ntl.float32)
+    return ntl.where(logits.mask & (x == x), x, -math.inf)
+
+
+def _weights(x: Tile, peaks: Tile, temperature: Tile) -> Tile:
+    largest = ntl.max(peaks, 0, where=peaks.mask)
+    cooled = ntl.exp((x - largest) * (1 / temperature.to(ntl.float32)))
+    return ntl.where(x == largest, 1.0, ntl.where((temperature > 0) & (x > -math.inf), cooled, 0.0))
+
+
+def _levels(base: Tile, digits: Tile, step: Tile) -> Tile:
+    return ntl.minimum(base + digits.to(ntl.int64) * step, _HIGHEST).to(ntl.int32)
+
+
+def _digit(sums: Tile, goal: Tile) -> Tile:
+    """The highest of a round's levels that keeps something and reaches the goal, or else its lowest."""
+    totals = ntl.sum(sums, 0)
+    return ntl.max(ntl.where((totals >= goal) & (totals > 0), ntl.arange(0, _LEVELS), 0), 0)
+
+
+def _column(sums: Tile, digit: Tile) -> Tile:
+    return ntl.sum(sums, 1, where=ntl.arange(0, _LEVELS)[None, :] == digit)
+
+
+def _share(first_sums: Tile, top_p: Tile) -> Tile:
+    return ntl.where(top_p < 1, top_p * ntl.sum(_column(first_sums, 0), 0), math.inf)
+
+
+def _start(logits: Tile, peak: Tile, new_base: Tile, new_sums: Tile) -> None:
+    peak.store(ntl.max(_values(logits), 0))
+    new_base.store(_LOWEST)
+    new_sums.store(ntl.zeros(new_sums.shape, ntl.float32))
+
+
+def _round(
+    logits: Tile,
+    peaks: Tile,
+    temperature: Tile,
+    top_k: Tile,
+    top_p: Tile,
+    first_sums: Tile,
+    base: Tile,
+    sums: Tile,
+    step: Tile,
+    stage: Tile,
+    new_step: Tile,
+    new_base: Tile,
+    new_sums: Tile,
+) -> None:
+    """`stage` is below 0 while counting, and 0 in the first round that weighs, which leaves `first_sums`."""
+    x = _values(logits)
+    goal = ntl.where(stage > 0, _share(first_sums, top_p), ntl.where(top_k > 0, top_k.to(ntl.float32), math.inf))
+    level = _levels(base, _digit(sums, goal), step)
+    amounts = ntl.where(logits.mask, ntl.where(stage < 0, 1.0, _weights(x, peaks, temperature)), 0.0)
+    kept = ordered(x)[None, :] >= _levels(level, ntl.arange(0, _LEVELS), new_step)[:, None]
+    new_base.store(level)
+    new_sums.store(ntl.sum(ntl.where(kept, amounts[None, :], 0.0), 1))
+
+
+def _spin(weights: Tile, fraction: Tile) -> Tile:
+    """The element under a fraction of the running total. However that rounds, it has some weight."""
+    reached = ntl.cumsum(weights, 0) - weights <= fraction * ntl.sum(weights, 0)
+    return ntl.max(ntl.where(reached & (weights > 0), ntl.arange(0, weights.shape[0]), 0), 0)
+
+
+def _draw(
+    runs: Tile,
+    peaks: Tile,
+    temperature: Tile,
+    top_p: Tile,
+    first_sums: Tile,
+    base: Tile,
+    sums: Tile,
+    step: Tile,
+    seed: Tile,
+    offset: Tile,
+    out: Tile,
+) -> None:
+    row, count = out.offsets(0).to(ntl.uint32), offset.to(ntl.int64)
+    for_part, within, _, _ = ntl.philox(
+        seed.to(ntl.int64), count.to(ntl.uint32), (count >> 32).to(ntl.uint32), row, row * 0
+    )
+    unit = ntl.where(temperature > 0, 2.0**-24, 0.0)
+    digit = _digit(sums, _share(first_sums, top_p))
+    part = _spin(_column(sums, digit), (for_part >> 8).to(ntl.float32) * unit)
+    x = _values(runs[part])
+    kept = runs[part].mask & (ordered(x) >= _levels(base, digit, step))
+    weights = ntl.where(kept, _weights(x, peaks, temperature), 0.0)
+    out.store(part * _PART + _spin(weights, (within >> 8).to(ntl.float32) * unit))
+
+
+@functools.cache
+def _kernel(application: Any, most: int, names: tuple[str, ...], ranks: tuple[int, ...]) -> Kernel:
+    """A program has one part of a row, or in `_draw` a row. It reads all of the row's measures, and writes its own."""
+
+    def arrangement(logits: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        parts = logits.tile((1, _PART))
+        parts.dtype = parts.dtype.squeeze(0)
+        if application is _draw:
+            parts = parts.tile((1, -1))
+            parts.dtype = parts.dtype.squeeze(0)
+
+        def arranged(name: str, tensor: Tensor) -> Tensor:
+            if name in ("peak", "new_base") or not tensor.ndim:
+                return tensor
+            if name == "new_sums":
+                tiles = tensor.tile((1, 1, _LEVELS)).squeeze(2)
+                tiles.dtype = tiles.dtype.squeeze((0, 1))
+                return tiles
+            tiles = tensor.tile((1, most, _LEVELS)[: tensor.ndim])
+            tiles.dtype = tiles.dtype.squeeze(0)
+            return tiles[(slice(None), *[0] * (tensor.ndim - 1), None)].expand((-1, parts.shape[1]))
+
+        return parts, *map(arranged, names[1:], others)
+
+    tensors = [Tensor(shape=("rows", "parts", _LEVELS)[:rank]) for rank in ranks[1:]]
+    options: dict[str, Any] = {"kernel_name": f"sample{application.__name__}", "num_warps": 4, "schedule": "pointers"}
+    return make(arrangement, application, [Tensor(shape=("rows", None)), *tensors], **options)
+
+
+def _setting(name: str, value: Any, logits: Any, integer: bool = False) -> Any:
+    if is_integer(value) or (is_number(value) and not integer):
+        return value * 1 if integer else value * 1.0
+    checks.tensor(name, value, dtypes=(int64, int32) if integer else FLOATS)
+    if value.ndim:
+        checks.shape(name, value, logits.shape[:-1])
+    return value.flatten() if value.ndim else value
+
+
+def _counter(name: str, value: Any) -> Any:
+    if is_integer(value):
+        return value
+    checks.tensor(name, value, dtypes=(int64,))
+    if value.numel() != 1:
+        raise RefusedError(f"{name} must have one element, but has the shape {value.shape}")
+    return value[(0,) * value.ndim]
+
+
+@operator
+def sample(
+    logits: Any,
+    temperature: Any = 1.0,
+    top_k: Any = 0,
+    top_p: Any = 1.0,
+    *,
+    seed: Any,
+    offset: Any = 0,
+    out: Any = None,
+) -> Any:
+    """Draws an int64 index from `softmax(logits / temperature)` in each row of up to 2**20, among its `top_k` greatest (all, if 0) and
+    then the fewest of those that hold `top_p` of their weight. Ties are all kept, NaN counts as -inf, and temperature 0 is greedy.
+    The settings may be tensors with a value for each row. `seed` and `offset`, ints or int64 tensors, fix the draw: change one each time.
+    """
+    checks.tensor("logits", logits, range(1, 17), FLOATS)
+    count, vocabulary = math.prod(logits.shape[:-1]), logits.shape[-1]
+    if not (vocabulary > 0) & (vocabulary <= _LARGEST_VOCABULARY):
+        raise RefusedError(f"a row must have from 1 to {_LARGEST_VOCABULARY} logits, but has {vocabulary}")
+    out = checks.output(out, logits.shape[:-1], int64, (logits, temperature, top_k, top_p, seed, offset))
+    temperature, top_p = _setting("temperature", temperature, logits), _setting("top_p", top_p, logits)
+    top_k = _setting("top_k", top_k, logits, integer=True)
+    if is_number(temperature) and not (temperature >= 0) & (temperature < math.inf):
+        raise RefusedError(f"temperature must be finite and not negative, but is {temperature}")
+    if is_number(top_p) and not (top_p >= 0) & (top_p <= 1):
+        raise RefusedError(f"top_p must be from 0 to 1, but is {top_p}")
+    x, parts = logits.reshape(count, vocabulary), triton.cdiv(vocabulary, _PART)
+    most = int(triton.next_power_of_2(host.max(host.min(parts, _LARGEST_VOCABULARY // _PART), 64)))
+
+    def run(application: Any, *operands: Any) -> None:
+        ranks = tuple(0 if is_number(operand) else operand.ndim for operand in operands)
+        _kernel(application, most, application.__code__.co_varnames[: len(ranks)], ranks)(*operands)
+
+    def measures() -> tuple[Any, Any]:
+        return host.empty((count, parts), int32), host.empty((count, parts, _LEVELS), float32)
+
+    steps = [2 ** (28 - 4 * done) for done in range(_ROUNDS[x.element])]
+    counting = [] if is_number(top_k) and (top_k <= 0) | (top_k >= vocabulary) else steps
+    weighing = steps[:1] if is_number(top_p) and top_p == 1 else steps
+    peaks, (base, sums), step = host.empty((count, parts), float32), measures(), 0
+    run(_start, x, peaks, base, sums)
+    first_sums = sums
+    for stage, new_step in enumerate([*counting, *weighing], -len(counting)):
+        new = measures()
+        run(_round, x, peaks, temperature, top_k, top_p, first_sums, base[:, 0], sums, step, stage, new_step, *new)
+        (base, sums), step = new, new_step
+        first_sums = sums if stage <= 0 else first_sums
+    direct = out.ndim < 2 or out.is_contiguous()
+    to = out.view(count) if direct else host.empty(count, int64)
+    counters = _counter("seed", seed), _counter("offset", offset)
+    run(_draw, x, peaks, temperature, top_p, first_sums, base[:, 0], sums, step, *counters, to)
+    if not direct:
+        out.copy_(to.view(out.shape))
+    return out

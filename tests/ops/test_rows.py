@@ -1,0 +1,231 @@
+"""The operators that work along rows, beside PyTorch in float64."""
+
+import math
+
+import pytest
+from table import EVERY_DTYPE, Row, T, assert_matches, call, check_op_info, check_row, torch
+
+import tilewright as tw
+from tilewright import ops
+
+F = torch.nn.functional
+LONG = 20_011  # a row that is split among programs
+
+
+def causal_softmax(scores):
+    queries, keys = scores.shape[-2:]
+    return scores.masked_fill(~torch.ones(queries, keys).bool().tril(keys - queries), -math.inf).softmax(-1)
+
+
+def gated(activation):
+    def reference(x, **options):
+        gate, up = x.unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+        return activation(gate, **options) * up
+
+    return reference
+
+
+def rms_norm(x, shape, weight=None, eps=None):
+    return F.rms_norm(x, shape, weight, 2.0**-23 if eps is None else eps)
+
+
+def check_shares(found, expected, args, kwargs):
+    """The shares of a long row are all far below any absolute tolerance."""
+    assert_matches(found, expected)
+    step = torch.finfo(expected.dtype).eps
+    torch.testing.assert_close(found, expected, rtol=max(2 * step, 1e-5), atol=1e-7, equal_nan=True)
+
+
+LINES = [call(T(37, 61), -1), call(T(3, 70, 19), 1), call(T(2, LONG), 1), call(T(1100, 17), 0), call(T(2, 1500), 1)]
+LINES += [call(T(9, 7, values="special"), 1), call(T(), 0), call(T(0, 3), 1), call(T(3, 0), 1), call(T(4, 1), 1)]
+NORMS = [call(T(37, 96), (96,), T(96)), call(T(2, 3, 5, 7), (5, 7), T(5, 7)), call(T(3, 2, 1500), (1500,), eps=0.1)]
+NORMS += [call(T(2, LONG), (LONG,), T(LONG)), call(T(0, 3), (3,)), call(T(1), (1,))]
+GATES = [call(T(37, 122)), call(T(2, 3, 5002)), call(T(6)), call(T(0, 4)), call(T(3, 0))]
+WITH_SAMPLES = [
+    Row(
+        "softmax",
+        [*LINES, call(T(5, 33), 1, torch.float32)],
+        reference=torch.softmax,
+        count=4,
+        check=check_shares,
+    ),
+    Row("log_softmax", LINES, reference=torch.log_softmax),
+    Row("rms_norm", NORMS, reference=rms_norm, count=3),
+    Row("layer_norm", [*NORMS, call(T(5, 33), (33,), T(33), T(33))], count=3),
+    Row(
+        "argmax",
+        [
+            *LINES,
+            call(T(5, 6, 7)),
+            call(T(5, 6, 7), -2, True),
+            call(T(4, 3), None, True),
+            call(T(2, LONG, values=range(9)), 1),
+        ],
+        EVERY_DTYPE,
+        widen=False,
+        count=5,
+    ),
+]
+ROWS = [
+    *WITH_SAMPLES,
+    Row(
+        "causal_softmax",
+        [call(T(2, 3, 37, 37)), call(T(5, 70)), call(T(2, 3, LONG)), call(T(2, 0, 4)), call(T(1, 1))],
+        reference=causal_softmax,
+        count=3,
+        check=check_shares,
+    ),
+    Row("silu_and_mul", [*GATES, call(T(9, 40, values="special"))], reference=gated(F.silu)),
+    Row(
+        "gelu_and_mul",
+        [call(*args, approximate=way) for args, _ in GATES for way in ("none", "tanh")],
+        reference=gated(F.gelu),
+        count=3,
+    ),
+]
+
+
+def randn(*shape, device, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device.name, dtype)
+
+
+def precisely(reference, x, *args):
+    wide = [value.cpu().double() if torch.is_tensor(value) else value for value in (x, *args)]
+    return reference(*wide).to(x.dtype)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_an_operator_agrees_with_pytorch(row, device):
+    check_row(row, device)
+
+
+@pytest.mark.parametrize("row", WITH_SAMPLES, ids=str)
+def test_an_operator_agrees_on_pytorchs_own_samples(row, device):
+    check_op_info(row, device, ["dtype must be float32 or float16 or bfloat16"])
+
+
+@pytest.mark.parametrize("width", [131_072, 5_000_003])
+def test_a_long_row_that_starts_with_minus_infinity_gives_no_nan(width, device):
+    x = randn(1, width, device=device)
+    x[:, : width // 2] = -math.inf
+    torch.testing.assert_close(ops.softmax(x).cpu(), precisely(torch.softmax, x, -1), rtol=1e-5, atol=0)
+
+
+def test_the_shares_of_a_row_with_no_finite_maximum_are_nan(device):
+    x = randn(4, 131_072, device=device)
+    x[0], x[1, 70_000], x[2, 5] = -math.inf, math.inf, math.nan
+    for part in (x, x[:, 69_990:70_050]):
+        assert torch.equal(ops.softmax(part).isnan(), part.softmax(-1).isnan())
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("width", [96, LONG])
+def test_layer_norm_keeps_its_precision_far_from_zero(width, device):
+    x = randn(7, width, device=device) + 1000
+    assert_matches(ops.layer_norm(x, (width,)), precisely(F.layer_norm, x, (width,)), slack=20)
+
+
+def test_squares_that_overflow_float16_are_summed_in_float32(device):
+    x = randn(3, 96, device=device, dtype=torch.float16) * 5000
+    assert_matches(ops.rms_norm(x, 96), precisely(rms_norm, x, (96,)))
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("width", [77, LONG])
+def test_fused_add_rms_norm_updates_both_tensors(width, device):
+    x, residual, weight = (randn(3, width, device=device, dtype=torch.bfloat16, seed=seed) for seed in range(3))
+    total = x + residual
+    results = ops.fused_add_rms_norm(x, residual, weight[0], 1e-6)
+    assert results[0] is x
+    assert results[1] is residual
+    assert torch.equal(residual, total)
+    assert_matches(x, precisely(rms_norm, total, (width,), weight[0], 1e-6))
+
+
+def test_fused_add_rms_norm_keeps_its_input_when_given_an_output(device):
+    x, residual, out = (randn(3, 77, device=device, dtype=torch.bfloat16, seed=seed) for seed in range(3))
+    before = x.clone()
+    ops.fused_add_rms_norm(x, residual, out[0].clone(), 1e-6, out=(separate := torch.empty_like(x)))
+    assert torch.equal(x, before)
+    assert_matches(separate, precisely(rms_norm, residual, (77,), out[0], 1e-6))
+
+
+@pytest.mark.ragged
+def test_argmax_takes_the_first_of_equals_and_puts_nan_above_all(device):
+    x = torch.full((5, LONG), -math.inf, device=device.name)
+    x[1, [4500, 4501, 19_000]] = 3.0
+    x[2, 7], x[2, [9000, 20_010]] = math.inf, math.nan
+    x[3, 100], x[3, 12_000] = -0.0, 0.0
+    x[4, -1] = -1e38
+    assert ops.argmax(x, 1).tolist() == [0, 4500, 9000, 100, LONG - 1]
+
+
+@pytest.mark.parametrize("width", [61, LONG])
+def test_an_output_may_be_the_input(width, device):
+    x = randn(3, width, device=device)
+    expected = precisely(F.layer_norm, x, (width,))
+    assert ops.layer_norm(x, width, out=x) is x
+    assert_matches(x, expected)
+
+
+def test_an_output_with_gaps_is_written_only_where_it_lies(device):
+    x, space = randn(4, 5, 7, device=device), torch.zeros(4, 5, 9, device=device.name)
+    ops.rms_norm(x, (5, 7), out=space[..., 1:8])
+    assert_matches(space, F.pad(precisely(rms_norm, x, (5, 7)), (1, 1)))
+
+
+@pytest.mark.ragged
+def test_a_gate_may_be_overwritten_by_its_result(device):
+    x = randn(37, 122, device=device)
+    expected = torch.cat([precisely(gated(F.silu), x), x[:, 61:].cpu()], 1)
+    ops.silu_and_mul(x, out=x[:, :61])
+    assert_matches(x, expected)
+
+
+def test_rows_may_lie_more_than_two_to_the_31_elements_apart(device):
+    step = 2**30 + 64
+    x = torch.empty(2 * step + 96, dtype=torch.bfloat16, device=device.name).as_strided((3, 96), (step, 1))
+    x.copy_(randn(3, 96, device=device))
+    expected = precisely(torch.softmax, x, -1)
+    assert_matches(ops.softmax(x, out=x), expected)
+
+
+def test_a_range_of_sizes_needs_few_plans(monkeypatch):
+    counts = []
+    monkeypatch.setattr("tilewright.functions.compile_all", lambda traces, report: counts.append(len(traces)) or [])
+    x = tw.Spec(("rows", "width"), "bfloat16")
+    for target in ("cpu", "cuda:90"):
+        ops.softmax.prepare(x, targets=target)
+        ops.argmax.prepare(x, -1, targets=target)
+        ops.rms_norm.prepare(x, (tw.Dim("width"),), tw.Spec(("width",), "bfloat16"), float, targets=target)
+        ops.silu_and_mul.prepare(x, targets=target)
+    assert len(counts) == 8
+    assert max(counts) <= 32
+
+
+X = torch.ones(4, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "message"),
+    [
+        ("softmax", (X.int(),), "input must be float32 or float16 or bfloat16, but is int32"),
+        ("softmax", (X, 2), "dimension 2 is out of range"),
+        ("softmax", (X, 1, torch.int32), "dtype must be float32"),
+        ("causal_softmax", (X.T,), "6 queries but only 4 keys"),
+        ("causal_softmax", (X[0],), "at least 2 dimensions"),
+        ("rms_norm", (X, (5,)), r"input must have the shape \(4, 5\), but has \(4, 6\)"),
+        ("rms_norm", (X, (6,), X[0, :5]), r"weight must have the shape \(6,\)"),
+        ("rms_norm", (X, (6,), None, "small"), "eps must be a number"),
+        ("layer_norm", (X, (1, 4, 6)), "normalized_shape must be the last sizes"),
+        ("layer_norm", (X, 6, None, 0.0), "bias must be a tensor"),
+        ("fused_add_rms_norm", (X, X, None, 1e-6), "residual overlaps an input"),
+        ("fused_add_rms_norm", (X, X.half(), None, 1e-6), "residual must be float32"),
+        ("silu_and_mul", (X[:, :5],), "two equal halves, but its size is 5"),
+        ("gelu_and_mul", (X, "fast"), "approximate must be 'none' or 'tanh'"),
+        ("argmax", (X[:, :0], 1), "no greatest of no elements"),
+    ],
+)
+def test_a_wrong_argument_is_refused_by_name(name, args, message):
+    with pytest.raises(tw.RefusedError, match=f"{name}: .*{message}"):
+        getattr(ops, name)(*args)
