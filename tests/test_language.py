@@ -261,6 +261,14 @@ def with_control_flow(x, out):
     out = best.to(ntl.float64)[None, :].reshape(out.shape)
 
 
+def with_an_unrolled_loop(x, out):
+    kept = ()
+    for factor in (1, 2):
+        value = x * factor
+        kept = (*kept, value)
+    out = kept[0] + kept[1]
+
+
 FIRST = np.repeat([1, 9, 17], 8)[:19]
 
 
@@ -271,6 +279,7 @@ FIRST = np.repeat([1, 9, 17], 8)[:19]
         (with_rebinding, 6 * X + 200),
         (with_an_output, 7 * 56 * X),
         (with_unpacking, 5 * X),
+        (with_an_unrolled_loop, 3 * X),
         (with_closures, X + 8 + X**2),
         (with_control_flow, np.where(FIRST > 1, FIRST + 3, 2 * X + 4)),
     ],

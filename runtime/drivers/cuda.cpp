@@ -132,7 +132,8 @@ const char* launch(const tw_scope* scope, const tw_launch_info* launch) {
   LaunchAttribute attributes[4];
   unsigned count = 0;
   if (kernel.cooperative) attributes[count++] = {kCooperative, {1}};
-  if (kernel.dependent) attributes[count++] = {kDependent, {1}};
+  // Earlier drivers cannot capture a dependent launch in a graph, and a plain one is always right.
+  if (kernel.dependent && driver_version >= 12030) attributes[count++] = {kDependent, {1}};
   if (kernel.cluster > 1) {
     attributes[count++] = {kClusterShape, {kernel.cluster, 1, 1}};
     attributes[count++] = {kClusterPolicy, {kSpread}};

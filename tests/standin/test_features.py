@@ -237,3 +237,25 @@ def test_a_captured_call_keeps_its_workspace_inside_the_graph(gpu):
     work = [entry for entry in gpu.journal() if hasattr(entry, "stream")]
     assert [entry.stream for entry in work] == [stream] * 6
     assert gpu.live().allocations == 0
+
+
+def test_a_temporary_outlives_a_dependent_launch_unless_its_kernel_waits_first(cuda):
+    def double(x, out):
+        out.store(x * 2)
+
+    in_the_language = tw.make(lambda x, out: (x.tile((64,)), out.tile((64,))), double, (tw.Tensor(1),) * 2, num_warps=1)
+
+    def in_triton(x, out):
+        played_add[(1,)](x, x, out, x.numel(), 1024, launch_pdl=True)
+
+    for step, slots in ((in_the_language, 2), (in_triton, 5)):
+
+        def chain(x, step=step):
+            for _ in range(6):
+                step(x, x := tw.empty_like(x))
+            return x
+
+        function, x = tw.function(lambda x, chain=chain: chain(x)), vectors(cuda, size=1024)[0]
+        call(function.handle, x)
+        assert [launch.dependent for launch in cuda.launches()] == [1] * 6
+        assert f"workspace: {slots * 4096} bytes" in function.explain(x)

@@ -41,6 +41,11 @@ class Options:
         return made
 
 
+def is_hopper_or_later(target: Target) -> bool:
+    """These have TMA and dependent launch."""
+    return target.backend == "cuda" and int(target.architecture) >= 90
+
+
 def _candidates(meta: Variable) -> list[int]:
     lower = min(_LOWER, meta.upper or _LOWER) if meta.lower is None else meta.lower
     upper = max(_UPPER, lower) if meta.upper is None else meta.upper
@@ -94,8 +99,7 @@ class Choices:
             found["num_stages"] = list(
                 options.num_stages or ((3, 4, 2, 5) if multiplies and target.backend == "cuda" else ())
             )
-        has_tma = target.backend == "cuda" and int(target.architecture) >= 90
-        wanted = options.schedule or SCHEDULES[: 3 if has_tma and multiplies and self._descriptors else 1]
+        wanted = options.schedule or SCHEDULES[: 3 if is_hopper_or_later(target) and multiplies and self._descriptors else 1]
         found["schedule"] = [way for way in wanted if way != "persistent" or self._persists]
         while options.max_num_configs and math.prod(len(v) or 1 for v in found.values()) > options.max_num_configs:
             max(found.values(), key=len).pop()

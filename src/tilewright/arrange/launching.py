@@ -30,7 +30,7 @@ from .algebra import (
 )
 from .body import Body
 from .boxes import Box, boxes_of
-from .choices import Choices, Options
+from .choices import Choices, Options, is_hopper_or_later
 from .indexing import Slot
 from .parameters import Argument, Parameter, expressions_of
 from .printing import Printed, Variant, print_kernel
@@ -109,7 +109,7 @@ class Launcher:
             scope = {"__name__": "generated", "triton": triton, **printed.scope}
             exec(compile(printed.text, filename, "exec"), scope)
             kernel = scope.popitem()[1]
-            kernel.fn.origins = printed.origins
+            kernel.fn.origins, kernel.fn.waits_first = printed.origins, variant.dependent
             self._kernels[variant] = kernel, printed
         return self._kernels[variant]
 
@@ -234,6 +234,7 @@ class Launcher:
             names(a for a in tensors if a.name in self.written and call.tensors[a.name].element == "bool"),
             tuple(descriptors),
             schedule == "persistent" and not wide and bool(self._schedule.grid),
+            is_hopper_or_later(host.target()),
         )
 
     def _passed(self, call: _Call, slot: Slot, variant: Variant) -> Any:
@@ -288,4 +289,5 @@ class Launcher:
         kernel, printed = self._kernel(variant)
         grid = host.min(programs, host.multiprocessors()) if variant.persistent else programs
         options = {name: taken[name] for name in ("num_warps", "num_stages") if name in taken}
+        options |= {"launch_pdl": True} if variant.dependent else {}
         kernel[(grid,)](*(self._passed(call, slot, variant) for slot in printed.slots), **options)

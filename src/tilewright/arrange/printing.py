@@ -10,6 +10,7 @@ from typing import Any
 
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .algebra import Expr, Symbol, is_natural, of, split, variables_in
 from .body import Element, Hole, Names, Reference, Statement, Use, holes_in
@@ -21,6 +22,7 @@ from .syntax import Origin
 
 _GROUP = 8  # rows of tiles that neighbouring programs share, so that their operands stay in the L2 cache
 _WIDTH = 120
+_HANDOVER = gdc_wait, gdc_launch_dependents
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Variant:
     booleans: frozenset[str] = frozenset()
     descriptors: tuple[tuple[Parameter, tuple[int, ...]], ...] = ()  # each with its order of dimensions
     persistent: bool = False
+    dependent: bool = False  # it is launched while the kernel before it still runs, and waits for that one itself
 
 
 @dataclass(frozen=True)
@@ -194,7 +197,7 @@ class _Printer:
 
     # ---- Syntax
 
-    def _reference(self, value: Any) -> str:
+    def reference(self, value: Any) -> str:
         name = getattr(value, "__name__", "")
         for prefix, module in (("tl", tl), ("libdevice", libdevice), ("tl.math", tl.math)):
             found = [
@@ -218,7 +221,7 @@ class _Printer:
             by_value = argument.name in self._variant.by_value
             return f"{self._scalar(argument)}.dtype" if by_value else f"{self._pointer(argument)}.dtype.element_ty"
         if isinstance(content, Reference):
-            return self._reference(content.value)
+            return self.reference(content.value)
         return self._use(content) if isinstance(content, Use) else self._pointer(content)
 
     def filled(self, node: Any) -> Any:
@@ -286,6 +289,8 @@ def print_kernel(name: str, schedule: Schedule, boxes: Mapping[Parameter, Box], 
         "    " * (1 + loops) + line for line in prologue[1:]
     ]
     index.hoisted = []
+    if variant.dependent:
+        lines[:0] = [f"    {printer.reference(step)}()" for step in _HANDOVER]
     body = printer.block(schedule.body.statements, 1 + loops, outermost=True)
 
     kinds = ("pointer", "descriptor", "offsets", "scalar", "number", "fixed scalar", "constant")

@@ -83,6 +83,8 @@ class _Frame(Expressions):
             self.values[name] = tuple(self.values[f"_{name} {position}"] for position in range(len(value)))
             return
         value = self.out.code(value)
+        if once:  # an unrolled loop runs the assignment again, and the earlier value may still be in use
+            self._variables.pop(name, None)
         self.out.assign(self._variable(name), value)
         self.values[name] = Code(name_node(self._variable(name)), value.masks, settled=once)
 

@@ -55,15 +55,22 @@ def bytes_of(layout: Layout) -> Expr:
     return functools.reduce(lambda a, b: build("mul", a, b), (*layout.shape, constant(layout.dtype.itemsize)))
 
 
-def _place(sizes: dict[int, Expr], launches: Sequence[Launch]) -> tuple[dict[int, Expr], Expr]:
+def _starts_early(request: Request, launch: Launch) -> bool:
+    """A dependent launch may touch memory while those before it still run, unless its kernel is known to wait first."""
+    dependent = any(variant.binary.metadata.dependent for variant in launch.variants)
+    return dependent and not getattr(request.source.kernel.fn, "waits_first", False)
+
+
+def _place(
+    sizes: dict[int, Expr], requests: Sequence[Request], launches: Sequence[Launch]
+) -> tuple[dict[int, Expr], Expr]:
     """Each temporary's offset, and the workspace's size. Those whose lives do not overlap share a slot."""
     lives: dict[int, list[int]] = {}
     for index, launch in enumerate(launches):
         for operand in launch.operands:
             if operand.kind == "pointer" and operand.memory in sizes:
                 lives.setdefault(operand.memory, [index, index])[1] = index
-    # A dependent launch may start while the launches before it still run.
-    overlaps = [any(variant.binary.metadata.dependent for variant in launch.variants) for launch in launches]
+    overlaps = list(map(_starts_early, requests, launches))
     # A kernel that follows addresses from data may reach a temporary that it is not given.
     shared = not any(variant.binary.metadata.indirect for launch in launches for variant in launch.variants)
     slots: list[list[int]] = []
@@ -94,7 +101,7 @@ def lower(trace: Trace, launches: Sequence[Launch], provisional: bool = False) -
     arguments = len(tracer.addresses)
     numbers = {index: number for number, index in enumerate([*range(arguments), *trace.returned])}
     temporaries = {index: bytes_of(layout) for index, layout in enumerate(trace.layouts) if index not in numbers}
-    offsets, workspace = _place(temporaries, launches)
+    offsets, workspace = _place(temporaries, tracer.requests, launches)
 
     def moved(operand: Operand) -> Operand:
         if operand.kind != "pointer":
