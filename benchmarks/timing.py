@@ -1,5 +1,6 @@
 """What the benchmarks share. Contenders are always timed in turn, so that a drifting machine affects all alike."""
 
+import functools
 import os
 import platform
 import random
@@ -39,6 +40,13 @@ def host_sampler(statement: str, names: Mapping[str, Any], calls: int, wait: Cal
     return sample
 
 
+@functools.cache
+def _side_stream() -> Any:
+    import torch
+
+    return torch.cuda.Stream()
+
+
 def device_sampler(work: Callable[[], Any], calls: int = 10, cold: bool = False) -> Callable[[], float]:
     """Samples the seconds that a GPU spends on `work`. A graph replays it, so the host's time is left out.
 
@@ -48,11 +56,16 @@ def device_sampler(work: Callable[[], Any], calls: int = 10, cold: bool = False)
 
     work()
     graph, each = torch.cuda.CUDAGraph(), 1 if cold else calls
-    with torch.cuda.graph(graph):
-        for _ in range(each):
-            work()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_side_stream()):  # torch.cuda.graph would also collect garbage, which takes long
+        graph.capture_begin()
+        try:
+            for _ in range(each):
+                work()
+        finally:
+            graph.capture_end()
 
-    def sample() -> float:
+    def sample(kept: Callable[[], Any] = work) -> float:  # the graph needs the tensors that `work` holds
         ballast = torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(calls // each)]
         for start, stop in events:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .backends.registry import targets
     from .call import load
     from .functions import function, save
+    from .ops.mapping import elementwise
     from .plan.dtypes import (
         bfloat16,
         float16,
@@ -54,6 +55,7 @@ _HOMES = {
     "backends.registry": "targets",
     "call": "load",
     "functions": "function save",
+    "ops.mapping": "elementwise",
     "plan.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64",
     "trace.host": "choose empty empty_like max min multiprocessors require target zeros zeros_like",
     "trace.specs": "Dim Spec",
@@ -63,9 +65,9 @@ _MODULES = ("debugging", "language", "ops", "visualization")
 __all__ = [
     "ArgumentError", "BundleError", "CompileError", "DeviceError", "Dim", "Error", "LimitError", "NoPlanError",
     "OutOfMemoryError", "RefusedError", "Spec", "Symbol", "Tensor", "TilewrightWarning", "TraceError", "TuningError",
-    "bfloat16", "block_size", "build", "choose", "empty", "empty_like", "eval", "float16", "float32", "float64",
-    "function", "int16", "int32", "int64", "int8", "jit", "load", "make", "max", "min", "multiprocessors", "require",
-    "save", "subs", "target", "targets", "uint16", "uint32", "uint64", "uint8", "zeros", "zeros_like",
+    "bfloat16", "block_size", "build", "choose", "elementwise", "empty", "empty_like", "eval", "float16", "float32",
+    "float64", "function", "int16", "int32", "int64", "int8", "jit", "load", "make", "max", "min", "multiprocessors",
+    "require", "save", "subs", "target", "targets", "uint16", "uint32", "uint64", "uint8", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -15,6 +15,14 @@ _FAMILIES = {
     "attention": "scaled_dot_product_attention",
     "kv_cache": "reshape_and_cache rotary_embedding_and_cache",
     "sequences": "paged_attention varlen_attn",
+    "arithmetic": "abs acosh add atan clamp cos cosh div exp fmax log maximum minimum mul neg pow remainder round "
+    "rsqrt sgn sign sin sqrt sub tanh",
+    "logic": "bitwise_and bitwise_not bitwise_or eq ge gt isinf isnan le lt ne signbit where",
+    "movement": "cast cat copy diag fill rot90 select_copy stack",
+    "noise": "alpha_dropout dropout",
+    "nonlinear": "celu gelu relu sigmoid silu threshold",
+    "ordering": "argsort median msort quantile sort topk",
+    "reductions": "amax amin bincount cumsum logsumexp max mean min sum",
     "registry": "implementations",
     "convolution": "conv1d conv2d conv3d",
     "pooling": """max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d lp_pool2d lp_pool3d

@@ -170,7 +170,10 @@ def scaled_dot_product_attention(
     value = _broadcast("value", value, (*batch, key_heads, keys, sizes[1]))
     mask = None if attn_mask is None else _broadcast("attn_mask", attn_mask, (*batch, heads, length, keys))
 
-    way = pick(_WAYS, *(("tma", "generic") if query.itemsize == 2 and mask is None else ("generic", "tma")))
+    # One guard for all three keeps `prepare` from compiling every mixture of descriptors and pointers.
+    suits = query.itemsize == 2 and mask is None and with_tma(host.target())
+    suits = suits and every(tensor.data_ptr() % 16 == 0 for tensor in (query, key, value))
+    way = pick(_WAYS, *(("tma", "generic") if suits else ("generic", "tma")))
     if out.numel() > 0:
         options = tilings(sizes, query.itemsize, length, math.prod(query.shape[:-1]), mask is not None)
         schedule = "descriptors" if way == "tma" else "pointers"

@@ -187,8 +187,9 @@ def reduce_rows(name: str, reduction: Reduction, application: Any, inputs: Seque
     tile = least_rows, _SPLIT // least_rows
     tiles = triton.cdiv(width, tile[1])
     most = _FEW_PARTS if tiles <= _FEW_PARTS else tile[1] // 4
-    steps = host.max(triton.cdiv(tiles, most), 1)
-    parts = host.empty((reduction.count, math.prod(x.shape[:-1]), triton.cdiv(tiles, steps)), reduction.dtype)
+    steps = triton.cdiv(tiles, most)
+    shape = reduction.count, math.prod(x.shape[:-1]), triton.cdiv(tiles, host.max(steps, 1))
+    parts = host.empty(shape, reduction.dtype)
     read = given[: len(inputs)]
     _run(_first_pass(name, reduction, tile, _ranks(read)), [parts, *read], steps=steps)
     if x.ndim not in _ranks(given[len(inputs) :]):  # the result has one value for each row

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,7 +12,6 @@ from .. import language as ntl
 from ..arrange.algebra import Symbol
 from ..arrange.kernel import make
 from ..arrange.tensor import Tensor
-from ..errors import RefusedError
 from ..trace import host
 from ..trace.numbers import is_integer, pinned
 from . import checks
@@ -63,10 +63,10 @@ def _in_pages(cache: Tile, table: Tile, sequence: Tile, positions: Tile) -> Tile
     return table.source[sequence, positions // size][:, None], (positions % size)[:, None]
 
 
-def _declared(tensor: Any) -> Tensor:
-    """Queries, keys or values, with the size of a head and of a page as constants."""
-    page = [page_size_of(tensor)] if tensor.ndim == 4 else []
-    return Tensor(shape=(None, *page, None, pinned(tensor.shape[-1])))
+def _declared(kind: str, *tensors: Any) -> list[Tensor]:
+    """Tensors whose sizes agree, but for that of a head. That and the size of a page are constants."""
+    page = [page_size_of(tensors[0])] if tensors[0].ndim == 4 else []
+    return [Tensor(shape=(f"{kind}_rows", *page, f"{kind}_heads", pinned(tensor.shape[-1]))) for tensor in tensors]
 
 
 # ---- Many queries in a sequence
@@ -79,9 +79,9 @@ def _varlen_arrangement(query: Tensor, *others: Any) -> tuple[Any, ...]:
 def _varlen_application(
     tiling: Tiling,
     query: Tile,
+    out: Tile,
     key: Tile,
     value: Tile,
-    out: Tile,
     query_starts: Tile,
     key_starts: Tile,
     lengths: Tile,
@@ -129,7 +129,8 @@ def launch_varlen(query: Any, key: Any, value: Any, out: Any, indices: Any, rule
         _varlen_arrangement,
         functools.partial(_varlen_application, tiling),
         (
-            *map(_declared, (query, key, value, out)),
+            *_declared("query", query, out),
+*_declared("key", key, value),
             *(None if given is None else Tensor(given.ndim, other=-1) for given in indices),
             *rules.declared(),
         ),
@@ -140,7 +141,7 @@ def launch_varlen(query: Any, key: Any, value: Any, out: Any, indices: Any, rule
     )
     tokens, heads, _ = query.shape
     kernel(
-        *(tensor for tensor in (query, key, value, out, *indices) if tensor is not None),
+        *(tensor for tensor in (query, out, key, value, *indices) if tensor is not None),
         *rules.given(),
         group=group_of(heads, key.shape[-2]),
         programs=(tokens // tiling.rows + indices[0].shape[0] - 1) * heads,
@@ -197,7 +198,10 @@ def varlen_attn(
     out = checks.output(out, (*query.shape[:2], sizes[1]), query.element, (query, key, value, *indices))
     if out.numel() > 0:
         options = tilings(sizes, query.itemsize, max_q, query.shape[0] * query.shape[1])
-        launch_varlen(query, key, value, out, indices, rules, host.choose("tiling", options))
+        tiling = host.choose("tiling", options)
+        if block_table is not None:  # Triton shares the stages between the table and the loads that wait for it
+            tiling = dataclasses.replace(tiling, stages=2 * tiling.stages - 1)
+        launch_varlen(query, key, value, out, indices, rules, tiling)
     return out
 
 
@@ -261,7 +265,7 @@ def _join_arrangement(parts: Tensor, logs: Tensor, out: Tensor) -> tuple[Tensor,
 def _join_application(parts: Tile, logs: Tile, out: Tile) -> None:
     weights = ntl.exp2(logs - ntl.maximum(ntl.max(logs, 0), LOWEST))
     weight = ntl.sum(weights, 0)
-    out = ntl.sum(parts * weights[:, None], 0) / ntl.where(weight == 0, 1.0, weight)
+    out.store(ntl.sum(parts * weights[:, None], 0) / ntl.where(weight == 0, 1.0, weight))
 
 
 def launch_decode(
@@ -279,8 +283,7 @@ def launch_decode(
         functools.partial(_decode_application, tiling),
         (
             Tensor(shape=("sequences", "key_heads", "group", pinned(size))),
-            _declared(key),
-            _declared(value),
+            *_declared("key", key, value),
             Tensor(shape=(*outer, value_size)),
             None if logs is None else Tensor(shape=outer),
             Tensor(shape=("sequences",)),
@@ -294,7 +297,7 @@ def launch_decode(
     )
     kernel(query.unflatten(1, grouped), key, value, parts, *[] if logs is None else [logs], *indices, *rules.given())
     if logs is not None:
-        declared = Tensor(shape=(None, None, None, value_size)), Tensor(3, other=MASKED), _declared(out)
+        declared = Tensor(shape=(None, None, None, value_size)), Tensor(3, other=MASKED), *_declared("query", out)
         join = make(_join_arrangement, _join_application, declared, kernel_name="join_splits", num_warps=4)
         join(
             parts.view(sequences, splits, heads, value_size).transpose(1, 2),

@@ -1,0 +1,130 @@
+"""Finds the order of the elements of rows. Tiles are sorted by a bitonic network, and then merged in pairs.
+
+What is sorted is a key for each element: an int64 that ascends with its value, and its index to break ties. Values of up
+to 32 bits share one word with the index. No two keys of a row are equal, so the order is stable.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import triton
+
+from .. import language as ntl
+from ..arrange.kernel import make
+from ..arrange.tensor import Tensor
+from ..errors import RefusedError
+from ..plan.dtypes import DataType, int32, int64
+from ..trace import host
+from ..trace.tensor import TracedTensor
+from .checks import Tile
+from .dimensions import cdiv
+from .promotion import converted, working
+
+BLOCK = 1024
+_RUN = 2048  # the most that one program sorts
+_LAST = 2**63 - 1  # the key of padding
+_LAST_INDEX = 2**31 - 1
+
+
+def _ordinal(value: Tile, dtype: DataType, nan_first: bool) -> Tile:
+    """A signed integer of 32 or 64 bits that has the value's order."""
+    width = int64 if dtype.bits == 64 else int32
+    top = 2 ** (width.bits - 1) - 1
+    if not dtype.is_floating_point:
+        if dtype.name.startswith("u") and dtype.bits >= 32:
+            return value.to(width, bitcast=True) ^ (-top - 1)
+        return value.to(width)
+    real = converted(value, dtype, working(dtype))
+    bits = real.to(width, bitcast=True)
+    return ntl.where(real != real, -top if nan_first else top, ntl.where(bits < 0, -(bits & top), bits))
+
+
+def _precedes(a: tuple[Tile, ...], b: tuple[Tile, ...]) -> Tile:
+    return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+
+
+def _sort_arrangement(x: Any, flip: Any, *words: Any, run: int) -> tuple[Any, ...]:
+    def tiled(tensor: Any) -> Any:
+        tiles = tensor.tile((_RUN // run, 1, run))[:, :, 0]
+        tiles.dtype = tiles.dtype.squeeze(1)
+        return tiles
+
+    return x.tile((_RUN // run, run)), flip, *map(tiled, words)
+
+
+def _sort_runs(dtype: DataType, nan_first: bool, x: Tile, flip: Tile, *words: Tile) -> None:
+    run = x.shape[1]
+    ordinal = (_ordinal(x, dtype, nan_first) ^ flip).to(ntl.int64)
+    column = ntl.broadcast_to(x.offsets(1)[None, :], x.shape).to(ntl.int32)
+    key = ntl.reshape(ntl.where(x.mask, ordinal if len(words) == 2 else ordinal << 32 | column, _LAST), (_RUN,))
+    index = ntl.reshape(column, (_RUN,))
+    lane = ntl.arange(0, _RUN)
+    # The stages are a loop, and not `ntl.sort`, which is unrolled: that takes seconds to compile, and only one word.
+    for level in range(1, run.bit_length()):
+        for stage in range(level):
+            distance = 1 << (level - 1 - stage)
+            partner = lane ^ ntl.where(stage == 0, 2 * distance - 1, distance)
+            other = ntl.gather(key, partner, 0)
+            if len(words) == 1:
+                key = ntl.where((other < key) == (lane < partner), other, key)
+            else:
+                other_index = ntl.gather(index, partner, 0)
+                takes = _precedes((other, other_index), (key, index)) == (lane < partner)
+                key, index = ntl.where(takes, other, key), ntl.where(takes, other_index, index)
+    for word, value in zip(words, (key, index), strict=False):
+        word.store(ntl.reshape(value, x.shape))
+
+
+def _merge_arrangement(steps: Any, *words: Any) -> tuple[Any, ...]:
+    half = len(words) // 2
+    return steps, *(word.flatten().tile((BLOCK,)) for word in words[:half]), *words[half:]
+
+
+def _merge_runs(steps: Tile, *words: Tile) -> None:
+    """An element's place is its own position, and the number of those in the other run that go before it."""
+    given, merged = words[: len(words) // 2], words[len(words) // 2 :]
+    _, runs, width = given[0].source.shape
+    row, run, position = given[0].offsets(0), given[0].offsets(1), given[0].offsets(2)
+    own = [word.load() for word in given]
+    count = ntl.zeros_like(position)
+    for step in range(steps):
+        probe = count + (1 << (steps - 1 - step))
+        other = [word.source[row, run ^ 1, probe - 1].load() for word in given]
+        before = ntl.where((run & 1) == 0, _precedes(other, own), ~_precedes(own, other))
+        count = ntl.where(before & (probe <= width) & ((run ^ 1) < runs), probe, count)
+    for word, value, padding in zip(merged, own, (_LAST, _LAST_INDEX), strict=False):
+        word.source[row, run >> 1, position + count].store(value, where=given[0].mask)
+        word.source[row, run >> 1, position + width].store(padding, where=given[0].mask & ((run ^ 1) >= runs))
+
+
+def index_in(word: Tile) -> Tile:
+    """The index that an element of `order`'s result holds."""
+    return word.to(ntl.int32)
+
+
+def order(x: TracedTensor, keep: Any, descending: bool = False, nan_first: bool = False) -> Any:
+    """For each row of a matrix that is not empty, its first `keep` elements in order, to be read with `index_in`."""
+    rows, length = x.shape
+    if length > _LAST_INDEX - _RUN:
+        raise RefusedError(f"a dimension that is put in order must have fewer than 2**31 - {_RUN} elements")
+    dtypes = (int64, int32) if x.element.bits == 64 else (int64,)
+    run = int(triton.next_power_of_2(host.min(host.max(length, 16), _RUN)))
+    runs, width = cdiv(length, run), host.min(run, keep)
+    words = [host.empty((rows, runs, width), dtype) for dtype in dtypes]
+    make(
+        functools.partial(_sort_arrangement, run=run),
+        functools.partial(_sort_runs, x.element, nan_first),
+        (Tensor(2), Tensor(0, dtype=int32), *(Tensor(3) for _ in words)),
+        kernel_name="sort_runs",
+        num_warps=8,
+        num_stages=1,
+    )(x, -int(descending), *words)
+    while runs > 1:
+        tensors = (Tensor(0, dtype=int32), *(Tensor(3) for _ in words * 2))
+        merge = make(_merge_arrangement, _merge_runs, tensors, kernel_name="merge_runs", num_warps=8, num_stages=1)
+        steps, runs, width = width.bit_length(), cdiv(runs, 2), host.min(2 * width, keep)
+        given, words = words, [host.empty((rows, runs, width), dtype) for dtype in dtypes]
+        merge(steps, *given, *words)
+    return words[-1]._with((rows, keep), (keep, 1))

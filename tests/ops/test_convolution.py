@@ -1,0 +1,91 @@
+import pytest
+import torch
+from ops.images import DTYPES, LAYOUTS, assert_like_pytorch, assert_near, drawn, exact, varied
+
+import tilewright as tw
+from tilewright import ops
+
+
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+
+
+CASES = [
+    ((2, 5, 19), (7, 5, 3), {}),
+    ((2, 32, 70), (20, 16, 4), {"padding": "same", "dilation": 3, "groups": 2}),
+    ((3, 6, 21), (12, 1, 4), {"padding": 3, "groups": 6}),
+    ((2, 80, 9, 11), (72, 80, 3, 3), {"padding": 1}),
+    ((2, 3, 20, 17), (8, 3, 7, 7), {"stride": 2, "padding": 3}),
+    ((3, 48, 5, 7), (130, 48, 1, 1), {}),
+    ((3, 32, 6, 7), (16, 32, 1, 1), {"stride": 2}),
+    ((2, 70, 8, 9), (70, 1, 3, 3), {"padding": 1, "groups": 70}),
+    ((2, 6, 8, 9), (9, 2, 3, 2), {"stride": (2, 1), "padding": (0, 4), "dilation": (1, 3), "groups": 3}),
+    ((2, 1, 8, 9), (20, 1, 3, 3), {"padding": "valid"}),
+    ((2, 4, 3, 3), (4, 1, 1, 1), {"groups": 4}),
+    ((2, 18, 5, 6, 7), (10, 18, 2, 3, 1), {"stride": (1, 2, 3), "padding": (1, 0, 1)}),
+    ((1, 4, 5, 6, 7), (12, 2, 3, 2, 3), {"padding": "same", "groups": 2}),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("shape", "filters", "options", "dtype", "layout", "biased"), varied(CASES, DTYPES, LAYOUTS, (True, False))
+)
+def test_convolutions_match_pytorch(device, shape, filters, options, dtype, layout, biased):
+    x, weight = drawn(device, shape, dtype, layout), drawn(device, filters, dtype, layout)
+    bias = drawn(device, filters[:1], dtype, "stepped") if biased else None
+    found = assert_like_pytorch(f"conv{len(shape) - 2}d", x, weight, bias, **options)
+    assert (found.movedim(1, -1) if layout == "last" and shape[1] > 1 else found).is_contiguous()
+
+
+def test_a_convolution_takes_one_sample_or_none(device):
+    x, weight = drawn(device, (2, 5, 19)), drawn(device, (7, 5, 3))
+    assert_like_pytorch("conv1d", x[0], weight)
+    assert_like_pytorch("conv1d", x[:0], weight)
+
+
+def test_a_convolution_writes_only_the_elements_of_out(device):
+    x, weight, whole = drawn(device, (2, 5, 19)), drawn(device, (7, 5, 3)), drawn(device, (2, 9, 34))
+    expected = exact(whole)
+    expected[:, 1:8, ::2] = torch.conv1d(exact(x), exact(weight))
+    ops.conv1d(x, weight, out=whole[:, 1:8, ::2])
+    assert_near(whole, expected, torch.float32)
+
+
+def test_nan_and_infinity_reach_only_the_windows_that_hold_them(device):
+    x = drawn(device, (2, 5, 19))
+    x[0, 1, 4], x[1, 4, 18] = torch.nan, torch.inf
+    assert_like_pytorch("conv1d", x, drawn(device, (7, 5, 3)))
+
+
+def test_a_float32_convolution_keeps_every_bit(device):
+    x, weight = torch.full((1, 16, 20), 1 + 2**-12, device=device.name), torch.eye(16, device=device.name)
+    assert torch.equal(ops.conv1d(x, weight[:, :, None]), x)
+
+
+@pytest.mark.parametrize(
+    ("filters", "options", "message"),
+    [
+        ((4, 3, 3), {}, "does not suit"),
+        ((5, 2, 3), {"groups": 2}, "does not suit"),
+        ((4, 4, 3), {"groups": 0}, "does not suit"),
+        ((4, 4, 9), {}, "does not fit"),
+        ((4, 4, 0), {}, "must not be empty"),
+        ((4, 4, 3), {"stride": 0}, "stride must be"),
+        ((4, 4, 3), {"padding": (1, 1)}, "padding must be"),
+        ((4, 4, 3), {"padding": "full"}, "padding must be"),
+        ((4, 4, 3), {"padding": "same", "stride": 2}, "stride of 1"),
+        ((4, 4, 3), {"bias": torch.ones(3)}, "bias must have the shape"),
+        ((4, 4, 3), {"bias": torch.ones(4).half()}, "bias must be float32"),
+    ],
+)
+def test_a_convolution_refuses_what_does_not_fit(filters, options, message):
+    with pytest.raises(tw.RefusedError, match=message):
+        ops.conv1d(torch.ones(2, 4, 8), torch.ones(filters), **options)
+
+
+def test_a_convolution_refuses_to_overwrite_its_input():
+    x = torch.ones(2, 4, 8)
+    with pytest.raises(tw.RefusedError, match="overlaps an input"):
+        ops.conv1d(x, torch.ones(4, 4, 3), padding=1, out=x)
