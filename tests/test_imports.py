@@ -10,7 +10,7 @@ PACKAGE = Path(tilewright.__file__).parent
 ORDER = [
     *("errors", "log", "_native"),
     *("plan", "arrays", "call", "store", "backends", "trace", "tune", "paths", "explain", "functions"),
-    *("arrange", "language", "debugging", "visualization", "ops", "torch", "cli", "__main__"),
+    *("arrange", "language", "debugging", "visualization", "ops", "torch_shapes", "torch", "cli", "__main__"),
 ]
 
 

@@ -60,7 +60,7 @@ _HOMES = {
     "trace.host": "choose empty empty_like max min multiprocessors require target zeros zeros_like",
     "trace.specs": "Dim Spec",
 }
-_MODULES = ("debugging", "language", "ops", "visualization")
+_MODULES = ("debugging", "language", "ops", "torch", "visualization")
 
 __all__ = [
     "ArgumentError", "BundleError", "CompileError", "DeviceError", "Dim", "Error", "LimitError", "NoPlanError",

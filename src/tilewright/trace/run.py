@@ -200,9 +200,10 @@ def trace(
     target: Target,
     oracle: Oracle,
     trial: Trial | None = None,
+    kind: type[Tracer] = Tracer,
 ) -> Trace:
     """`values` has one entry for each parameter, with tensors as `TensorInfo`."""
-    tracer = Tracer(target, oracle, _tensor_type(), trial)
+    tracer = kind(target, oracle, _tensor_type(), trial)
     tracer.definition = code.place
     reader = _Arguments(tracer, speaks_torch(code.function.__globals__, code.function.__code__))
     bound = code.signature.bind_partial()
