@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from table import EVERY_DTYPE, FLOATS, Row, T, assert_matches, call, check_row, laid_out, sampled, torch
+from ops.table import EVERY_DTYPE, FLOATS, Row, T, assert_matches, call, check_row, laid_out, sampled, torch
 
 import tilewright as tw
 from tilewright import ops

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from table import EVERY_DTYPE, Row, T, assert_matches, call, check_op_info, check_row, torch
+from ops.table import EVERY_DTYPE, Row, T, assert_matches, call, check_op_info, check_row, torch
 
 import tilewright as tw
 from tilewright import ops

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from table import torch
+from ops.table import torch
 
 import tilewright as tw
 from tilewright import ops

@@ -37,7 +37,7 @@ class Argument:
     def address(self, coordinates: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
         """Pairs of an index and a stride."""
         pairs: list[tuple[Expr, Expr]] = [(index, self.stride(dim)) for dim, index in enumerate(coordinates)]
-        if dim := self.declared.jagged_dim:
+        if (dim := self.declared.jagged_dim) and len(coordinates) == self.rank:  # one index alone has no address
             pairs[dim] = coordinates[dim] + self.start(coordinates[0]), self.stride(dim)
             del pairs[0]
         return pairs
