@@ -50,7 +50,9 @@ def like_pytorch(name, note, x, *args, **options):
 
 def images():
     yield like_pytorch("conv1d", ", 3 taps", drawn(8, 512, 3000), drawn(512, 512, 3), drawn(512), padding=1)
-    yield like_pytorch("conv3d", ", 3³", drawn(4, 64, 16, 56, 56, last=True), drawn(64, 64, 3, 3, 3, last=True), padding=1)
+    yield like_pytorch(
+        "conv3d", ", 3³", drawn(4, 64, 16, 56, 56, last=True), drawn(64, 64, 3, 3, 3, last=True), padding=1
+    )
     for last in (False, True):
         x, large, small = (drawn(32, c, side, side, last=last) for c, side in ((256, 56), (64, 112), (2048, 7)))
         yield like_pytorch("conv2d", ", depthwise", x, drawn(256, 1, 3, 3), padding=1, groups=256)
@@ -111,7 +113,9 @@ def experts():
         yield case(name, ours, theirs, bytes=logits.nbytes, check=partial(same_route, theirs()))
     ids, x = ops.topk_softmax(logits, 8)[1], drawn(4096, 8, 4096)
     align, sort = partial(ops.moe_align_block_size, ids, 64, 256), partial(ids.flatten().argsort, stable=True)
-    yield case("moe_align_block_size 4096×8, beside a sort", align, sort, bytes=2 * ids.nbytes, check=partial(same_order, ids))
+    yield case(
+        "moe_align_block_size 4096×8, beside a sort", align, sort, bytes=2 * ids.nbytes, check=partial(same_order, ids)
+    )
     yield case("moe_sum 4096×8×4096", partial(ops.moe_sum, x), partial(x.sum, 1), bytes=x.nbytes * 9 // 8)
 
     levels, scales = torch.randint(16, (8, 4096, 4096), device="cuda", dtype=torch.int8), drawn(8, 4096, 32) / 16

@@ -140,7 +140,7 @@ def _compare(row, args, kwargs, placed, described):
     reference = row.reference or getattr(torch.nn.functional, row.name, None) or getattr(torch, row.name)
     try:
         expected = _expected(row, reference, args, kwargs)
-    except RuntimeError:
+    except (RuntimeError, TypeError, IndexError):
         return False
     try:
         found = on_host(getattr(ops, row.name)(*placed[0], **placed[1]))

@@ -16,6 +16,7 @@ from ..trace import host, layouts
 from ..trace.numbers import is_integer
 from . import checks
 from .checks import Tile
+from .mapping import assign
 from .registry import operator
 from .windows import Sizes, Window, batched, channels_to_end, each, has_channels_last, packed, result_for, tile_for
 
@@ -49,7 +50,7 @@ def _steps(tiles: Tensor) -> Tensor:
 
 
 def _arrangement(
-    x: Tensor, weight: Tensor, bias: Any, out: Tensor, windows: tuple[Window, ...], tiles: _Tiles, transposed: bool
+    x: Tensor, weight: Tensor, bias: Any, out: Tensor, windows: tuple[Window, ...], tiles: _Tiles
 ) -> tuple[Any, ...]:
     """x is (batch, *space, groups, channels), weight (groups, filters, taps, depth) and out (*pixels, groups, filters).
 
@@ -65,16 +66,16 @@ def _arrangement(
     out = _tiled(out.flatten(0, -2), tiles.pixels, tiles.groups, tiles.filters).permute((1, 0, 2))
     x = _tiled(x, tiles.groups, tiles.pixels, 0, tiles.depth)
     weight = _tiled(weight, tiles.groups, tiles.filters, 0, tiles.depth)
-    for tensor in (x,) * bool(tiles.groups) + (out,) * transposed:
-        tensor.dtype = tensor.dtype.permute((1, 0))
+    if tiles.groups:
+        x.dtype = x.dtype.permute((1, 0))
     _, rows, columns = out.shape
     if bias is not None:
         bias = _tiled(bias, tiles.groups, tiles.filters).unsqueeze(1).expand((-1, rows, -1))
     x, weight = _steps(x).unsqueeze(2).expand((-1, -1, columns)), _steps(weight).unsqueeze(1).expand((-1, rows, -1))
-    return x, weight, bias, out, bool(tiles.groups), transposed
+    return x, weight, bias, out, bool(tiles.groups)
 
 
-def _application(x: Tile, weight: Tile, bias: Tile, out: Tile, elementwise: bool, transposed: bool) -> None:
+def _application(x: Tile, weight: Tile, bias: Tile, out: Tile, elementwise: bool) -> None:
     total = ntl.zeros((x.dtype.shape[0], weight.dtype.shape[0]), ntl.float32)
     for step in range(x.shape[0]):
         if elementwise:
@@ -83,13 +84,11 @@ def _application(x: Tile, weight: Tile, bias: Tile, out: Tile, elementwise: bool
             total = ntl.dot(x[step], weight[step].T, total, input_precision="ieee")
     if bias is not None:
         total += bias.to(ntl.float32)[None, :]
-    out = total.to(out.dtype).T if transposed else total  # noqa: F841
+    out = total  # noqa: F841
 
 
 @functools.cache
-def _kernel(
-    windows: tuple[Window, ...], filter: tuple[int, ...], biased: bool, out_rank: int, tiles: _Tiles, transposed: bool
-) -> Kernel:
+def _kernel(windows: tuple[Window, ...], filter: tuple[int, ...], biased: bool, out_rank: int, tiles: _Tiles) -> Kernel:
     channels, taps, depth = filter
     tensors = (
         Tensor(shape=(None, *[None] * len(windows), "groups", channels)),
@@ -98,7 +97,7 @@ def _kernel(
         Tensor(shape=(*[None] * (out_rank - 2), "groups", "filters")),
     )
     return make(
-        functools.partial(_arrangement, windows=windows, tiles=tiles, transposed=transposed),
+        functools.partial(_arrangement, windows=windows, tiles=tiles),
         _application,
         tensors,
         kernel_name="convolution",
@@ -172,12 +171,16 @@ def _convolve(
     while looped and depth < _LEAST_SIDE and not elementwise:
         depth *= looped.pop()
     taps = math.prod(looped)
-    x, y = channels_to_end(x), channels_to_end(batched(out, rank))
+    x, result = channels_to_end(x), channels_to_end(batched(out, rank))
+    # Storing a product's tile across the channels is slower than a second pass that transposes.
+    y = staged = result if last or elementwise or filters < _LEAST_SIDE else host.empty(result.shape, x.element)
     weight = channels_to_end(weight).unflatten(0, (groups, filters))
     if elementwise:
         width = tile_for(groups, 64) if last else 1
         tiles = _Tiles((2048 if last else 512) // width, width, 0, 0)
-        weight = packed(weight.permute(*range(1, weight.ndim), 0)).permute(-1, *range(weight.ndim - 1)) if last else weight
+        weight = (
+            packed(weight.permute(*range(1, weight.ndim), 0)).permute(-1, *range(weight.ndim - 1)) if last else weight
+        )
     else:
         tiles = _matrix_tiles(math.prod(y.shape[:-1]), groups, filters, taps, depth, x.itemsize)
         # Each element is read for many taps and filters, which repays a copy that makes those reads contiguous.
@@ -185,9 +188,11 @@ def _convolve(
     x, y = x.unflatten(-1, (groups, channels)), _pixels_merged(y.unflatten(-1, (groups, filters)))
     if all(window == (1, 1, 1, 0, 0) for window in windows):
         x = _pixels_merged(x)
-    kernel = _kernel(windows[: x.ndim - 3], (channels, taps, depth), bias is not None, y.ndim, tiles, not last)
+    kernel = _kernel(windows[: x.ndim - 3], (channels, taps, depth), bias is not None, y.ndim, tiles)
     weight = weight.reshape(groups, filters, taps, depth)
     kernel(x, weight, *([] if bias is None else [bias.unflatten(0, (groups, filters))]), y)
+    if staged is not result:
+        assign(result, staged)
     return out
 
 

@@ -72,7 +72,7 @@ def merged(tensors: Sequence[TracedTensor], dims: Iterable[int], reorder: bool =
         if runs and every(outer == size * inner for outer, inner in zip(runs[-1][1], steps, strict=True)):
             size = size * runs.pop()[0]
         runs.append((size, steps))
-    return runs or [(1, (1,) * len(tensors))]
+    return runs or [(1, (0,) * len(tensors))]  # any other stride would hide from Triton that addresses are aligned
 
 
 def viewed(tensors: Sequence[TracedTensor], runs: Sequence[Run]) -> list[TracedTensor]:

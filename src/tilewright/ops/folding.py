@@ -13,6 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import triton
+import triton.language as tl
+
 from .. import language as ntl
 from ..arrange.algebra import Symbol
 from ..arrange.kernel import make
@@ -59,7 +62,7 @@ class Walk:
         self.length = math.prod(size for size, _ in reduced)
         inner = []
         if (kept[-1][0] > 1) & (kept[-1][1][0] != 0) & (abs(kept[-1][1][0]) < abs(reduced[-1][1][0])):
-            kept, inner = kept[:-1] or [(1, (1,) * len(tensors))], kept[-1:]
+            kept, inner = kept[:-1] or [(1, (0,) * len(tensors))], kept[-1:]
         self._kept, self._inner = kept, inner
         self._outer_sizes, self._inner_sizes = ([size for size, _ in runs] for runs in (kept, inner))
         columns = [side(size, 256 if on_cpu() else 128) for size in self._inner_sizes]
@@ -135,8 +138,18 @@ def _loaded(fold: Fold, tile: Tile) -> Tile:
     return ntl.where(tile.mask, converted(tile, *fold.route), ntl.full((), fold.neutral, fold.dtype))
 
 
+@triton.jit
+def _larger(a, b):  # type: ignore[no-untyped-def]
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _smaller(a, b):  # type: ignore[no-untyped-def]
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
 def _best(kind: str, values: Tile) -> Tile:
-    return ntl.reduce(values, 1, scalars.larger if kind == "max" else scalars.smaller, keep_dims=True)
+    return ntl.reduce(values, 1, _larger if kind == "max" else _smaller, keep_dims=True)
 
 
 def _sum(fold: Fold, x: Tile, divisor: Tile, out: Tile) -> None:

@@ -61,16 +61,21 @@ def _runs(tensors: Sequence[TracedTensor]) -> tuple[list[Run], bool]:
     return runs, False
 
 
+def _block(itemsize: int) -> int:
+    return 4096 if on_cpu() else 2048 if itemsize == 1 else 1024
+
+
+def tile_of_rows(width: Any, itemsize: int) -> tuple[int, int]:
+    columns = side(width, _block(itemsize))
+    return _block(itemsize) // columns, columns
+
+
 def _tile(runs: Sequence[Run], transposing: bool, itemsize: int) -> tuple[int, ...]:
     if transposing:
         columns = side(runs[-1][0], _SQUARE)
         rows = side(runs[-2][0], _SQUARE) if columns == _SQUARE else _SQUARE**2 // columns
         return rows, _SQUARE**2 // rows
-    block = 4096 if on_cpu() else 2048 if itemsize == 1 else 1024
-    if len(runs) == 1:
-        return (block,)
-    columns = side(runs[-1][0], block)
-    return block // columns, columns
+    return (_block(itemsize),) if len(runs) == 1 else tile_of_rows(runs[-1][0], itemsize)
 
 
 def run(name: str, function: Any, operands: Sequence[Operand], out: TracedTensor) -> None:

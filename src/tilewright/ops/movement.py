@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..arrange.kernel import make
+from ..arrange.tensor import Tensor
 from ..errors import RefusedError
-from ..plan.dtypes import as_dtype
+from ..plan.dtypes import DTYPES, as_dtype
 from ..trace import host
 from ..trace.layouts import every
 from ..trace.numbers import is_integer
 from ..trace.tensor import TracedTensor
 from . import checks
+from .checks import Tile
 from .dimensions import dimension
-from .mapping import assign, result_for
+from .mapping import assign, result_for, tile_of_rows
 from .promotion import dtype_of, promoted
 from .registry import operator
+
+_JOINED = 8  # the most tensors in one launch of cat
 
 
 def _copied(view: TracedTensor, out: Any) -> Any:
@@ -30,6 +37,40 @@ def _flipped(tensor: TracedTensor, dim: int) -> TracedTensor:
 def _diagonal(matrix: TracedTensor, offset: Any) -> TracedTensor:
     corner = matrix[host.max(-offset, 0) :, host.max(offset, 0) :]
     return corner._with((host.min(*corner.shape),), (sum(corner.stride()),))
+
+
+def _side_by_side(out: Tile, *parts: Tile) -> None:
+    """What lies outside a part reads as 0."""
+    rows, columns = out.offsets(0)[:, None], out.offsets(1)[None, :]
+    starts = [_total([part.source.shape[1] for part in parts[:at]]) for at in range(len(parts))]
+    out = _total([part.source[rows, columns - start].load() for part, start in zip(parts, starts, strict=True)])
+
+
+def _total(values: Tile) -> Tile:
+    return values[0] + _total(values[1:]) if len(values) else 0
+
+
+def _join(parts: Sequence[TracedTensor], dim: int, out: TracedTensor) -> None:
+    """Contiguous tensors of one dtype, as matrices, several to a launch."""
+    rows, bits, start = math.prod(out.shape[:dim]), DTYPES[f"uint{out.element.bits}"], 0
+
+    def matrix(tensor: TracedTensor) -> Any:
+        width = math.prod(tensor.shape[dim:])
+        return tensor._with((rows, width), (width, 1)).view(bits)
+
+    for first in range(0, len(parts), _JOINED):
+        some = [matrix(part) for part in parts[first : first + _JOINED]]
+        width = sum(part.shape[1] for part in some)
+        tile = tile_of_rows(width, out.itemsize)
+        make(
+            functools.partial(lambda tile, out, *parts: (out.tile(tile), *parts), tile),
+            _side_by_side,
+            [Tensor(2) for _ in range(len(some) + 1)],
+            kernel_name="cat",
+            num_warps=4,
+            num_stages=1,
+        )(matrix(out)[:, start : start + width], *some)
+        start = start + width
 
 
 def _check_tensors(tensors: Any) -> None:
@@ -69,7 +110,7 @@ def fill(input: Any, value: Any, *, out: Any = None) -> Any:
 
 @operator
 def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
-    """Joins tensors along a dimension, in their common dtype, with a launch for each."""
+    """Joins tensors along a dimension, in their common dtype."""
     _check_tensors(tensors)
     rank = max(tensor.ndim for tensor in tensors)
     if not all(tensor.ndim for tensor in tensors):
@@ -83,6 +124,10 @@ def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
         raise RefusedError(f"the shapes {[part.shape for part in parts]} may differ only in dimension {dim}")
     shape[dim] = sum(part.shape[dim] for part in parts)
     out, start = checks.output(out, shape, promoted(tensors), parts), 0
+    together = len(parts) > 1 and out.numel() != 0 and all(part.element is out.element for part in parts)
+    if together and all(tensor.is_contiguous() for tensor in (out, *parts)):
+        _join(parts, dim, out)
+        return out
     for part in parts:
         assign(out._with(part.shape, out.stride(), start * out.stride(dim)), part)
         start = start + part.shape[dim]

@@ -55,19 +55,19 @@ def working(dtype: DataType) -> DataType:
     return int8 if dtype is boolean else float32 if dtype.is_floating_point and dtype is not float64 else dtype
 
 
+def _stops(source: DataType, to: DataType) -> tuple[DataType, ...]:
+    """Narrow floats convert only to and from float32. Through int32 a narrow integer wraps, where a GPU would saturate."""
+    if to is source:
+        return ()
+    widens = any(dtype.is_floating_point and dtype.bits < 32 for dtype in (source, to)) and float32 not in (source, to)
+    wraps = source.is_floating_point and _kind(to) == 1 and to.bits < 32
+    return (float32,) * widens + (int32,) * wraps + (to,)
+
+
 def converted(value: Tile, source: DataType, *targets: DataType) -> Tile:
     """Takes a value of the dtype `source` through each of `targets`."""
-    if not targets:
-        return value
-    to = targets[0]
-    if to is source:
-        return converted(value, *targets)
-    if source.is_floating_point and source.bits < 32 and to is not float32:
-        return converted(value, source, float32, *targets)
-    if to is boolean:
-        return converted(value != 0, *targets)
-    if to.bits < 32 and to.is_floating_point and source is not float32:
-        return converted(value, source, float32, *targets)
-    if to.bits < 32 and source.is_floating_point and not to.is_floating_point:  # wraps, where a GPU would saturate
-        return converted(value, source, int32, *targets)
-    return converted(ntl.cast(value, to), *targets)
+    result = value
+    for start, end in zip((source, *targets), targets, strict=False):
+        for stop in _stops(start, end):
+            result = result != 0 if stop is boolean else ntl.cast(result, stop)
+    return result

@@ -51,14 +51,14 @@ def _sort_arrangement(x: Any, flip: Any, *words: Any, run: int) -> tuple[Any, ..
         tiles.dtype = tiles.dtype.squeeze(1)
         return tiles
 
-    return x.tile((_RUN // run, run)), flip, *map(tiled, words)
+    return x.tile((_RUN // run, run)), flip, *(word and tiled(word) for word in words)
 
 
-def _sort_runs(dtype: DataType, nan_first: bool, x: Tile, flip: Tile, *words: Tile) -> None:
+def _sort_runs(dtype: DataType, nan_first: bool, x: Tile, flip: Tile, keys: Tile, ties: Tile) -> None:
     run = x.shape[1]
     ordinal = (_ordinal(x, dtype, nan_first) ^ flip).to(ntl.int64)
     column = ntl.broadcast_to(x.offsets(1)[None, :], x.shape).to(ntl.int32)
-    key = ntl.reshape(ntl.where(x.mask, ordinal if len(words) == 2 else ordinal << 32 | column, _LAST), (_RUN,))
+    key = ntl.reshape(ntl.where(x.mask, ordinal << 32 | column if ties is None else ordinal, _LAST), (_RUN,))
     index = ntl.reshape(column, (_RUN,))
     lane = ntl.arange(0, _RUN)
     # The stages are a loop, and not `ntl.sort`, which is unrolled: that takes seconds to compile, and only one word.
@@ -67,36 +67,40 @@ def _sort_runs(dtype: DataType, nan_first: bool, x: Tile, flip: Tile, *words: Ti
             distance = 1 << (level - 1 - stage)
             partner = lane ^ ntl.where(stage == 0, 2 * distance - 1, distance)
             other = ntl.gather(key, partner, 0)
-            if len(words) == 1:
+            if ties is None:
                 key = ntl.where((other < key) == (lane < partner), other, key)
             else:
                 other_index = ntl.gather(index, partner, 0)
                 takes = _precedes((other, other_index), (key, index)) == (lane < partner)
                 key, index = ntl.where(takes, other, key), ntl.where(takes, other_index, index)
-    for word, value in zip(words, (key, index), strict=False):
-        word.store(ntl.reshape(value, x.shape))
+    keys = ntl.reshape(key, x.shape)
+    if ties is not None:
+        ties.store(ntl.reshape(index, x.shape))
 
 
-def _merge_arrangement(steps: Any, *words: Any) -> tuple[Any, ...]:
-    half = len(words) // 2
-    return steps, *(word.flatten().tile((BLOCK,)) for word in words[:half]), *words[half:]
+def _merge_arrangement(steps: Any, keys: Any, ties: Any, *merged: Any) -> tuple[Any, ...]:
+    return steps, *(word and word.flatten().tile((BLOCK,)) for word in (keys, ties)), *merged
 
 
-def _merge_runs(steps: Tile, *words: Tile) -> None:
+def _merge_runs(steps: Tile, keys: Tile, ties: Tile, merged_keys: Tile, merged_ties: Tile) -> None:
     """An element's place is its own position, and the number of those in the other run that go before it."""
-    given, merged = words[: len(words) // 2], words[len(words) // 2 :]
-    _, runs, width = given[0].source.shape
-    row, run, position = given[0].offsets(0), given[0].offsets(1), given[0].offsets(2)
-    own = [word.load() for word in given]
-    count = ntl.zeros_like(position)
+    _, runs, width = keys.source.shape
+    row, run, position = keys.offsets(0), keys.offsets(1), keys.offsets(2)
+    own = (keys.load(),) if ties is None else (keys.load(), ties.load())
+    alone, count = (run ^ 1) >= runs, ntl.zeros_like(position)
     for step in range(steps):
         probe = count + (1 << (steps - 1 - step))
-        other = [word.source[row, run ^ 1, probe - 1].load() for word in given]
+        other = [word.source[row, run ^ 1, probe - 1].load() for word in (keys, ties)[: len(own)]]
         before = ntl.where((run & 1) == 0, _precedes(other, own), ~_precedes(own, other))
-        count = ntl.where(before & (probe <= width) & ((run ^ 1) < runs), probe, count)
-    for word, value, padding in zip(merged, own, (_LAST, _LAST_INDEX), strict=False):
-        word.source[row, run >> 1, position + count].store(value, where=given[0].mask)
-        word.source[row, run >> 1, position + width].store(padding, where=given[0].mask & ((run ^ 1) >= runs))
+        count = ntl.where(before & (probe <= width) & ~alone, probe, count)
+
+    def put(merged: Tile, value: Tile, padding: int) -> None:
+        merged.source[row, run >> 1, position + count].store(value, where=keys.mask)
+        merged.source[row, run >> 1, position + width].store(padding, where=keys.mask & alone)
+
+    put(merged_keys, own[0], _LAST)
+    if ties is not None:
+        put(merged_ties, own[1], _LAST_INDEX)
 
 
 def index_in(word: Tile) -> Tile:
@@ -110,19 +114,20 @@ def order(x: TracedTensor, keep: Any, descending: bool = False, nan_first: bool 
     if length > _LAST_INDEX - _RUN:
         raise RefusedError(f"a dimension that is put in order must have fewer than 2**31 - {_RUN} elements")
     dtypes = (int64, int32) if x.element.bits == 64 else (int64,)
+    declared = [Tensor(3) if at % 2 < len(dtypes) else None for at in range(4)]
     run = int(triton.next_power_of_2(host.min(host.max(length, 16), _RUN)))
     runs, width = cdiv(length, run), host.min(run, keep)
     words = [host.empty((rows, runs, width), dtype) for dtype in dtypes]
     make(
         functools.partial(_sort_arrangement, run=run),
         functools.partial(_sort_runs, x.element, nan_first),
-        (Tensor(2), Tensor(0, dtype=int32), *(Tensor(3) for _ in words)),
+        (Tensor(2), Tensor(0, dtype=int32), *declared[:2]),
         kernel_name="sort_runs",
         num_warps=8,
         num_stages=1,
     )(x, -int(descending), *words)
     while runs > 1:
-        tensors = (Tensor(0, dtype=int32), *(Tensor(3) for _ in words * 2))
+        tensors = (Tensor(0, dtype=int32), *declared)
         merge = make(_merge_arrangement, _merge_runs, tensors, kernel_name="merge_runs", num_warps=8, num_stages=1)
         steps, runs, width = width.bit_length(), cdiv(runs, 2), host.min(2 * width, keep)
         given, words = words, [host.empty((rows, runs, width), dtype) for dtype in dtypes]

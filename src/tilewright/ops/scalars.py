@@ -93,7 +93,13 @@ def sigmoid(x: Tile) -> Tile:
 
 
 def gelu(x: Tile) -> Tile:
-    return 0.5 * x * (1 + ntl.erf(x * 0.7071067811865476))
+    if x.dtype.is_fp64():
+        return 0.5 * x * (1 + ntl.erf(x * 0.7071067811865476))
+    # Abramowitz and Stegun's 26.2.17 gives the normal tail within 7.5e-8, in half the instructions of erf.
+    t = 1 / (1 + 0.2316419 * ntl.abs(x))
+    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    tail = series * ntl.exp2(-0.7213475204444817 * x * x - 1.3257480647361595)
+    return x * ntl.where(x > 0, 1 - tail, tail)
 
 
 def gelu_by_tanh(x: Tile) -> Tile:
