@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from processes import run_python
 from triton.experimental import gluon
+from triton.language.extra import libdevice
 
 import tilewright as tw
 from tilewright import _native
@@ -75,12 +76,20 @@ def assembled(x):
     tl.store(x, tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(x)], tl.int32, True, 1))
 
 
+@triton.jit
+def rounded_down(x):
+    tl.store(x, libdevice.add_rd(tl.load(x).to(tl.float32), 0.1))
+
+
 @gluon.jit
 def in_gluon(x):
     pass
 
 
-@pytest.mark.parametrize(("kernel", "what", "below"), [(assembled, "inline assembly", 2), (in_gluon, "Gluon", 0)])
+@pytest.mark.parametrize(
+    ("kernel", "what", "below"),
+    [(assembled, "inline assembly", 2), (rounded_down, "the external function .*add_rd", 2), (in_gluon, "Gluon", 0)],
+)
 def test_what_is_unsupported_is_named_at_the_users_line(kernel, what, below):
     line = kernel.fn.__code__.co_firstlineno + below
     with pytest.raises(tw.CompileError, match=f"test_cpu.py:{line}: the CPU backend does not support {what}"):
@@ -153,6 +162,15 @@ def test_a_bundle_for_the_oldest_instruction_set_runs(tmp_path):
     tw.save(tmp_path / "old.twb", [tw.function(kernels.matmul).prepare(matrix, matrix, targets=[oldest])])
     a = np.arange(70 * 70, dtype="f").reshape(70, 70) % 7
     np.testing.assert_array_equal(tw.load(tmp_path / "old.twb").matmul(a, a), a @ a)
+
+
+def test_a_bundle_for_several_instruction_sets_runs_the_latest_that_the_processor_has(tmp_path):
+    def level(x):
+        return tw.target().architecture
+
+    levels = [target for target in tw.targets() if target.backend == "cpu"]
+    tw.save(tmp_path / "all.twb", [tw.function(level).prepare(tw.Spec((4,), "float32"), targets=levels)])
+    assert tw.load(tmp_path / "all.twb").level(np.ones(4, "f")) == tw.function(level)(np.ones(4, "f"))
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")

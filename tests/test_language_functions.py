@@ -5,8 +5,8 @@ import ast
 import numpy as np
 import pytest
 import triton.language as tl
-from arrangements import X, add, matmul, matmul_arrangement, tiled
-from tracing import reloaded
+from arrangements import X, add, copy, matmul, matmul_arrangement, run, tiled, zeros
+from tracing import reloaded, saved_plans
 
 import tilewright as tw
 import tilewright.language as ntl
@@ -48,6 +48,33 @@ def test_hopper_gets_tensor_maps_and_masks_go_when_the_tiles_divide(tmp_path):
     assert not any("mask" in text for text in texts) and "mask" in kernel.source
     tw.save(tmp_path / "matmul.twb", [kernel])
     assert b'"tensor-maps"' in (tmp_path / "matmul.twb").read_bytes()
+
+
+@pytest.mark.parametrize(("target", "early"), [("cuda:80", False), ("cuda:90", True), ("hip:gfx942", False)])
+def test_a_kernel_that_starts_early_waits_before_all_else(target, early):
+    kernel = tw.make(tiled, add, (Tensor(1),) * 3, kernel_name=target.replace(":", ""))
+    kernel.prepare(*[tw.Spec((64,), "float32")] * 3, targets=target)
+    ((_, printed),) = kernel._launchers[0]._kernels.values()
+    assert ("gdc_wait()" in ast.unparse(ast.parse(printed.text).body[-1].body[0])) == early
+
+
+def test_a_tile_size_that_is_no_power_of_two_can_be_a_candidate(device):
+    size = tw.Symbol("SIZE", meta=True, lower_bound=5, upper_bound=12, power_of_two=False)
+
+    def application(x, out):
+        out = ntl.sum(x)
+
+    kernel = tw.make(lambda x, out: tiled(x, out, size=size), application, (Tensor(1), Tensor(1)))
+    found = run(device, kernel.configured(SIZE=6), X, zeros(19))
+    np.testing.assert_array_equal(found, np.repeat(np.add.reduceat(X, range(0, 19, 6)), 6)[:19])
+
+
+def test_whole_rows_need_a_plan_for_each_power_of_two_and_not_for_each_width(tmp_path):
+    kernel = tw.make(lambda x, out: (x.tile((1, -1)), out.tile((1, -1))), copy, [Tensor(shape=("m", "width"))] * 2)
+    for width in range(65, 128):
+        kernel(np.ones((2, width), "f"), out := zeros(2, width))
+        assert out.all()
+    assert len(saved_plans(tmp_path, kernel)) == 1
 
 
 def test_the_printed_kernel_is_the_golden_one(request):

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from arrangements import X, copy, run, tiled, zeros
+from tracing import reloaded
 
 import tilewright as tw
 import tilewright.language as ntl
@@ -46,6 +47,56 @@ def test_gathers_conditions_and_masks(device):
     kernel = tw.make(arrangement, application, (Tensor(1), Tensor(2, other=7), Tensor(1)))
     places, table = np.int8([2, -1, 3, 9, 0, 1, 1]), np.int32([[0, 10], [0, 20], [0, 30], [0, 40]])
     assert run(device, kernel, places, table, np.zeros(7, np.int32)).tolist() == [6032, 5957, 0, 5957, 6010, 5970, 1021]
+
+
+@pytest.mark.parametrize(
+    ("name", "identity", "model"),
+    [
+        ("sum", 0, np.sum),
+        ("max", -99, np.max),
+        ("min", 99, np.min),
+        ("argmax", -99, np.argmax),
+        ("argmin", 99, np.argmin),
+        ("xor_sum", 0, np.bitwise_xor.reduce),
+        ("cumsum", 0, np.cumsum),
+        ("cumprod", 1, np.cumprod),
+    ],
+)
+def test_a_reduction_leaves_out_what_its_condition_excludes(device, name, identity, model):
+    reduce = getattr(ntl, name)
+
+    def application(x, out):
+        out = reduce(x, 0, where=x.mask & (x % 2 != 0))
+
+    x = np.int32([-3, 4, -5, -8, -1, -7])
+    found = run(device, tw.make(tiled, application, (Tensor(1), Tensor(1))), x, np.zeros_like(x))
+    assert (found == model(np.where(x % 2, x, identity))).all()
+
+
+def test_every_atomic_keeps_to_its_mask_and_condition(device):
+    def application(x, out):
+        first = x.offsets(0) * 0
+        out.source[first].atomic_add(x, where=x.mask & (x != 7))
+        out.source[first + 1].atomic_max(-x, where=x.mask)
+        out.source[first + 2].atomic_min(x, where=x.mask)
+        out.source[first + 3].atomic_and(x, where=x.mask)
+        out.source[first + 4].atomic_or(x, where=x < 8)
+        out.source[first + 5].atomic_xor(x, where=x > 8)
+        out.source[first + 6].atomic_xchg(x, where=x == 11)
+        out.source[first + 7].atomic_add(x)  # past the end
+
+    x, memory = np.arange(3, 40, 4, dtype=np.int32), device.put(np.int32([0, -99, 99, -1, 0, 0, 0, 5]))
+    tw.make(lambda x, out: (x.tile((8,)), out), application, (Tensor(1), Tensor(1)))(device.put(x), memory[:7])
+    assert device.get(memory).tolist() == [x.sum() - 7, -3, 3, 3, 7, np.bitwise_xor.reduce(x[2:]), 11, 5]
+
+
+def test_an_application_may_write_through_a_raw_pointer_alone(device):
+    def application(x, out):
+        ntl.store(out.source.data_ptr() + out.offsets(), x + x.source.stride(0), out.mask)
+
+    memory = device.put(zeros(40))
+    tw.make(tiled, application, (Tensor(1), Tensor(1)))(device.put(X), memory[:38:2])
+    assert device.get(memory).reshape(20, 2).T.tolist() == [[*(X + 1), 0], [0] * 20]
 
 
 def test_a_parameter_can_be_read_after_it_is_written(device):
@@ -111,6 +162,17 @@ def test_each_program_of_a_jagged_tensor_keeps_to_its_own_sequence(device):
     out = torch.zeros_like(x)
     tw.make(arrangement, application, (Tensor(3, jagged_dim=1),) * 2)(x, out)
     assert out.values().tolist() == torch.cat([part + 1000 * len(part) for part in parts]).tolist()
+
+
+def test_a_bundle_takes_a_jagged_tensor_in_parts_and_never_follows_offsets_past_its_values(tmp_path):
+    def application(x):
+        x += x.source.shape[1]
+
+    kernel = tw.make(lambda x: x.tile((1, 4)), application, (Tensor(2, jagged_dim=1),))
+    kernel.prepare((tw.Spec((10,), "float32"), tw.Spec((4,), "int64"), tw.Dim("longest", max=50)), targets="cpu")
+    memory = zeros(30)
+    reloaded(tmp_path, kernel)((memory[:10], np.int64([0, 3, 3, 25]), 22))
+    assert memory.tolist() == [3] * 3 + [22] * 7 + [0] * 20
 
 
 def test_offsets_are_64_bit_exactly_when_they_must_be(device):
