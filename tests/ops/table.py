@@ -70,6 +70,7 @@ class Row:
     slack: float = 1  # multiplies the tolerance
     count: int = 2  # the cases that a sampled run takes
     check: Callable | None = None  # check(found, expected, args, kwargs) replaces the comparison
+    reorder: Callable = lambda *args: args  # takes the arguments of one of PyTorch's samples to the function's
 
     def __str__(self):
         return self.name
@@ -178,11 +179,17 @@ def check_op_info(row, device, refused=(), count=1, variants=None):
     infos = [info for info in infos if variants is None or info.variant_test_name in variants]
     assert infos, f"PyTorch has no samples for {row.name}"
     pairs = [(info, dtype) for info in infos for dtype in row.dtypes if dtype in info.supported_dtypes("cpu")]
-    for info, dtype in sampled(pairs, 1, row.name):
-        for sample in sampled(info.sample_inputs("cpu", dtype), count, row.name):
-            args, kwargs = given = mapped(torch.Tensor.detach, ((sample.input, *sample.args), sample.kwargs))
+    compared = 0
+    for info, dtype in sampled(pairs, len(pairs), row.name):
+        samples = list(info.sample_inputs("cpu", dtype))
+        for sample in sampled(samples, len(samples), row.name):
+            given = row.reorder(sample.input, *sample.args), sample.kwargs
+            args, kwargs = given = mapped(torch.Tensor.detach, given)
             try:
-                _compare(row, args, kwargs, mapped(lambda t: t.to(device.name), given), sample.summary())
+                compared += _compare(row, args, kwargs, mapped(lambda t: t.to(device.name), given), sample.summary())
             except tw.RefusedError as error:
                 if not any(reason in str(error.__cause__) for reason in refused):
                     raise
+            if compared == count and not EVERYTHING:
+                return
+    assert compared, "no sample was compared"

@@ -39,6 +39,7 @@ def test_a_mean_of_1000_does_not_swamp_a_deviation_of_1(device):
     torch.testing.assert_close(exact(ops.batch_norm(x, None, None, training=True)), expected, rtol=0, atol=5e-4)
 
 
+@pytest.mark.ragged
 def test_nan_spoils_only_its_own_group(device):
     x = drawn(device, (3, 4, 2500))
     x[0, 1, 7], x[2, 3, 2499] = torch.nan, torch.inf

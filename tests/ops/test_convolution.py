@@ -45,6 +45,7 @@ def test_a_convolution_takes_one_sample_or_none(device):
     assert_like_pytorch("conv1d", x[:0], weight)
 
 
+@pytest.mark.ragged
 def test_a_convolution_writes_only_the_elements_of_out(device):
     x, weight, whole = drawn(device, (2, 5, 19)), drawn(device, (7, 5, 3)), drawn(device, (2, 9, 34))
     expected = exact(whole)

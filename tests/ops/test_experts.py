@@ -109,6 +109,7 @@ def test_grouped_matmul_gives_each_row_to_its_expert(device, kind, depth, groups
     assert_near(found, expected * exact(factors)[..., None] if weighted else expected, dtype)
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize("tokens", [0, 9])
 def test_a_layer_of_experts_matches_a_dense_one(device, tokens):
     x, logits = drawn(device, (tokens, 40)), drawn(device, (tokens, 8))

@@ -37,6 +37,7 @@ def test_pools_match_pytorch(device, name, shape, args, options, dtype, layout):
     assert_like_pytorch(name, drawn(device, shape, dtype, layout), *args, **options)
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize("size", [3, 40])
 def test_max_pool_picks_among_ties_nans_and_infinities_as_pytorch_does(device, size):
     x = drawn(device, (2, 3, 200)).round()

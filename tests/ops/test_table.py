@@ -3,7 +3,19 @@
 import functools
 
 import pytest
-from ops.table import EVERY_DTYPE, FLOATS, INTEGERS, Row, T, assert_matches, call, check_op_info, check_row, torch
+from ops.table import (
+    EVERY_DTYPE,
+    FLOATS,
+    INTEGERS,
+    Row,
+    T,
+    assert_matches,
+    call,
+    check_op_info,
+    check_row,
+    sampled,
+    torch,
+)
 
 S = functools.partial(T, values="special")
 NONZERO = functools.partial(T, values="nonzero")
@@ -98,10 +110,20 @@ WITH_SAMPLES = [
     *elementwise("pow", [*BINARY, call(2, T(50)), call(S(50), 0.5), call(S(50), 3)], NUMBERS),
     *elementwise("clamp", [call(S(9, 9), -1, 2), call(S(9), max=0.5), call(S(9, 9), S(9), S(9, 1))], NUMBERS),
     *elementwise(
-        "where", [call(T(*pair[0].shape[-1:], dtype=torch.bool), *pair) for pair in PAIRS], reference=torch.where
+        "where",
+        [call(T(*pair[0].shape[-1:], dtype=torch.bool), *pair) for pair in PAIRS],
+        reference=torch.where,
+        reorder=lambda x, condition, y: (condition, x, y),
     ),
     exact("fill", [call(T(37, 61), 3), call(T(5), 0.1), call(T(), True), call(T(2, 0), 1), call(T(4, 3), T())]),
-    exact("cat", [call([T(3, 5), T(0), T(70, 5)]), call([T(9, 1, 4), T(9, 7, 4, dtype=torch.float32)], -2)]),
+    exact(
+        "cat",
+        [
+            call([T(3, 5), T(0), T(70, 5)]),
+            call([T(9, 1, 4), T(9, 7, 4, dtype=torch.float32)], -2),
+            call([T(3, n, 5) for n in (1, 0, 40, 2, 1, 7, 3, 1, 1, 250)], 1),
+        ],
+    ),
     exact("stack", [call([T(3, 5)] * 3, dim) for dim in (0, 1, -1)] + [call([T(), T()])]),
     exact("diag", [call(T(*shape), n) for shape in ((33,), (0,), (5, 9)) for n in (0, 2, -7)]),
     exact("rot90", [call(T(70, 3, 67), k, (2, 0)) for k in range(-1, 3)] + [call(T(0, 2))]),
@@ -157,6 +179,6 @@ def test_an_operator_agrees_with_pytorch(row, device):
     check_row(row, device)
 
 
-@pytest.mark.parametrize("row", WITH_SAMPLES, ids=str)
+@pytest.mark.parametrize("row", sampled(WITH_SAMPLES, 24, 0), ids=str)
 def test_an_operator_agrees_on_pytorchs_own_samples(row, device):
     check_op_info(row, device, REFUSED)

@@ -44,7 +44,7 @@ def _arrangement(*tensors: Any, roles: str, outer: int, tile: tuple[int, ...], s
         if (reduced := tensor.ndim - len(tile) + 1) > 1:
             tensor = tensor.flatten(start_dim=1, end_dim=1 + reduced)
         if role != "w":
-            tensor = tensor.pad(((0, 0), (1, 0)))[:, :-1] if role == "p" else tensor
+            tensor = tensor.pad(((0, 0), (1, 0), (0, 0))[: len(tile)])[:, :-1] if role == "p" else tensor
             return tensor.tile((tile[0], 1, *tile[2:]))
         stretches = tensor.tile(tile).tile((1, steps, 1)[: len(tile)])
         stretches.dtype = stretches.dtype.squeeze((0, 2)[: len(tile) - 1])

@@ -1,0 +1,200 @@
+"""What the table cannot say of the elementwise operators, the copies, the reductions and the sorts."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from ops.images import drawn
+
+import tilewright as tw
+import tilewright.language as ntl
+from tilewright import ops
+
+
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+
+
+@tw.elementwise
+def lerp(start, end, weight=0.5):
+    """Part of the way."""
+    return start + weight * (end - start)
+
+
+def test_a_users_function_broadcasts_and_promotes(device):
+    start, end = drawn(device, (5, 1, 33), torch.float16), drawn(device, (4, 1), layout="stepped")
+    torch.testing.assert_close(lerp(start, end), torch.lerp(start.float(), end, 0.5))
+    torch.testing.assert_close(lerp(start, weight=2, end=end), torch.lerp(start.float(), end, 2))
+    assert (lerp.__name__, lerp.__doc__) == ("lerp", "Part of the way.")
+
+
+def test_a_users_function_takes_integers_to_floats_or_gives_another_dtype(device):
+    x = torch.arange(1, 9, device=device.name)
+    torch.testing.assert_close(tw.elementwise(to_float=True)(lambda x: ntl.log2(x))(x), x.log2())
+    torch.testing.assert_close(tw.elementwise(lambda x, n: x % n == 0, dtype="bool")(x, 3), x % 3 == 0)
+
+
+def test_a_users_function_nests_in_host_code_and_goes_into_a_bundle(tmp_path):
+    @tw.function
+    def halfway(x):
+        return lerp(x, 8, out=x)
+
+    halfway.prepare(tw.Spec((3,), "float32"), targets=["cpu"])
+    tw.save(tmp_path / "own.twb", [halfway])
+    assert tw.load(tmp_path / "own.twb").halfway(np.arange(3, dtype=np.float32)).tolist() == [4, 4.5, 5]
+
+
+@pytest.mark.parametrize("function", [math.sqrt, lambda: 0, lambda x, out: x, lambda *values: values[0]])
+def test_elementwise_needs_a_python_function_of_named_scalars(function):
+    with pytest.raises(tw.ArgumentError, match="Python function|positional parameters"):
+        tw.elementwise(function)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+def test_floor_division_and_its_remainder_round_down(device, dtype):
+    x = torch.tensor([-7, 7, -8], dtype=dtype, device=device.name)
+    assert [ops.div(x, n, rounding_mode="floor").tolist() for n in (2, -2)] == [[-4, 3, -4], [3, -4, 4]]
+    assert [ops.remainder(x, n).tolist() for n in (2, -2)] == [[1, 1, 0], [-1, -1, 0]]
+
+
+def test_gelu_is_as_near_to_the_exact_value_as_float32_allows(device):
+    x = torch.linspace(-12, 12, 50_001, device=device.name)
+    torch.testing.assert_close(ops.gelu(x).double(), torch.nn.functional.gelu(x.double()), rtol=5e-7, atol=3e-7)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("name", "args"), [("neg", ()), ("cumsum", (0,)), ("sum", (1, True)), ("msort", ()), ("rot90", ())]
+)
+def test_an_operator_writes_only_the_elements_of_out(device, name, args):
+    x = drawn(device, (2500, 21))
+    expected = getattr(torch, name)(x, *args)
+    whole = x.new_full([2 * size + 1 for size in expected.shape], 7)
+    out, wanted = whole[1::2, 1::2], whole.clone()
+    wanted[1::2, 1::2] = expected
+    assert getattr(ops, name)(x, *args, out=out) is out
+    torch.testing.assert_close(whole, wanted, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.ragged
+def test_an_operator_may_write_exactly_over_its_input(device):
+    x = drawn(device, (2, 40_001))
+    expected = (x + x).double().cumsum(1).float()
+    ops.cumsum(ops.add(x, x, out=x), 1, out=x)
+    torch.testing.assert_close(x, expected, rtol=1e-4, atol=1e-2)
+
+
+def test_a_result_has_its_inputs_order_in_memory(device):
+    x = drawn(device, (2, 5, 3, 4), layout="last")
+    assert ops.neg(x).stride() == x.stride()
+    assert ops.copy(x).is_contiguous()
+
+
+def test_a_long_ragged_vector_is_covered_to_its_end(device):
+    x = torch.arange(2**22 + 1029, dtype=torch.float32, device=device.name)
+    assert torch.equal(ops.neg(x), -x)
+
+
+def test_offsets_may_pass_32_bits_though_each_size_is_small(device):
+    x = torch.empty(2**31 + 64, dtype=torch.int8, device=device.name).as_strided((3, 20), (2**30, 1))
+    x.copy_(drawn(device, (3, 20)) * 20)
+    assert torch.equal(ops.neg(x), -x)
+    assert torch.equal(ops.sum(x, 0), x.sum(0))
+    assert torch.equal(ops.msort(x), x.msort())
+
+
+def test_a_sum_of_bfloat16_is_kept_in_float32(device):
+    assert ops.sum(torch.ones(2**18, dtype=torch.bfloat16, device=device.name)).item() == 2**18
+
+
+@pytest.mark.ragged
+def test_a_sort_keeps_equals_in_order_across_its_merges(device):
+    x = drawn(device, (2, 7001), torch.float64).round()
+    for descending in (False, True):
+        assert torch.equal(ops.argsort(x, 1, descending), x.argsort(dim=1, descending=descending, stable=True))
+
+
+@pytest.mark.ragged
+def test_dropout_drops_its_share_independently_and_scales_the_rest(device):
+    x = drawn(device, (301, 333)).abs() + 1
+    found = ops.dropout(x, 0.3, seed=5)
+    kept = found != 0
+    torch.testing.assert_close(found, (x / 0.7).where(kept, 0))
+    assert kept.float().mean().item() == pytest.approx(0.7, abs=0.006)
+    for other in (*(kept.flatten().roll(n).view_as(x) for n in (1, 2, 4, 1024)), ops.dropout(x, 0.3, seed=6) != 0):
+        assert (kept & other).float().mean().item() == pytest.approx(0.49, abs=0.01)
+
+
+def test_dropout_depends_only_on_the_seed_and_the_position(device):
+    x = drawn(device, (40, 70))
+    expected = ops.dropout(x.cpu(), seed=2**40)
+    seed, out = torch.tensor(2**40, device=device.name), torch.empty_like(x.T.contiguous()).T
+    assert torch.equal(ops.dropout(x.T.contiguous().T, seed=seed, out=out).cpu(), expected)
+    assert not torch.equal(ops.dropout(x, seed=0).cpu(), expected)
+
+
+def test_dropout_can_drop_nothing_or_everything(device):
+    x = drawn(device, (40, 70))
+    assert torch.equal(ops.dropout(x, 0.0, seed=1), x)
+    assert torch.equal(ops.dropout(x, training=False), x)
+    assert not ops.dropout(x, 1.0, seed=1).any()
+
+
+def test_alpha_dropout_gives_pytorchs_two_values_and_keeps_the_moments(device):
+    x = drawn(device, (301, 333))
+    deviation, mean = torch.std_mean(ops.alpha_dropout(x, 0.2, True, seed=3))
+    assert (deviation.item(), mean.item()) == pytest.approx((1, 0), abs=0.01)
+    ones = torch.ones_like(x)
+    expected = torch.alpha_dropout(ones, 0.2, True).unique()
+    torch.testing.assert_close(ops.alpha_dropout(ones, 0.2, True, seed=3).unique(), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.add(x, x[:, :3]), r"add: the shapes \[\(4, 4\), \(4, 3\)\] do not broadcast"),
+        (lambda x: ops.add(x, "1"), "a tensor or a real number"),
+        (lambda x: ops.add(x.int(), 1, alpha=0.5), "cannot be a float"),
+        (lambda x: ops.add(x.to(torch.uint16), x.int()), "no common dtype"),
+        (lambda x: ops.neg(x, out=x.half()), "out must be float32"),
+        (lambda x: ops.neg(x, out=torch.empty(4)), "out must have the shape"),
+        (lambda x: ops.neg(x, out=torch.empty(4).expand(4, 4)), "overlaps itself"),
+        (lambda x: ops.neg(x, out=x.T), "overlaps an input"),
+        (lambda x: ops.neg(x[1:], out=x[:-1]), "overlaps an input"),
+        (lambda x: ops.add(x, x[0], out=x), "overlaps an input"),
+        (lambda x: ops.copy(x.T, out=x), "overlaps an input"),
+        (lambda x: ops.rot90(x, out=x), "overlaps an input"),
+        (lambda x: ops.sum(x, 0, out=x[0]), "overlaps an input"),
+        (lambda x: ops.cat([x[:2], x[:2]], out=x), "overlaps an input"),
+        (lambda x: ops.sort(x, out=x), "a pair of tensors"),
+        (lambda x: ops.neg(x > 0), "not defined for bools"),
+        (lambda x: ops.bitwise_or(x, 1), "integers and bools"),
+        (lambda x: ops.div(x, x, rounding_mode="up"), "rounding_mode must be"),
+        (lambda x: ops.pow(x.int(), -1), "negative power"),
+        (lambda x: ops.where(x, x, x), "condition must be bool"),
+        (lambda x: ops.dropout(x), "pass seed="),
+        (lambda x: ops.dropout(x, 1.5, seed=0), "p must be"),
+        (lambda x: ops.cat([x, x[:, :3]]), "may differ only in dimension 0"),
+        (lambda x: ops.select_copy(x, 0, 4), "index must be"),
+        (lambda x: ops.sum(x, 2), "out of range"),
+        (lambda x: ops.sum(x, (0, -2)), "twice"),
+        (lambda x: ops.mean(x.int()), "floating-point dtype"),
+        (lambda x: ops.amax(x[:0], 0), "no elements"),
+        (lambda x: ops.topk(x, 5), "k must be"),
+        (lambda x: ops.quantile(x, 2), "q must be"),
+        (lambda x: ops.bincount(x[0], length=3), "must hold integers"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_its_cause(call, message):
+    with pytest.raises(tw.RefusedError, match=message):
+        call(torch.ones(4, 4))
+
+
+def test_a_tensor_that_needs_gradients_is_refused_while_they_are_enabled():
+    x = torch.ones(4, requires_grad=True)
+    with pytest.raises(tw.Error, match="grad"):
+        ops.neg(x)
+    with torch.no_grad():
+        assert ops.neg(x).tolist() == [-1] * 4
