@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from operator_cases import Case
-from timing import device_sampler, interleaved, print_machine, print_table, verdict
+from timing import copy_bandwidth, device_sampler, interleaved, print_machine, print_table, verdict
 from turns import Failure, measure_all
 
 
@@ -35,12 +35,6 @@ def check(case: Case, work: Callable[[], Any]) -> None:
     for ours, theirs in zip(found, expected if isinstance(expected, tuple | list) else [expected], strict=True):
         scale = theirs.float().nan_to_num(0, 0, 0).abs().max().item() * theirs.is_floating_point()
         torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=case.tolerance * scale, equal_nan=True)
-
-
-def copy_bandwidth() -> float:
-    source = torch.ones(16384, 4096, dtype=torch.bfloat16, device="cuda")
-    to = torch.empty_like(source)
-    return 2 * source.nbytes / interleaved({"copy": device_sampler(lambda: to.copy_(source), 5, cold=True)}, 5)["copy"]
 
 
 def prepare(case: Case) -> Callable[[], dict[str, Any]]:

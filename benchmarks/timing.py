@@ -79,6 +79,15 @@ def device_sampler(work: Callable[[], Any], calls: int = 10, cold: bool = False)
     return sample
 
 
+def copy_bandwidth() -> float:
+    """In bytes read and written each second."""
+    import torch
+
+    source = torch.ones(16384, 4096, dtype=torch.bfloat16, device="cuda")
+    to = torch.empty_like(source)
+    return 2 * source.nbytes / interleaved({"copy": device_sampler(lambda: to.copy_(source), 5, cold=True)}, 5)["copy"]
+
+
 def output_of(command: Sequence[Any], **environment: object) -> str:
     """Runs a fresh process, which must succeed."""
     settings = os.environ | {name: str(value) for name, value in environment.items()}

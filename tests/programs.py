@@ -3,7 +3,10 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 from tilewright import _native
 
@@ -11,6 +14,9 @@ PREFIX = Path(_native.__file__).parent
 STRICT = ["-Wall", "-Wextra", "-pedantic-errors", "-Werror", f"-I{PREFIX / 'include'}"]
 LINK = [f"-L{PREFIX / 'lib'}", f"-Wl,-rpath,{PREFIX / 'lib'}", "-ltilewright", "-ldl"]
 C_COMPILERS = [name for name in ("cc", "clang") if shutil.which(name)]
+TILEWRIGHT = [sys.executable, "-m", "tilewright"]
+CMAKE = shutil.which("cmake", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
+needs_cmake = pytest.mark.skipif(not CMAKE, reason="needs CMake")
 
 
 def run(*command, **options):
@@ -26,7 +32,7 @@ def compile_program(source, output, *flags):
     return output
 
 
-def run_alone(program, *arguments):
+def run_alone(program, *arguments, **options):
     """With no PATH, home or cache: only what finds the GPU is kept."""
     kept = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES") if name in os.environ}
-    return run(program, *arguments, env=kept | {"PATH": "/nonexistent"}, cwd="/")
+    return run(program, *arguments, env=kept | {"PATH": "/nonexistent"}, cwd="/", **options)

@@ -5,9 +5,9 @@ import random
 import struct
 import zlib
 
-import kernels
 import numpy as np
 import pytest
+import sample_kernels as kernels
 from processes import run_python
 
 import tilewright as tw

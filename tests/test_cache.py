@@ -1,5 +1,6 @@
 """The disk cache and what identifies its entries, within one process."""
 
+import collections
 import errno
 import fractions
 import os
@@ -98,6 +99,9 @@ class Settings:
     def scale(self):
         return self.value
 
+    def __getitem__(self, index):
+        return self.value
+
 
 def reading_through_a_helper(value):
     settings = types.SimpleNamespace(block=1, scale=value)
@@ -125,6 +129,10 @@ def reading_twice(value):
         lambda value: np.full(3, value),
         lambda value: lambda default=value: np.add(default, 1),
         lambda value: (lambda settings: lambda: settings.scale())(Settings(value)),
+        lambda value: Settings(value).scale,
+        lambda value: (lambda settings: lambda: settings[0])(Settings(value)),
+        lambda value: slice(0, value),
+        lambda value: collections.deque([value]),
         Slotted,
         reading_through_a_helper,
         reading_twice,

@@ -14,7 +14,7 @@ from tilewright.cli import main
 from tilewright.store.files import write_together
 
 SOURCE = """
-import kernels
+import sample_kernels as kernels
 import tilewright as tw
 
 add = tw.function(kernels.add)
@@ -106,7 +106,7 @@ def test_merge_refuses_one_name_with_two_lists_of_parameters(cli):
 
 
 def test_inspect_shows_guards_registers_and_shared_memory(cli):
-    import kernels
+    import sample_kernels as kernels
 
     rows = tw.Spec((4, tw.Dim("n", 1000, 1100, multiple_of=16)), "float32")
     tw.save("rows.twb", [tw.function(kernels.softmax).prepare(rows, targets="cuda:90")])
@@ -190,7 +190,7 @@ def test_if_one_file_cannot_be_written_neither_is(tmp_path):
 
 def test_a_build_takes_exported_tuning_and_never_the_caches(cli, cold_cache):
     source = """
-        import kernels
+        import sample_kernels as kernels
         import numpy as np
         import tilewright as tw
 

@@ -4,9 +4,9 @@ import ctypes
 import re
 from pathlib import Path
 
-import kernels
 import numpy as np
 import pytest
+import sample_kernels as kernels
 import triton
 import triton.language as tl
 from processes import run_python

@@ -5,9 +5,9 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import kernels
 import numpy as np
 import pytest
+import sample_kernels as kernels
 import triton
 import triton.language as tl
 from processes import run_python

@@ -8,12 +8,9 @@ from pathlib import Path
 
 import pytest
 from devices import DEVICES, HAS_GPU
-from programs import STRICT, run, run_alone
+from programs import CMAKE, STRICT, TILEWRIGHT, needs_cmake, run, run_alone
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-TILEWRIGHT = [sys.executable, "-m", "tilewright"]
-CMAKE = shutil.which("cmake", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
-needs_cmake = pytest.mark.skipif(not CMAKE, reason="needs CMake")
 
 
 @pytest.fixture(scope="module")

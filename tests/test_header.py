@@ -3,8 +3,8 @@
 import random
 import subprocess
 
-import kernels
 import pytest
+import sample_kernels as kernels
 from programs import C_COMPILERS, STRICT, compile_program, run, run_alone
 
 import tilewright as tw

@@ -28,7 +28,11 @@ def premake(ndim, dtype=tw.float32, sign=Sign.PLUS, block=64):
     return arrangement, application, (fixed, Tensor(0, dtype=tw.float32), fixed)
 
 
-CONFIGS = [((1,), {}, {"num_warps": 4}), ((1,), {"block": 128}, {"num_warps": 2}), ((1, tw.float16, Sign.MINUS), {}, {})]
+CONFIGS = [
+    ((1,), {}, {"num_warps": 4}),
+    ((1,), {"block": 128}, {"num_warps": 2}),
+    ((1, tw.float16, Sign.MINUS), {}, {}),
+]
 
 
 def test_build_selects_by_the_callers_values_and_tunes_the_rest(device):

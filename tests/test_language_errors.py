@@ -71,7 +71,7 @@ def test_a_store_that_every_program_would_make_points_to_atomics(device):
 
 
 def misspelt(x, output):
-    ouptut = x + 1  # here  # noqa: F841
+    ouptut = x + 1  # here
 
 
 def undefined(x, out):
@@ -131,3 +131,12 @@ def test_a_fault_that_the_compiler_finds_is_reported_at_the_users_line_in_few_li
         tw.make(tiled, application, (Tensor(1), Tensor(1)))(X, X.copy())
     assert f"test_language_errors.py:{line_marked_in(application)}" in str(caught.value)
     assert "generated" not in str(caught.value) and str(caught.value).count("\n") <= 2
+
+
+def test_axes_that_are_taken_whole_must_agree_or_broadcast():
+    kernel = tw.make(lambda *tensors: tuple(t.tile((-1,)) for t in tensors), add, [Tensor(1) for _ in range(3)])
+    for length in (4, 5):
+        with pytest.raises(tw.RefusedError, match=f"y and out do not match: {length} against 8"):
+            kernel(X[:8], X[:length], zeros(8))
+    kernel(X[:3], X[:1], out := zeros(3))
+    assert out.tolist() == [2, 3, 4]

@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import os
 
 import numpy as np
 import pytest
@@ -152,6 +153,18 @@ def test_a_kernel_that_reads_the_shape_of_a_tensor_outside_it_is_made_for_each_s
         return tw.make(lambda x, out: tiled(x, out, size=like.shape[0]), copy, (Tensor(1), Tensor(1)))
 
     assert "arange(0, 4)" in make(torch.ones(4)).source and "arange(0, 2)" in make(torch.ones(2)).source
+
+
+def test_kernels_differ_whenever_their_arrangements_do(device, monkeypatch):
+    def arrangement(x, out, part):
+        return tiled(x[part], out[part], size=int(os.environ["TILE"]))
+
+    for part, size in ((slice(0, 2), 4), (slice(3, 7), 4), (slice(3, 7), 16)):
+        monkeypatch.setenv("TILE", str(size))
+        kernel, expected = tw.make(arrangement, copy, (Tensor(1), Tensor(1), part)), zeros(19)
+        expected[part] = X[part]
+        np.testing.assert_array_equal(run(device, kernel, X, zeros(19)), expected)
+        assert f"arange(0, {size})" in kernel.source
 
 
 def test_a_kernel_typed_in_a_notebook_and_named_like_a_builtin_works(device):

@@ -188,3 +188,12 @@ def test_offsets_are_64_bit_exactly_when_they_must_be(device):
     assert device.get(out).tolist() == [[0, 0], [0, 0], [0, 9]]
     assert "not (offsets fit in 32 bits)" in kernel.explain(view(memory, (3, 2), (2**30, 1)), out)
     assert "  offsets fit in 32 bits" in kernel.explain(view(memory, (3, 2), (2**30 - 1, 1)), out)
+
+
+def test_a_jagged_tensor_knows_its_sequence_and_position(device):
+    def application(out):
+        out = out.offsets(0)[:, None] * 10 + out.offsets(1)[None, :]
+
+    kernel = tw.make(lambda out: out.tile((1, 2)), application, [Tensor(2, jagged_dim=1)])
+    kernel((out := device.put(np.zeros(4, "i")), device.put(np.array([0, 3, 3, 4])), 3))
+    assert device.get(out).tolist() == [0, 1, 2, 20]

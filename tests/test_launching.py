@@ -3,10 +3,10 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import kernels
 import ml_dtypes
 import numpy as np
 import pytest
+import sample_kernels as kernels
 import triton
 import triton.language as tl
 from numpy.testing import assert_allclose, assert_array_equal

@@ -251,3 +251,17 @@ def test_specs_that_the_host_code_always_refuses_raise_its_refusal():
 def test_a_bad_spec_is_an_error_that_names_the_cause(mistake, message):
     with pytest.raises(tw.ArgumentError, match=message):
         mistake(tw.function(lambda x, n: n))
+
+
+def test_a_promise_of_own_memory_leaves_fewer_paths_and_is_checked(tmp_path):
+    def body(x, out):
+        tw.ops.softmax(x, out=out)
+        return bool(x.data_ptr() % 16)
+
+    spec = tw.Spec((8,), "float32", own_memory=True)
+    function = tw.function(body).prepare(spec, spec, targets="cpu")
+    assert len(saved_plans(tmp_path, function)) == 1
+    loaded, memory = reloaded(tmp_path, function), np.zeros(16, "f")
+    assert not loaded(memory[:8], memory[8:]) and memory[8:].tolist() == [0.125] * 8
+    with pytest.raises(tw.NoPlanError, match="out lies apart from the inputs"):
+        loaded(memory[:8], memory[4:12])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
-from kernels import add_kernel
+from sample_kernels import add_kernel
 from tracing import affine, affine_kernel, counted, marked_line, ramp, reloaded, saved_plans
 from triton.tools.tensor_descriptor import TensorDescriptor
 

@@ -3,7 +3,7 @@
 import pytest
 import triton
 import triton.language as tl
-from kernels import add_kernel, matmul_kernel, softmax_kernel
+from sample_kernels import add_kernel, matmul_kernel, softmax_kernel
 from tracing import affine, counted, marked_line
 
 import tilewright as tw

@@ -24,7 +24,9 @@ def checkpoint_folder(name: str) -> Path:
         return Path(name)
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors", "*.jinja"], ignore_patterns="*/*"))
+    return Path(
+        snapshot_download(name, allow_patterns=["*.json", "model*.safetensors", "*.jinja"], ignore_patterns="*/*")
+    )
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -59,7 +61,9 @@ class Engine:
             raise ValueError(f"these sequences need {sum(counts)} pages of {page} tokens, and the cache has {pages}")
         return self._ints([[next(free) if at < count else -1 for at in range(max(counts))] for count in counts])
 
-    def start(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def start(
+        self, prompts: Sequence[Sequence[int]], new_tokens: int
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The logits after each prompt, the table of pages, and the lengths."""
         tokens, sizes = list(itertools.chain(*prompts)), list(map(len, prompts))
         if not sizes or not all(sizes) or not 0 <= min(tokens) <= max(tokens) < len(self.model["model.embed_tokens"]):
@@ -74,7 +78,9 @@ class Engine:
         tokens, settings = torch.empty_like(lengths), astuple(sampling)
 
         def step() -> None:
-            self.functions["pick"](self.functions["decode"](self.model, table, lengths, tokens), lengths, tokens, *settings)
+            self.functions["pick"](
+                self.functions["decode"](self.model, table, lengths, tokens), lengths, tokens, *settings
+            )
 
         self.functions["pick"](logits, lengths, tokens, *settings)
         for done in range(new_tokens):

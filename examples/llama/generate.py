@@ -28,7 +28,9 @@ def main() -> None:
     dtype = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
     functions = tw.load(options.bundle) if options.bundle else Llama(config, dtype).functions()
     prompts = [
-        tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True, return_dict=False)
+        tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, return_dict=False
+        )
         if tokenizer.chat_template
         else tokenizer.encode(text)
         for text in options.prompts

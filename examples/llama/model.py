@@ -42,7 +42,9 @@ def tiled(application: Any, tile: tuple[int, ...], tensors: list[Any], *shared: 
 
 PLACE_PROMPTS = tiled(place_prompts, (1, 128), [tw.Tensor(2, jagged_dim=1) for _ in range(2)], tw.Tensor(2))
 ADVANCE = tiled(advance, (128,), [tw.Tensor(1) for _ in range(3)], tw.Tensor(2))
-ROTATIONS = tiled(fill_rotations, (8, 64), [tw.Tensor(2), tw.Tensor(2)], *(tw.Tensor(0, dtype=tw.float64) for _ in range(4)))
+ROTATIONS = tiled(
+    fill_rotations, (8, 64), [tw.Tensor(2), tw.Tensor(2)], *(tw.Tensor(0, dtype=tw.float64) for _ in range(4))
+)
 
 
 class Llama:
@@ -136,7 +138,9 @@ class Llama:
         x = self._layers(model, tokens, positions, slots, lambda *inputs: ops.paged_attention(*inputs, table, lengths))
         return self._logits(model, x)
 
-    def pick(self, logits: Any, lengths: Any, tokens: Any, temperature: float, top_k: int, top_p: float, seed: int) -> None:
+    def pick(
+        self, logits: Any, lengths: Any, tokens: Any, temperature: float, top_k: int, top_p: float, seed: int
+    ) -> None:
         """Writes the next token of each sequence. The lengths grow on the device, so a graph draws anew each time."""
         if temperature == 0:
             ops.argmax(logits, -1, out=tokens)

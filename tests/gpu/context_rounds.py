@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
 
-import kernels
 import ml_dtypes
 import numpy as np
+import sample_kernels as kernels
 from gpu import c_api, driver
 from gpu.functions import add_twice, whole_numbers
 

@@ -1,7 +1,7 @@
 """Host code and data that the GPU tests share."""
 
-import kernels
 import numpy as np
+import sample_kernels as kernels
 import triton
 
 import tilewright as tw

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from descriptor_kernels import multiprocessors, own_descriptors, persistent_matmul
-from kernels import matmul_kernel
+from sample_kernels import matmul_kernel
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma

@@ -2,9 +2,9 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import kernels
 import numpy as np
 import pytest
+import sample_kernels as kernels
 from gpu import c_api, driver
 from gpu.functions import large_matmul, whole_numbers
 from processes import run_python

@@ -1,6 +1,6 @@
-import kernels
 import numpy as np
 import pytest
+import sample_kernels as kernels
 from gpu import functions
 
 import tilewright as tw

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
-import kernels
 import numpy as np
 import pytest
+import sample_kernels as kernels
 import torch
 from gpu import c_api, driver
 from gpu.functions import whole_numbers

@@ -1,7 +1,7 @@
 """PyTorch's streams, allocator and graphs."""
 
-import kernels
 import pytest
+import sample_kernels as kernels
 import torch
 from gpu import functions
 

@@ -244,6 +244,7 @@ def test_wrong_arguments_are_refused_by_name(call, message):
 
 def test_a_layer_is_prepared_for_every_token_count_within_hoppers_shared_memory(tmp_path):
     linear = tw.function(lambda x, weight: ops.linear(x, weight))
-    specs = tw.Spec((tw.Dim("tokens", max=2**17), 2048), "bfloat16"), tw.Spec((3072, 2048), "bfloat16")
+    shapes = (tw.Dim("tokens", max=2**17), 2048), (3072, 2048)
+    specs = [tw.Spec(shape, "bfloat16", own_memory=True) for shape in shapes]
     linear.prepare(*specs, targets=["cuda:90"])
     assert len(saved_plans(tmp_path, linear)) < 60

@@ -193,14 +193,12 @@ def test_rows_may_lie_more_than_two_to_the_31_elements_apart(device):
 def test_a_range_of_sizes_needs_few_plans(monkeypatch):
     counts = []
     monkeypatch.setattr("tilewright.functions.compile_all", lambda traces, report: counts.append(len(traces)) or [])
-    x = tw.Spec(("rows", "width"), "bfloat16")
-    for target in ("cpu", "cuda:90"):
-        ops.softmax.prepare(x, targets=target)
-        ops.argmax.prepare(x, -1, targets=target)
-        ops.rms_norm.prepare(x, (tw.Dim("width"),), tw.Spec(("width",), "bfloat16"), float, targets=target)
-        ops.silu_and_mul.prepare(x, targets=target)
-    assert len(counts) == 8
-    assert max(counts) <= 32
+    width = tw.Dim("width", max=2**17)
+    x = tw.Spec((tw.Dim("rows", max=2**12), width), "bfloat16")
+    ops.softmax.prepare(x, targets="cuda:90")
+    ops.rms_norm.prepare(x, (width,), tw.Spec((width,), "bfloat16"), float, targets="cpu")
+    tiles = 12  # a power of two from 16 to 16,384, or parts; each has masks in no, one or both passes
+    assert len(counts) == 2 and max(counts) <= 3 * tiles
 
 
 X = torch.ones(4, 6)

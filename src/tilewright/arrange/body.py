@@ -108,6 +108,7 @@ class Body:
     pointers: set[Argument] = field(default_factory=set)  # those whose address the application takes
     # Each loop over one parameter's tiles that indexes another: the two counts.
     pairings: list[tuple[Expr, Expr]] = field(default_factory=list)
+    flows: list[tuple[Access, Access]] = field(default_factory=list)  # tiles whose elements are stored, and where
 
 
 def holes_in(node: ast.AST) -> Iterator[Any]:

@@ -86,7 +86,7 @@ class Choices:
                 if size in self._metas[meta] and size <= wanted and self._fits(defaults | {meta: size}, limit):
                     defaults[meta] = size
         for meta, sizes in self._metas.items():
-            sizes.sort(key=lambda size: abs(math.log2((size + 0.1) / (defaults[meta] + 0.1))))  # noqa: B023
+            sizes.sort(key=lambda size: abs(math.log2((size + 0.1) / (defaults[meta] + 0.1))))
 
     def _fits(self, sizes: dict[Variable, int], limit: int) -> bool:
         return all(_elements(shape, sizes) <= max(limit, _elements(shape, {})) for shape in self._shapes)
@@ -99,7 +99,9 @@ class Choices:
             found["num_stages"] = list(
                 options.num_stages or ((3, 4, 2, 5) if multiplies and target.backend == "cuda" else ())
             )
-        wanted = options.schedule or SCHEDULES[: 3 if is_hopper_or_later(target) and multiplies and self._descriptors else 1]
+        wanted = (
+            options.schedule or SCHEDULES[: 3 if is_hopper_or_later(target) and multiplies and self._descriptors else 1]
+        )
         found["schedule"] = [way for way in wanted if way != "persistent" or self._persists]
         while options.max_num_configs and math.prod(len(v) or 1 for v in found.values()) > options.max_num_configs:
             max(found.values(), key=len).pop()

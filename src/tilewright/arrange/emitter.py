@@ -193,6 +193,8 @@ class Emitter:
 
     def store(self, place: View | Gathered, value: Any, where: Any = None) -> None:
         access, conditions = self._where(place, where)
+        value = self.code(value)
+        self.body.flows += [(mask.content.access, access) for mask in value.masks if isinstance(mask, Hole)]
         self.emit(ast.Expr(self.use("store", access, value, where=conditions)))
 
     def atomic(self, name: str, place: View | Gathered, value: Any, where: Any = None, **options: Any) -> Code:

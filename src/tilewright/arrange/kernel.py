@@ -149,6 +149,7 @@ def _kernel(
 
 
 def _arranged_kernel(name: str, arrangement: Any, application: Any, tensors: Sequence[Any], options: Options) -> Kernel:
+    """The arrangement runs each time, since only its results tell for sure whether the kernel is a known one."""
     sources, results = arranged(arrangement, tensors)
     names = parameter_names(application, len(results))
     naming = Naming({key: parameter.default for key, parameter in inspect.signature(arrangement).parameters.items()})
@@ -158,7 +159,9 @@ def _arranged_kernel(name: str, arrangement: Any, application: Any, tensors: Seq
     arguments, bound = bind([*names, *unused], [*results, *unused.values()], naming, shared=True)
     order = [id(source) for source in sources if unused and id(source) in arguments]
     listed = [arguments[key] for key in dict.fromkeys((*order, *arguments))]
-    return _kernel(name, application, listed, bound[: len(names)], naming, options)
+    bound = bound[: len(names)]
+    create = functools.partial(_kernel, name, application, listed, bound, naming, options)
+    return _remembered(application, (name, listed, bound, naming.symbols(), options), create)
 
 
 def _finished(kernel: Kernel, caller: str, output_dir: str | os.PathLike[str] | None) -> Kernel:
@@ -187,9 +190,7 @@ def make(
     With `caller="cuda"` or `"cpu"`, a bundle and a C entry point are written into `output_dir` as well.
     """
     options = Options.of(num_warps, num_stages, schedule, max_num_configs)
-    name, tensors = kernel_name or name_of(application), tuple(tensors)
-    create = functools.partial(_arranged_kernel, name, arrangement, application, tensors, options)
-    kernel = _remembered(application, (name, arrangement, tensors, options), create)
+    kernel = _arranged_kernel(kernel_name or name_of(application), arrangement, application, tuple(tensors), options)
     return _finished(kernel, caller, output_dir)
 
 

@@ -266,7 +266,8 @@ class Launcher:
 
         def check(agreements: Iterable[Any]) -> None:
             for agreement in agreements:
-                if (left := call(agreement.left)) != (right := call(agreement.right)):
+                left, right = call(agreement.left), call(agreement.right)
+                if left != right and not (agreement.broadcasts and left == 1):
                     raise RefusedError(f"{agreement.between} do not match: {left} against {right} ({call.describe()})")
 
         # What is wrong under every choice is refused before anything is tuned.

@@ -77,6 +77,10 @@ class Naming:
     def named(self, value: Any) -> Any:
         return self._apply(value) if isinstance(value, Symbol) else value
 
+    def symbols(self) -> list[tuple[Expr, Expr]]:
+        """Each symbol that has been named, beside its name. An application may refer to the former."""
+        return [(of(variable), named) for variable, named in self._given.items() if variable.role != "size"]
+
     def rename(self, variable: Variable) -> Expr | None:
         if variable.serial and variable not in self._given:
             if variable.role == "size":

@@ -37,6 +37,7 @@ class Agreement:
     left: Expr
     right: Expr
     between: str  # the parameters, for a message
+    broadcasts: bool = False  # `left` may be 1 as well
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class Schedule:
         for count, size in body.pairings:
             if is_host(count) and _tiling(count)[1] and _tiling(count)[1] == _tiling(size)[1]:
                 self._agree(count, size, self._owners(parameters, count, size))
+        for source, to in body.flows:
+            self._agree_on_whole_axes(source, to)
         self.resolve = substitution(self._replacement)
         self.grid = tuple(map(self.resolve, self.grid))
         self.placed = {access: self._place(access) for access in dict.fromkeys(use.access for use in body.uses)}
@@ -144,6 +147,12 @@ class Schedule:
                     if isinstance(new, int) or isinstance(atom_of(new), Variable):
                         self._values[atom] = new
                         break
+
+    def _agree_on_whole_axes(self, source: Access, to: Access) -> None:
+        """Tiles that span an axis are padded alike for many lengths, so Triton would not see that these differ."""
+        for pair in zip(source.shape[::-1], to.shape[::-1], strict=False):
+            if pair[0] != pair[1] and all(any(v.role == "size" for v in variables_in(size)) for size in pair):
+                self.agreements.append(Agreement(*pair, f"{source.argument.name} and {to.argument.name}", True))
 
     def _place_on_grid(self, parameters: Sequence[Parameter]) -> None:
         """A parameter that is used only through its source, or has a single tile, has no say in the grid."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
+_Stack = tuple[Definition, ...]  # the helpers that are being looked into
 # Asking these of a parameter does not read its elements.
 _DESCRIBING = ("shape", "ndim", "size", "dtype", "source", "offsets", "mask")
 
@@ -107,30 +108,30 @@ def _callee(node: ast.expr, find: Callable[[str], Any]) -> Any:
         return None
 
 
-def _output_arguments(statements: list[ast.stmt], find: Callable[[str], Any], depth: int) -> Iterator[ast.Name]:
+def _output_arguments(statements: list[ast.stmt], find: Callable[[str], Any], within: _Stack) -> Iterator[ast.Name]:
     for node in _own_nodes(statements):
-        if not isinstance(node, ast.Call) or depth > 16:
+        if not isinstance(node, ast.Call):
             continue
         function, given = _callee(node.func, find), 0
         while isinstance(function, functools.partial):
             function, given = function.func, given + len(function.args)
-        if helper := helper_of(function):
+        if (helper := helper_of(function)) and helper.node not in within:
             positional = zip(list(helper.signature.parameters)[given:], node.args, strict=False)
             passed = (*positional, *((keyword.arg, keyword.value) for keyword in node.keywords))
-            outputs = outputs_of(helper, depth + 1)
+            outputs = outputs_of(helper, within)
             yield from (value for name, value in passed if name in outputs and isinstance(value, ast.Name))
 
 
-def assigned_in(statements: list[ast.stmt], find: Callable[[str], Any], depth: int = 0) -> Counter[str]:
+def assigned_in(statements: list[ast.stmt], find: Callable[[str], Any]) -> Counter[str]:
     """How often each name is assigned, directly or as the output of a helper."""
     direct = (n for n in _own_nodes(statements) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-    return Counter(node.id for node in (*direct, *_output_arguments(statements, find, depth)))
+    return Counter(node.id for node in (*direct, *_output_arguments(statements, find, ())))
 
 
-def outputs_of(helper: Helper, depth: int = 0) -> set[str]:
+def outputs_of(helper: Helper, within: _Stack = ()) -> set[str]:
     """The parameters that it assigns and never reads."""
     nodes = [node for statement in helper.body for node in ast.walk(statement)]
-    excused: set[ast.AST] = set(_output_arguments(helper.body, helper.outer, depth))
+    excused: set[ast.AST] = set(_output_arguments(helper.body, helper.outer, (*within, helper.node)))
     assigned = {n.id for n in nodes if isinstance(n, ast.Name) and (isinstance(n.ctx, ast.Store) or n in excused)}
     excused |= {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _DESCRIBING}
     read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load) and n not in excused}

@@ -16,6 +16,7 @@ from ..trace import host
 from ..trace.numbers import is_integer, is_number, pinned
 from . import checks
 from .checks import Tile
+from .registry import HOPPER_MULTIPROCESSORS
 
 LOG2_E = math.log2(math.e)
 MASKED = -math.inf
@@ -105,7 +106,7 @@ def tilings(sizes: Sequence[int], itemsize: int, length: Any, rows: Any, masked:
     if width > 128:
         return [Tiling(64, 32) if masked else Tiling(128, 64, 8)]
     small = Tiling(64, 64, 4, 2 if masked else 3)
-    if masked or (length <= 64) | (rows < 512 * host.multiprocessors()):
+    if masked or (length <= 64) | (rows < 512 * HOPPER_MULTIPROCESSORS):
         return [small]
     large = [Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3)]
     return [*large, small] if width == 128 else [large[1], small, Tiling(64, 128, 4, 3)]

@@ -95,7 +95,8 @@ def writable(name: str, out: TracedTensor, inputs: Iterable[Any] = (), in_place:
             first, extent = _span(other)
             apart = (start + length <= first) | (first + extent <= start) | (out.numel() == 0) | (other.numel() == 0)
             tests.append((other, apart | (may_be_same and _same_elements(out, other))))
-    if holds(every(test for _, test in tests), f"{name} lies apart from the inputs"):
+    promised = all(other.memory is not out.memory and (out.memory.own or other.memory.own) for other, _ in tests)
+    if holds(every(test for _, test in tests), f"{name} lies apart from the inputs", promised):
         return
     if not holds(every(test | _interleaved(out, other) for other, test in tests), f"{name} lies between the inputs"):
         raise RefusedError(f"{name} overlaps an input, so the result would be undefined. Pass a separate tensor.")

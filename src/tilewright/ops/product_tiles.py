@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 from ..trace import host
 from ..trace.numbers import holds
 from .product_kernels import Tiles
+from .registry import HOPPER_MULTIPROCESSORS
 
 # For 16-bit operands. Each has its speed on a full device, in hundredths of the best one's.
 _HOPPER = {
@@ -33,8 +34,7 @@ def _has_large_tiles() -> bool:
 
 
 def _multiprocessors() -> int:
-    """Of a typical device. With the real count, which is symbolic, `prepare` would meet every choice for every shape."""
-    return 132 if _has_large_tiles() else 108
+    return HOPPER_MULTIPROCESSORS if _has_large_tiles() else 108
 
 
 def _programs(tiles: Tiles, batch: Any, m: Any, n: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import _native
+from ..arrange.choices import is_hopper_or_later
 from ..backends.registry import parse_target
 from ..errors import ArgumentError, RefusedError
 from ..functions import Function
@@ -26,10 +27,9 @@ def on_gpus(target: Target) -> bool:
     return target.backend != "cpu"
 
 
-def with_tma(target: Target) -> bool:
-    return target.backend == "cuda" and int(target.architecture) >= 90
-
-
+with_tma = is_hopper_or_later
+# Of a Hopper device. With the real count, which is symbolic, `prepare` would meet every choice for every shape.
+HOPPER_MULTIPROCESSORS = 132
 _GENERIC = {"generic": anywhere}
 
 

@@ -35,7 +35,7 @@ from .attending import (
 )
 from .checks import Tile
 from .kv_cache import INDICES, page_size_of
-from .registry import operator
+from .registry import HOPPER_MULTIPROCESSORS, operator
 
 _MOST_SPLITS = 32
 _SHORTEST_SPLIT = 512  # keys; fewer take less time than the launch that joins the splits
@@ -130,7 +130,7 @@ def launch_varlen(query: Any, key: Any, value: Any, out: Any, indices: Any, rule
         functools.partial(_varlen_application, tiling),
         (
             *_declared("query", query, out),
-*_declared("key", key, value),
+            *_declared("key", key, value),
             *(None if given is None else Tensor(given.ndim, other=-1) for given in indices),
             *rules.declared(),
         ),
@@ -312,7 +312,7 @@ def _decode_tiling(width: int, itemsize: int, group: Any, programs: Any) -> Tili
         return Tiling(pinned(triton.next_power_of_2(host.min(group, 16))), 32)
     if itemsize == 4 or target.backend != "cuda":
         return Tiling(16, 32 if width <= 128 else 16)
-    if programs <= host.multiprocessors() and int(target.architecture) in (90, 100):
+    if programs <= HOPPER_MULTIPROCESSORS and int(target.architecture) in (90, 100):
         # Each program has a multiprocessor to itself and waits for memory, so it asks for much at once.
         return Tiling(16, min(2**14 // width, 256), 8, 3)
     return Tiling(16, 64 if width <= 128 else 32, 4, 3)

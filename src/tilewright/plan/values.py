@@ -23,6 +23,7 @@ class TensorInfo:
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
     address: Any
+    own_memory: bool = False  # a spec's promise that it overlaps no other argument
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import collections
 import dataclasses
 import enum
 import functools
@@ -14,6 +16,8 @@ from typing import Any
 # The code of these is covered by version numbers.
 _OPAQUE = frozenset(("triton", "torch", "numpy", *sys.stdlib_module_names))
 _PLAIN = (types.NoneType, bool, int, float, complex, str, bytes, range, types.EllipsisType)
+_IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "__index__", "__bool__")  # run unnamed
+_MAPPINGS = (dict, types.MappingProxyType, collections.UserDict, collections.ChainMap)
 
 
 def identity(*parts: object) -> str:
@@ -47,7 +51,7 @@ def _text(value: Any) -> str:
         return f"{value.dtype} {value.tolist() if value.size <= 4096 else value.shape}"
     if hasattr(kind, "__dlpack__") and hasattr(kind, "stride") and not getattr(value, "is_nested", False):
         return f"{value.dtype} {value.shape} {value.stride()}"
-    by_value = kind.__hash__ not in (None, object.__hash__)
+    by_value = kind.__hash__ not in (None, object.__hash__) or isinstance(value, bytearray | array.array)
     # A device's number differs between the ranks of a job, and a tensor's text would read its memory.
     text = repr(value) if by_value and not any(base.__module__ == "torch" for base in kind.__mro__) else ""
     return "" if " at 0x" in text else text
@@ -56,7 +60,7 @@ def _text(value: Any) -> str:
 def _state(value: object, names: frozenset[str]) -> dict[str, object]:
     """The attributes that code with these names may read, itself or through methods. With no names, all."""
     members = {name: member for base in type(value).__mro__[::-1] for name, member in vars(base).items()}
-    wanted, pending = set(names), list(names)
+    wanted, pending = set(names), [*names, *_IMPLICIT]
     while pending:
         member = members.get(pending.pop())
         if isinstance(method := getattr(member, "fget", member), types.FunctionType):
@@ -91,6 +95,8 @@ class _Describer:
             yield f"tuple {getattr(value, '_fields', len(value))}"
             for item in value:
                 yield from self.describe(item, names)
+        elif isinstance(value, slice):
+            yield from self.describe(("slice", value.start, value.stop, value.step))
         elif isinstance(value, set | frozenset):
             yield from sorted(identity(item) for item in value)
         elif isinstance(value, types.ModuleType):
@@ -116,13 +122,15 @@ class _Describer:
 
     def _object(self, value: Any, names: frozenset[str]) -> Iterator[str]:
         kind = type(value)
-        if isinstance(value, list | dict):
-            yield from self.describe(tuple(value.items() if isinstance(value, dict) else value), names)
+        if isinstance(value, (list, collections.deque, *_MAPPINGS)):
+            yield from self.describe(tuple(value.items() if isinstance(value, _MAPPINGS) else value), names)
         elif isinstance(value, types.FunctionType):
             yield from self._function(value)
         elif isinstance(value, functools.partial):
             yield from self.describe((value.func, value.args, value.keywords))
-        elif isinstance(value, types.MethodType | staticmethod | classmethod):
+        elif isinstance(value, types.MethodType):
+            yield from self.describe((value.__func__, value.__self__), frozenset((value.__name__,)))
+        elif isinstance(value, staticmethod | classmethod):
             yield from self.describe(value.__func__)
         elif isinstance(value, property):
             yield from self.describe(value.fget)

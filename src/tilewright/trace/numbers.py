@@ -189,11 +189,11 @@ def is_symbolic(value: object) -> bool:
 
 
 def is_integer(value: object) -> bool:
-    return issubclass(type(value), SymInt | numbers.Integral)
+    return issubclass(type(value), (int, SymInt, numbers.Integral))
 
 
 def is_number(value: object) -> bool:
-    return issubclass(type(value), Symbolic | numbers.Real)
+    return issubclass(type(value), (int, Symbolic, numbers.Real))
 
 
 def last_known(value: Any) -> Expr:
@@ -229,9 +229,9 @@ def pinned(value: Any) -> Any:
     return value
 
 
-def holds(condition: Any, text: str) -> bool:
+def holds(condition: Any, text: str, promised: bool = False) -> bool:
     """`bool(condition)`, with a text for the guard."""
-    return bool(current().decide(expr_of(condition), text) if is_symbolic(condition) else condition)
+    return bool(current().decide(expr_of(condition), text, promised) if is_symbolic(condition) else condition)
 
 
 def _exact(value: Any) -> bool:
@@ -288,10 +288,15 @@ _INTEGER = {name: name for name in ("add", "sub", "mul", "floordiv", "mod")} | {
     "lshift": "shift_left",
     "rshift": "shift_right",
 }
+_TOTAL = ("add", "sub", "mul")
 _REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "pow": "fpow"}
 
 
 def _binary(name: str, left: Any, right: Any) -> Any:
+    if name in _TOTAL and type(left) is SymInt and type(right) in (SymInt, int) and _exact(right):
+        # Most of a long trace is spent here.
+        a = expr_of(left)
+        return wrap(a if name == "mul" and type(right) is int and right == 1 else build(name, a, expr_of(right)))
     if not (is_number(left) and is_number(right)):
         return NotImplemented
     plain = getattr(operator, f"__{name}__")

@@ -60,13 +60,14 @@ class Recorder:
             expr = self._equal[expr]
         return expr
 
-    def decide(self, condition: Expr, text: str = "") -> bool:
+    def decide(self, condition: Expr, text: str = "", promised: bool = False) -> bool:
+        """What is `promised` is taken as true without asking. It is a guard all the same, so a call is held to it."""
         condition = self.resolve(condition)
         if condition.op == "bit_xor" and condition.operands[1] is ONE and not text:
             return not self.decide(condition.operands[0])
         if condition.op == "constant":
             return bool(condition.value)
-        holds = bool(self._ask("condition", condition, text))
+        holds = bool(self._ask("condition", condition, text, promised))
         if holds:
             self._learn(condition)
         return holds
@@ -78,9 +79,9 @@ class Recorder:
             return value
         return self._ask("float" if expr.real else "int", expr, "")
 
-    def _ask(self, kind: str, expr: Expr, text: str) -> Number:
+    def _ask(self, kind: str, expr: Expr, text: str, promised: bool = False) -> Number:
         guard = Guard(kind, expr, text or show(expr), origin())
-        value = self.oracle.answer(guard)
+        value = 1 if promised else self.oracle.answer(guard)
         self.steps.append(Step(guard, bits_of(value)))
         self._equal[expr] = constant(value)
         return value

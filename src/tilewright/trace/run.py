@@ -135,7 +135,7 @@ class _Arguments:
         sizes = [self._register(size, f"{name}.shape[{d}]", natural=True) for d, size in enumerate(info.shape)]
         steps = [self._register(step, f"{name}.stride({d})") for d, step in enumerate(info.strides)]
         self.last_strides.update(steps[-1:])
-        memory = Memory(len(tracer.tensors), name, tracer, SymInt(address, tracer))
+        memory = Memory(len(tracer.tensors), name, tracer, SymInt(address, tracer), info.own_memory)
         shape, strides = (tuple(SymInt(expr, tracer) for expr in exprs) for exprs in (sizes, steps))
         tracer.tensors.append(tracer.tensor_type(memory, info.dtype, shape, strides))
         tracer.addresses.append(address)

@@ -41,11 +41,14 @@ class Spec:
     """Tensors of one rank.
 
     A size is an int, a name or a `Dim`. `dtype` may be a tuple of several: specs with equal tuples vary together.
-    `strides` is "contiguous", "any", or a tuple like the shape.
+    `strides` is "contiguous", "any", or a tuple like the shape. With `own_memory` the tensor starts at a multiple of
+    16 bytes and overlaps no other argument, as a fresh allocation does, which leaves fewer cases to compile.
     """
 
-    def __init__(self, shape: Sequence[Any], dtype: Any, strides: Any = "contiguous") -> None:
-        self.shape = _entries(shape, "shape")
+    def __init__(
+        self, shape: Sequence[Any], dtype: Any, strides: Any = "contiguous", *, own_memory: bool = False
+    ) -> None:
+        self.shape, self.own_memory = _entries(shape, "shape"), bool(own_memory)
         self.dtypes = tuple(map(as_dtype, dtype if isinstance(dtype, tuple | list) else (dtype,)))
         self.strides = strides if strides in ("contiguous", "any") else _entries(strides, "strides")
         if any(size < 0 if isinstance(size, int) else isinstance(size, Dim) and size.min < 0 for size in self.shape):
@@ -116,9 +119,8 @@ class _Reader:
             strides = tuple(products)[: len(shape)][::-1]
         else:
             strides = tuple(map(self._number, spec.strides))
-        return TensorInfo(
-            dtype, shape, strides, leaf(Variable(f"{name}.data_ptr()", Range(0, multiple=dtype.itemsize)))
-        )
+        address = leaf(Variable(f"{name}.data_ptr()", Range(0, multiple=16 if spec.own_memory else dtype.itemsize)))
+        return TensorInfo(dtype, shape, strides, address, spec.own_memory)
 
 
 def described_arguments(given: dict[str, Any]) -> Iterator[list[Any]]:

@@ -26,6 +26,7 @@ class Memory:
     name: str
     tracer: Any
     address: Any = None  # of an argument
+    own: bool = False  # it is promised to overlap no other
 
 
 class Strided:
