@@ -115,7 +115,7 @@ def test_inspect_shows_guards_registers_and_shared_memory(cli):
     assert (report["targets"], report["bytes"]) == (["cuda:90"], os.path.getsize("rows.twb"))
     assert (tree["signature"], tree["plans"], tree["returns"]) == ({"x": "2-D float32"}, 2, ["a new 2-D float32"])
     (pin,) = (guard for guard in tree["guards"] if guard["values"] == [1024, 2048])
-    assert pin["origin"].startswith("kernels.py:")
+    assert pin["origin"].startswith("sample_kernels.py:")
     binaries = report["binaries"].values()
     assert {binary["threads"] for binary in binaries} == {128, 256}
     assert all(8 <= binary["registers"] <= 255 and binary["shared_bytes"] > 0 for binary in binaries)

@@ -150,7 +150,7 @@ def test_while_and_after_python_shuts_down_plans_run_and_a_miss_names_its_guard(
         import atexit, ctypes, sys
         caller = ctypes.CDLL(sys.argv[1])
         atexit.register(lambda: caller.report(handle))  # runs after Tilewright's own handler
-        import kernels, numpy as np, tilewright as tw
+        import sample_kernels as kernels, numpy as np, tilewright as tw
 
         @tw.function
         def function(x, out):
