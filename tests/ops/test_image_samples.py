@@ -28,4 +28,4 @@ def test_any_layout_gives_pytorchs_result(device, row):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", sampled(NAMES, 6, 0))
 def test_pytorchs_samples_give_its_results(device, name):
-    check_op_info(Row(name, [], slack=20), device, variants=("",))
+    check_op_info(Row(name, [], slack=20), device, ["at least 2 dimensions"], variants=("",))

@@ -165,8 +165,6 @@ ROWS = [
         slack=30,
     ),
 ]
-# The parts of the messages of what docs/operators.md says that we refuse.
-REFUSED = ("a parameter such as alpha cannot be a float",)
 
 
 @pytest.fixture(autouse=True)
@@ -181,4 +179,4 @@ def test_an_operator_agrees_with_pytorch(row, device):
 
 @pytest.mark.parametrize("row", sampled(WITH_SAMPLES, 24, 0), ids=str)
 def test_an_operator_agrees_on_pytorchs_own_samples(row, device):
-    check_op_info(row, device, REFUSED)
+    check_op_info(row, device)

@@ -69,7 +69,7 @@ def abs(input: Any, *, out: Any = None) -> Any:
 
 @operator
 def pow(input: Any, exponent: Any, *, out: Any = None) -> Any:
-    """`input ** exponent`. Integers take no negative number as the exponent; from a tensor, one truncates the result."""
+    """`input ** exponent`. For integers, a negative exponent must come in a tensor, and truncates the result."""
     if is_number(exponent) and exponent == 2:
         return apply("square", lambda x, _: x * x, input, exponent, out=out)
     if promoted([input, exponent]).is_floating_point:

@@ -169,9 +169,7 @@ def _normalize(
     tracked = running[0] is not None
     host.require(tracked == (running[1] is not None), "pass both running_mean and running_var, or neither")
     host.require(tracked or measure, "running_mean and running_var are needed unless the input's own are used")
-    host.require(
-        is_number(eps) and eps >= 0 and is_number(momentum), "eps and momentum must be numbers, and eps not negative"
-    )
+    host.require(is_number(eps) and is_number(momentum), "eps and momentum must be numbers")
     if out is None:
         out = allocate(input.shape, input.element, has_channels_last(input))
     else:
@@ -252,7 +250,7 @@ def instance_norm(
 def group_norm(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> Any:
-    """Normalizes each group of channels in each sample of (batch, channels, ...), then scales and shifts each channel."""
+    """Normalizes each group of channels in each sample of (batch, channels, ...), then scales and shifts it."""
     checks.tensor("input", input, range(2, MAX_RANK + 1), checks.FLOATS)
     if not is_integer(num_groups) or num_groups < 1 or input.shape[1] % num_groups:
         raise RefusedError(f"{input.shape[1]} channels cannot be divided into {num_groups!r} groups")

@@ -1,4 +1,4 @@
-"""Convolutions as implicit matrix products: a row for each pixel of the result, and a step for each tap of the filter."""
+"""Convolutions as implicit matrix products: a row for each pixel of the result, and a step for each filter tap."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _application(x: Tile, weight: Tile, bias: Tile, out: Tile, elementwise: bool
             total = ntl.dot(x[step], weight[step].T, total, input_precision="ieee")
     if bias is not None:
         total += bias.to(ntl.float32)[None, :]
-    out = total  # noqa: F841
+    out = total
 
 
 @functools.cache

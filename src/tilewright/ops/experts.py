@@ -12,7 +12,7 @@ from .. import language as ntl
 from ..arrange.kernel import Kernel, make
 from ..arrange.tensor import Tensor
 from ..errors import RefusedError
-from ..plan.dtypes import float32, int8, int32, int64, uint8
+from ..plan.dtypes import int8, int32, int64, uint8
 from ..trace import host, layouts
 from ..trace.numbers import is_integer
 from . import checks
@@ -123,10 +123,12 @@ def grouped_matmul(
     *,
     out: Any = None,
 ) -> Any:
-    """`out[t, j] = input[t] @ weight[e].T * topk_weights[t, j]`, with e as `moe_align_block_size` gave it; 0 if e is -1.
+    """`out[t, j] = input[t] @ weight[e].T * topk_weights[t, j]`, where e is the expert that `moe_align_block_size`
+    gave to that position. It is 0 if e is -1 or out of range. A dropped position is 0 too, or in `out` is not written.
 
-    An int8 or uint8 weight stands for `(weight - zeros) * scales`, both (experts, columns, groups); zeros default to mid-range.
-    A uint8 one of half the depth holds 4-bit pairs, low first, and its zeros pair columns. Dropped rows of `out` are not written.
+    `weight` is (experts, columns, depth). An int8 or uint8 one stands for `(weight - zeros) * scales`, which are both
+    (experts, columns, groups); zeros default to the middle of the range. A uint8 one of half the depth holds pairs of
+    4 bits, low first, and its zeros pair columns. `block_size` is 16, 32, 64 or 128.
     """
     checks.tensor("input", input, 2, checks.FLOATS)
     checks.tensor("weight", weight, 3, (input.element, int8, uint8))

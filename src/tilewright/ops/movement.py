@@ -100,7 +100,7 @@ def cast(input: Any, dtype: Any, *, out: Any = None) -> Any:
 
 @operator
 def fill(input: Any, value: Any, *, out: Any = None) -> Any:
-    """A tensor like `input`, in which every element is `value`: a number or a 0-D tensor. `out=input` fills in place."""
+    """A tensor like `input`, full of `value`: a number or a 0-D tensor. `out=input` fills in place."""
     checks.tensor("input", input)
     dtype_of(value)
     if isinstance(value, TracedTensor):
@@ -156,7 +156,7 @@ def select_copy(input: Any, dim: int, index: int, *, out: Any = None) -> Any:
 
 @operator
 def diag(input: Any, diagonal: int = 0, *, out: Any = None) -> Any:
-    """A matrix's diagonal, or the square matrix that has a vector as its diagonal. Those above the main are positive."""
+    """A matrix's diagonal, or the square matrix with a vector as its diagonal. Those above the main are positive."""
     checks.tensor("input", input, (1, 2))
     if input.ndim == 2:
         return _copied(_diagonal(input, diagonal), out)

@@ -178,8 +178,8 @@ def quantile(
     input: Any, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear", out: Any = None
 ) -> Any:
     """The quantiles `q` along `dim`, or of everything. `q` is a number, a 0-D tensor, or a vector that adds a first
-    dimension. `interpolation` is "linear", "lower", "higher", "midpoint" or "nearest". A NaN in the input gives NaN, and
-    so does an element of a tensor `q` outside [0, 1]."""
+    dimension. `interpolation` is "linear", "lower", "higher", "midpoint" or "nearest". A NaN in the input gives NaN,
+    and so does an element of a tensor `q` outside [0, 1]."""
     checks.tensor("input", input, dtypes=(*checks.FLOATS, float64))
     if not is_number(q):
         checks.tensor("q", q, (0, 1), (*checks.FLOATS, float64))

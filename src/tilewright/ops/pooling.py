@@ -192,7 +192,7 @@ def _pools(rank: int) -> list[Any]:
         *,
         out: Any = None,
     ) -> Any:
-        """`sum(x ** p) ** (1 / p)` over each window of {shape}, for a finite p. A clipped one is scaled to full size."""
+        """`sum(x ** p) ** (1 / p)` over each window of {shape}, for a finite p. A clipped one is scaled up."""
         power = float(norm_type) if is_number(norm_type) else 0
         host.require(power != 0 and math.isfinite(power), "norm_type must be a finite number other than 0")
         windows = _fixed(rank, input, kernel_size, stride, 0, 1, ceil_mode)

@@ -56,7 +56,7 @@ def working(dtype: DataType) -> DataType:
 
 
 def _stops(source: DataType, to: DataType) -> tuple[DataType, ...]:
-    """Narrow floats convert only to and from float32. Through int32 a narrow integer wraps, where a GPU would saturate."""
+    """Narrow floats convert only to and from float32. A narrow integer wraps through int32; a GPU would saturate."""
     if to is source:
         return ()
     widens = any(dtype.is_floating_point and dtype.bits < 32 for dtype in (source, to)) and float32 not in (source, to)

@@ -1,7 +1,7 @@
 """Finds the order of the elements of rows. Tiles are sorted by a bitonic network, and then merged in pairs.
 
-What is sorted is a key for each element: an int64 that ascends with its value, and its index to break ties. Values of up
-to 32 bits share one word with the index. No two keys of a row are equal, so the order is stable.
+What is sorted is a key for each element: an int64 that ascends with its value, and its index to break ties. Values of
+up to 32 bits share one word with the index. No two keys of a row are equal, so the order is stable.
 """
 
 from __future__ import annotations

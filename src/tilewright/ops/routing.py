@@ -198,9 +198,10 @@ def _aligners(experts: int, renamed: bool) -> tuple[Kernel, Kernel]:
 def moe_align_block_size(
     topk_ids: Any, block_size: int, num_experts: int, expert_map: Any = None, pad_sorted_ids: bool = False
 ) -> Any:
-    """Sorts the positions of `topk_ids` by expert, stably, padding each expert's to whole blocks with `topk_ids.numel()`.
+    """Sorts the positions of `topk_ids` by expert, stably, and pads each expert's to whole blocks with
+    `topk_ids.numel()`. Ids out of range are dropped.
 
-    Returns those, each block's expert through `expert_map` (-1 if unused), and the length in use. Ids out of range are dropped.
+    Returns the positions, each block's expert through `expert_map` (-1 if it is unused), and the length in use.
     """
     checks.tensor("topk_ids", topk_ids, dtypes=(int32, int64))
     host.require(is_integer(block_size) and block_size >= 1, "block_size must be a positive int")
