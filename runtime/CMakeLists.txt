@@ -1,5 +1,5 @@
 # Builds libtilewright, and under pip the Python extension too.
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.18...3.31)
 file(STRINGS "${CMAKE_CURRENT_SOURCE_DIR}/../pyproject.toml" version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(tilewright VERSION ${version} LANGUAGES CXX)
@@ -19,7 +19,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # then parse the JSON library once.
 set(call_path src/api.cpp src/arguments.cpp src/call.cpp src/device.cpp src/execution.cpp src/function.cpp
               src/image.cpp src/program.cpp src/results.cpp src/tree.cpp)
-set(readers src/container.cpp src/read_plan.cpp src/reader.cpp)
+set(readers src/container.cpp src/manifest.cpp src/read_plan.cpp src/reader.cpp)
 add_library(tilewright SHARED ${call_path} ${readers} drivers/cpu.cpp drivers/cuda.cpp drivers/drivers.cpp
                               drivers/hip.cpp drivers/thread_pool.cpp)
 add_library(tilewright::tilewright ALIAS tilewright)

@@ -1,4 +1,5 @@
 // The host processor. A binary is a shared library whose symbol runs a range of programs.
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,6 +9,7 @@
 #include <cstring>
 #include <fstream>
 #include <string>
+#include <utility>
 
 #include "drivers.h"
 #include "thread_pool.h"
@@ -78,11 +80,16 @@ const char* load(const tw_scope*, const tw_kernel_info* kernel, void** library, 
   return *handle ? nullptr : "the binary lacks that symbol";
 }
 
-// Tiles live here and not on the stack, which a large one would overflow.
+// Tiles live here and not on the stack, which a large one would overflow. It has no destructor, since other
+// destructors and exit handlers may still launch kernels after that has run.
 struct TileMemory {
-  ~TileMemory() { std::free(data); }
   void* at_least(size_t bytes) {
     if (bytes < size) return data;
+    static pthread_key_t key;
+    static const bool has_key = 0 == pthread_key_create(&key, [](void* memory) {
+                                  std::free(std::exchange(*static_cast<TileMemory*>(memory), {}).data);
+                                });
+    if (has_key) pthread_setspecific(key, this);
     std::free(data);
     size = (bytes + 4096) & ~size_t(4095);
     if (!(data = std::aligned_alloc(4096, size))) size = 0;

@@ -37,7 +37,8 @@ bool bind(const Callable& self, PyObject* const* given, Py_ssize_t count, PyObje
 
 nb::object forward(PyObject* self, const char* method, PyObject* const* given, Py_ssize_t count,
                    PyObject* keywords) {
-  return steal(PyObject_Vectorcall(nb::getattr(self, method).ptr(), given, size_t(count), keywords));
+  const nb::object bound = nb::getattr(self, method);
+  return steal(or_sleep([&] { return PyObject_Vectorcall(bound.ptr(), given, size_t(count), keywords); }));
 }
 
 PyObject* vectorcall(PyObject* object, PyObject* const* given, size_t flags, PyObject* keywords) {

@@ -8,8 +8,8 @@ namespace {
 // The state behind a call's allocator. Memory is given back when this ends, with the GIL held again.
 struct Invocation {
   ~Invocation() {
-    if (blocked) PyEval_RestoreThread(blocked);
-    if (workspace) workspace->deleter(workspace);
+    if (blocked) take_gil(blocked);
+    if (workspace && workspace->deleter) workspace->deleter(workspace);
   }
   Importer importer;
   PyThreadState* blocked = nullptr;
@@ -19,20 +19,23 @@ struct Invocation {
 void* address_of(const DLTensor& tensor) { return static_cast<char*>(tensor.data) + tensor.byte_offset; }
 
 bool is_row_major(const DLTensor& tensor) {
-  int64_t dense = 1;
-  for (int dim = tensor.ndim - 1; dim >= 0; dense *= tensor.shape[dim--])
-    if (tensor.strides[dim] != dense) return false;
+  uint64_t dense = 1;  // the other sizes of an empty tensor may overflow it
+  for (int dim = tensor.ndim - 1; dim >= 0; dense *= uint64_t(tensor.shape[dim--]))
+    if (uint64_t(tensor.strides[dim]) != dense) return false;
   return true;
 }
 
 DLManagedTensorVersioned* allocate_managed(const DLPackExchangeAPI& api, const DLTensor& wanted) {
   DLManagedTensorVersioned* managed = nullptr;
-  const auto raise = [](void*, const char*, const char* message) {
-    PyErr_SetString(PyExc_MemoryError, message);
+  // It is raised afterwards, since the allocator may report without the GIL.
+  std::string problem;
+  const auto report = [](void* to, const char*, const char* message) {
+    *static_cast<std::string*>(to) = message;
   };
-  if (api.managed_tensor_allocator(const_cast<DLTensor*>(&wanted), &managed, nullptr, raise))
-    throw nb::python_error();
-  return managed;
+  if (!api.managed_tensor_allocator(const_cast<DLTensor*>(&wanted), &managed, &problem, report))
+    return managed;
+  PyErr_Format(PyExc_MemoryError, "%s", problem.c_str());
+  throw nb::python_error();
 }
 
 nb::object allocate_array(const Array& like, const DLTensor& wanted) {
@@ -48,8 +51,7 @@ nb::object allocate_array(const Array& like, const DLTensor& wanted) {
   const nb::object shape = to_tuple(wanted.shape, wanted.ndim), dtype = pack(wanted.dtype);
   const nb::object strides = to_tuple(wanted.strides, wanted.ndim);
   PyObject* row_major = is_row_major(wanted) ? Py_True : Py_False;
-  PyObject* arguments[] = {like.object, shape.ptr(), strides.ptr(), dtype.ptr(), row_major};
-  return steal(PyObject_Vectorcall(library.empty, arguments, 5, nullptr));
+  return call_python(library.empty, like.object, shape, strides, dtype, row_major);
 }
 
 int allocate(void* context, const DLTensor* wanted, int is_result, void*, void** data, void** handle) {
@@ -82,9 +84,8 @@ nb::object export_tensor(const DLTensor& tensor) {
   PyObject* base = result.argument ? reinterpret_cast<const Array*>(result.argument)->object
                                    : static_cast<PyObject*>(result.buffer->handle);
   if (!result.view) return nb::borrow(base);
-  return nb::handle(library_of(base)->adapter)
-      .attr("view")(nb::handle(base), to_tuple(tensor.shape, tensor.ndim),
-                    to_tuple(tensor.strides, tensor.ndim), result.offset, pack(tensor.dtype));
+  return call_method(library_of(base)->adapter, "view", base, to_tuple(tensor.shape, tensor.ndim),
+                     to_tuple(tensor.strides, tensor.ndim), nb::int_(result.offset), pack(tensor.dtype));
 }
 
 }  // namespace
@@ -97,7 +98,7 @@ void* current_stream(const Array* array) {
     if (api->current_work_stream(device.device_type, device.device_id, &stream)) throw nb::python_error();
     return stream;
   }
-  const nb::object found = nb::handle(array->library->adapter).attr("stream")(nb::handle(array->object));
+  const nb::object found = call_method(array->library->adapter, "stream", array->object);
   return reinterpret_cast<void*>(nb::cast<uintptr_t>(found));
 }
 
@@ -120,7 +121,7 @@ nb::object invoke(tw_function& function, PyObject* const* objects, size_t count)
   tw_results results;
   call(function, values.begin(), count,
        {current_stream(invocation.importer.first()), &allocator, release_gil}, &results);
-  if (invocation.blocked) PyEval_RestoreThread(std::exchange(invocation.blocked, nullptr));
+  if (invocation.blocked) take_gil(std::exchange(invocation.blocked, nullptr));
   return to_python(results.values[0], export_tensor);
 }
 

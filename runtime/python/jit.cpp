@@ -24,9 +24,10 @@ void handle_miss(const Miss& miss) {
     for (size_t index = 0; index < miss.arguments.names.size(); ++index)
       values.append(to_python(miss.arguments.values[index], describe_tensor));
     const DLDevice device = miss.device.location;
-    nb::borrow(static_cast<PyObject*>(miss.function.owner))
-        .attr("_miss")(miss.function.configuration.c_str(), values, int(device.device_type), device.device_id,
-                       reinterpret_cast<uintptr_t>(miss.host.stream), miss.generation);
+    call_method(static_cast<PyObject*>(miss.function.owner), "_miss",
+                nb::str(miss.function.configuration.c_str()), values, nb::int_(int(device.device_type)),
+                nb::int_(device.device_id), nb::int_(reinterpret_cast<uintptr_t>(miss.host.stream)),
+                nb::int_(miss.generation));
   } catch (nb::python_error& error) {
     const std::string text = join(text_of(error.type().attr("__name__")), ": ", text_of(error.value()));
     const bool refused = nb::hasattr(error.value(), "_tilewright_refusal");

@@ -43,7 +43,7 @@ const Library* library_of(PyObject* object) {
     if (entry.type == Py_TYPE(object)) return entry.library;
 
   const nb::handle type(reinterpret_cast<PyObject*>(Py_TYPE(object)));
-  nb::object adapter = arrays_attribute("adapter_for")(type);
+  nb::object adapter = call_python(arrays_attribute("adapter_for"), type);
   const Library* library = nullptr;
   if (!adapter.is_none()) {
     const bool buffer = nb::cast<bool>(adapter.attr("buffer"));

@@ -1,15 +1,12 @@
 // What the extension knows of each array type. tilewright/arrays.py supplies it.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <string>
 
+#include "calling.h"
 #include "tilewright.h"
 
 namespace tw::python {
-
-namespace nb = nanobind;
 
 struct Library {
   const DLPackExchangeAPI* exchange;  // null where the type has none
@@ -27,11 +24,5 @@ nb::object arrays_attribute(const char* name);
 
 // str(object) in UTF-8, even if that holds a lone surrogate or raises.
 std::string text_of(nb::handle object);
-
-// Takes over a new reference, or throws the pending exception for null.
-inline nb::object steal(PyObject* object) {
-  if (!object) throw nb::python_error();
-  return nb::steal(object);
-}
 
 }  // namespace tw::python

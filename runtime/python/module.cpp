@@ -13,8 +13,8 @@ void set_error(const Error& error) {
   if (PyErr_Occurred()) return;
   try {
     const nb::object exception =
-        nb::module_::import_("tilewright.errors")
-            .attr("from_status")(int(error.status), nb::bytes(error.what()), error.type);
+        call_method(nb::module_::import_("tilewright.errors"), "from_status", nb::int_(int(error.status)),
+                    nb::bytes(error.what()), nb::str(error.type.c_str()));
     PyErr_SetObject(exception.type().ptr(), exception.ptr());
   } catch (nb::python_error& failure) {
     failure.restore();
@@ -79,7 +79,11 @@ NB_MODULE(_native, module) {
   nb::class_<tw_bundle>(module, "Bundle")
       .def_static("read", [](nb::bytes bundle) { return tw::read_bundle(view(bundle)).release(); })
       .def("find", &tw_bundle::find, kBorrowed);
-  module.def("read_container", [](nb::bytes path) { return copy(tw::read_container(path.c_str())); });
+  module.def("read_container", [](nb::bytes path) {
+    if (view(path).find('\0') != std::string_view::npos)
+      tw::fail(TW_ERROR_BUNDLE, "the path has a null character");
+    return copy(tw::read_container(path.c_str()));
+  });
   module.def("sections", [](nb::bytes bundle) {
     const tw::Sections sections = tw::open_container(view(bundle));
     return nb::make_tuple(copy(sections.manifest), copy(sections.binaries));

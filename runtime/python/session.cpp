@@ -67,7 +67,7 @@ struct Session {
 }  // namespace
 
 void add_session(nb::module_& module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
+  using Released = nb::call_guard<WithoutGil>;
   using Self = const Session&;
   module.def("device_types", device_types);
   module.def("load_driver", load_driver);

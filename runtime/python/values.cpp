@@ -51,7 +51,7 @@ bool dtype_of_format(const Py_buffer& buffer, DLDataType& dtype) {
 void check_torch_tensor(PyObject* object, const Library& library) {
   const descrgetfunc get = Py_TYPE(library.requires_grad)->tp_descr_get;
   if (steal(get(library.requires_grad, object, nullptr)).ptr() == Py_True &&
-      nb::cast<bool>(nb::handle(library.adapter).attr("gradients_enabled")()))
+      nb::cast<bool>(call_method(library.adapter, "gradients_enabled")))
     throw Unusable{
         "needs gradients, which a call would lose. Detach it, call under torch.no_grad(), or call from a "
         "torch.autograd.Function."};
@@ -80,7 +80,7 @@ tw_value Importer::convert(PyObject* object, int depth) {
 
   static PyObject* simplify = nullptr;
   if (!simplify) simplify = arrays_attribute("simplify").release().ptr();
-  const nb::object simple = steal(PyObject_CallOneArg(simplify, object));
+  const nb::object simple = call_python(simplify, object);
   if (PyUnicode_Check(simple.ptr())) throw Unusable{text_of(simple)};
   if (!PyTuple_Check(simple.ptr())) return convert(simple.ptr(), depth);
   return tw_dtype(bit_cast<DLDataType>(nb::cast<uint32_t>(simple[0])));
@@ -94,7 +94,7 @@ tw_value Importer::convert_items(PyObject* object, int depth) {
   const bool dict = PyDict_Check(object);
   PyObject* snapshot = keep(steal(dict ? PyDict_Items(object) : PySequence_Tuple(object)));
   const auto size = size_t(PySequence_Fast_GET_SIZE(snapshot));
-  if (size + kept_.size() > 2 * kMaxValues) throw Unusable{join("has more than ", kMaxValues, " values")};
+  if ((items_ += size) > kMaxValues) throw Unusable{join("has more than ", kMaxValues, " values")};
   std::vector<tw_value> items;
   items.reserve(dict ? 2 * size : size);
   for (size_t index = 0; index < size; ++index) {
@@ -124,7 +124,8 @@ tw_value Importer::convert_array(PyObject* object, const Library& library, bool 
   }
   DLDevice& device = array.tensor.device;
   if (device.device_type == kDLCUDAManaged) device.device_type = kDLCUDA;
-  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) device = {kDLCPU, 0};
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost || device.device_type == kDLROCMHost)
+    device = {kDLCPU, 0};
   // PyTorch gives this type to vendors' devices too, where only an empty tensor has no address.
   if (device.device_type == kDLExtDev && !array.tensor.data &&
       !std::count(array.tensor.shape, array.tensor.shape + array.tensor.ndim, 0))
@@ -153,7 +154,8 @@ bool Importer::read_buffer(Array& array, tw_value& value) {
 
 // The capsule is left unconsumed, so that dropping it frees its tensor.
 void Importer::read_capsule(Array& array, tw_value& value) {
-  PyObject* exported = PyObject_CallMethod(array.library->adapter, "export", "(O)", array.object);
+  PyObject* exported =
+      or_sleep([&] { return PyObject_CallMethod(array.library->adapter, "export", "(O)", array.object); });
   if (!exported) refuse_unreadable();
   const nb::handle pair = keep(nb::steal(exported));
   const nb::object capsule = pair[0], dtype = pair[1];
@@ -183,10 +185,10 @@ nb::object to_tuple(const int64_t* numbers, int32_t count) {
 nb::object pack(DLDataType dtype) { return steal(PyLong_FromUnsignedLong(bit_cast<uint32_t>(dtype))); }
 
 nb::object describe_tensor(const DLTensor& tensor) {
-  return arrays_attribute("describe_tensor")(
-      pack(tensor.dtype), to_tuple(tensor.shape, tensor.ndim),
-      tensor.strides ? to_tuple(tensor.strides, tensor.ndim) : nb::none(),
-      int64_t(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset));
+  return call_python(arrays_attribute("describe_tensor"), pack(tensor.dtype),
+                     to_tuple(tensor.shape, tensor.ndim),
+                     tensor.strides ? to_tuple(tensor.strides, tensor.ndim) : nb::none(),
+                     nb::int_(int64_t(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset)));
 }
 
 nb::object to_python(const tw_value& value, nb::object (*tensor)(const DLTensor&)) {
@@ -199,7 +201,7 @@ nb::object to_python(const tw_value& value, nb::object (*tensor)(const DLTensor&
     case TW_UINT: return nb::int_(uint64_t(value.as.integer));
     case TW_FLOAT: return nb::float_(value.as.real);
     case TW_STRING: return steal(PyUnicode_FromString(value.as.string));
-    case TW_DTYPE: return arrays_attribute("unpack_dtype")(pack(value.as.dtype));
+    case TW_DTYPE: return call_python(arrays_attribute("unpack_dtype"), pack(value.as.dtype));
   }
   // clang-format on
   if (value.kind == TW_DICT) {

@@ -42,7 +42,7 @@ class Importer {
 
   static constexpr size_t kInline = 10;
   Array inline_[kInline];
-  size_t count_ = 0;
+  size_t count_ = 0, items_ = 0;  // of arrays, and in containers
   std::forward_list<Array> more_;
   Scratch<PyObject*, 24> kept_;
   ValueStore store_;

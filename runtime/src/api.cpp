@@ -30,6 +30,9 @@ tw_status guarded(bool pointers_given, const char* name, Body body) {
     return report(TW_ERROR_MEMORY, "out of host memory");
   } catch (const std::exception& error) {
     return report(TW_ERROR_INTERNAL, error.what());
+  } catch (...) {
+    if (!std::current_exception()) throw;  // not C++'s: the thread is being cancelled
+    return report(TW_ERROR_INTERNAL, "an allocator or a driver threw an exception");
   }
 }
 

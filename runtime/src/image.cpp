@@ -1,37 +1,37 @@
 #include "image.h"
 
+#include <map>
 #include <tuple>
+#include <unordered_map>
 
 namespace tw {
 
-Image& Image::share(const std::string& target, std::string_view bytes, const std::string& symbol,
-                    const tw_kernel_info& info, const std::vector<uint32_t>& parameter_bytes) {
+std::string_view keep_code(std::string_view bytes) {
   static std::mutex mutex;
-  static auto& images = *new Table<Image>;
-  const auto settings = [](const tw_kernel_info& of) {
-    return std::tie(of.threads, of.shared_bytes, of.cluster, of.cooperative, of.dependent);
-  };
-  const uint64_t hash = std::hash<std::string_view>()(bytes);
+  static auto& kept = *new std::unordered_map<std::string_view, std::unique_ptr<std::string>>;
+  auto copy = std::make_unique<std::string>(bytes);
+  const std::string_view code = *copy;
   std::lock_guard lock(mutex);
-  Image* image = images.find(hash, [&](const Image& other) {
-    return other.target_ == target && other.symbol_ == symbol && settings(other.info_) == settings(info) &&
-           other.parameter_bytes_ == parameter_bytes && other.bytes_ == bytes;
-  });
-  if (image) return *image;
+  return kept.try_emplace(code, std::move(copy)).first->first;
+}
 
-  auto fresh = std::make_unique<Image>();
-  fresh->target_ = target;
-  fresh->bytes_ = bytes;
-  fresh->symbol_ = symbol;
-  fresh->parameter_bytes_ = parameter_bytes;
-  fresh->info_ = info;
-  fresh->info_.image = fresh->bytes_.data();
-  fresh->info_.image_bytes = bytes.size();
-  fresh->info_.symbol = fresh->symbol_.c_str();
-  fresh->info_.parameter_count = uint32_t(parameter_bytes.size());
-  fresh->info_.parameter_bytes = fresh->parameter_bytes_.data();
-  images.insert(hash, fresh.get());
-  return *fresh.release();
+Image& Image::share(const std::string& target, std::string_view code, const std::string& symbol,
+                    const tw_kernel_info& info, const std::vector<uint32_t>& parameter_bytes) {
+  auto key = std::make_tuple(symbol, parameter_bytes, target, reinterpret_cast<uintptr_t>(code.data()),
+                             info.threads, info.shared_bytes, info.cluster, info.cooperative, info.dependent);
+  static std::mutex mutex;
+  static auto& images = *new std::map<decltype(key), Image>;
+  std::lock_guard lock(mutex);
+  const auto [entry, is_new] = images.try_emplace(std::move(key));
+  if (is_new) {
+    tw_kernel_info& own = entry->second.info_ = info;
+    own.image = code.data();
+    own.image_bytes = code.size();
+    own.symbol = std::get<0>(entry->first).c_str();
+    own.parameter_count = uint32_t(parameter_bytes.size());
+    own.parameter_bytes = std::get<1>(entry->first).data();
+  }
+  return entry->second;
 }
 
 void* Image::load(const Scope& scope) {
@@ -39,7 +39,7 @@ void* Image::load(const Scope& scope) {
   if (void** known = handles_.find(scope.id)) return *known;
   auto handle = std::make_unique<void*>();
   if (const char* problem = scope.driver.load(&scope, &info_, &shared_, handle.get()))
-    fail(TW_ERROR_DEVICE, "cannot load ", symbol_, ": ", problem);
+    fail(TW_ERROR_DEVICE, "cannot load ", info_.symbol, ": ", problem);
   handles_.insert(scope.id, handle.get());
   return *handle.release();
 }

@@ -11,11 +11,14 @@
 
 namespace tw {
 
+// A copy that lasts until the process ends. Equal bytes give the same one.
+std::string_view keep_code(std::string_view bytes);
+
 class Image {
  public:
-  // `info` gives the launch settings; its pointers are set here. Targets share nothing, since their drivers
-  // may differ.
-  static Image& share(const std::string& target, std::string_view bytes, const std::string& symbol,
+  // `code` comes from `keep_code`. `info` gives the launch settings; its pointers are set here. Targets share
+  // no image, since their drivers may differ.
+  static Image& share(const std::string& target, std::string_view code, const std::string& symbol,
                       const tw_kernel_info& info, const std::vector<uint32_t>& parameter_bytes);
 
   void* handle(const Scope& scope) {
@@ -27,8 +30,6 @@ class Image {
  private:
   void* load(const Scope& scope);
 
-  std::string target_, bytes_, symbol_;
-  std::vector<uint32_t> parameter_bytes_;
   tw_kernel_info info_{};
   std::mutex loading_;
   void* shared_ = nullptr;

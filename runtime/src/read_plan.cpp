@@ -142,7 +142,18 @@ struct PlanReader {
 
 }  // namespace
 
-Binary read_binary(const Json& json, std::string_view section) {
+std::string_view Section::code_of(const Json& binary) {
+  const size_t offset = index_below(binary.at("offset"), "a binary's offset", bytes_.size());
+  const auto size = size_t(integer(binary.at("size"), "a binary's size", 1, int64_t(bytes_.size() - offset)));
+  if (const auto after = kept_.lower_bound(offset + size); after != kept_.begin()) {
+    const auto [start, code] = *std::prev(after);
+    if (start == offset && code.size() == size) return code;
+    expect(start + code.size() <= offset, "two binaries overlap");
+  }
+  return kept_[offset] = keep_code(bytes_.substr(offset, size));
+}
+
+Binary read_binary(const Json& json, Section& section) {
   Binary binary{};
   binary.target = text(json.at("target"));
   binary.scratch_bytes = integer_at(json, "scratch_bytes", 0, INT32_MAX);
@@ -160,10 +171,8 @@ Binary read_binary(const Json& json, std::string_view section) {
   info.cluster = integer_at(json, "cluster", 1, 16);
   info.cooperative = json.at("cooperative").get<bool>();
   info.dependent = json.at("dependent").get<bool>();
-  const size_t offset = index_below(json.at("offset"), "a binary's offset", section.size());
-  const auto size = size_t(integer(json.at("size"), "a binary's size", 1, int64_t(section.size() - offset)));
-  binary.image = &Image::share(binary.target, section.substr(offset, size), text(json.at("symbol")), info,
-                               parameter_bytes);
+  binary.image =
+      &Image::share(binary.target, section.code_of(json), text(json.at("symbol")), info, parameter_bytes);
   return binary;
 }
 

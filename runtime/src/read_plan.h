@@ -11,7 +11,19 @@ namespace tw {
 
 using Binaries = std::map<std::string, const Binary*>;
 
-Binary read_binary(const Json& json, std::string_view section);
+// The bytes of a bundle's binaries. No byte is copied twice, however many entries name it.
+class Section {
+ public:
+  explicit Section(std::string_view bytes) : bytes_(bytes) {}
+  // The code of a binary, as `keep_code` gives it.
+  std::string_view code_of(const Json& binary);
+
+ private:
+  std::string_view bytes_;
+  std::map<size_t, std::string_view> kept_;  // by offset
+};
+
+Binary read_binary(const Json& json, Section& section);
 Program read_program(const Json& json, size_t inputs);
 Plan read_plan(const Json& json, const std::string& target, const Arguments& like, const Binaries& binaries);
 

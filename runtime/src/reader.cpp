@@ -1,7 +1,10 @@
 #include "reader.h"
 
+#include <set>
+
 #include "container.h"
 #include "dtypes.h"
+#include "manifest.h"
 #include "read_plan.h"
 
 namespace tw {
@@ -9,20 +12,7 @@ namespace {
 
 constexpr std::string_view kCapabilities[] = {"clusters", "cooperative", "dependent", "scratch",
                                               "tensor-maps"};
-constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10;
-constexpr int kMaxJsonDepth = 64;
-
-// The parser does not recurse, but it would spend about 80 bytes on each bracket.
-void check_depth(std::string_view manifest) {
-  int depth = 0;
-  for (size_t at = 0; at < manifest.size(); ++at) {
-    const char next = manifest[at];
-    if (next == '"')
-      for (++at; at < manifest.size() && manifest[at] != '"'; ++at) at += manifest[at] == '\\';
-    depth += (next == '[' || next == '{') - (next == ']' || next == '}');
-    expect(depth <= kMaxJsonDepth, "it nests more than ", kMaxJsonDepth, " deep");
-  }
-}
+constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10, kMaxNameBytes = 1 << 10;
 
 // A default, or an example of a signature: there, numbers have no value and tensors no elements.
 tw_value read_value(const Json& json, ValueStore& store) {
@@ -55,12 +45,18 @@ std::shared_ptr<const Interface> read_interface(const Json& json) {
   interface->name = text(json.at("name"));
   // Only Python reads the doc and the kinds, and it relies on this check.
   text(json.at("doc"));
+  std::set<std::string_view> names;
   for (const Json& parameter : list_at(json, "parameters", kMaxParameters)) {
     one_of(parameter.at("kind"),
            {"positional_only", "positional_or_keyword", "var_positional", "keyword_only", "var_keyword"});
-    interface->parameters.push_back(text(parameter.at("name")));
+    const std::string& name = text(parameter.at("name"));
+    // Each tree's description repeats the names.
+    expect(name.size() <= kMaxNameBytes, "a parameter's name is longer than ", kMaxNameBytes, " bytes");
+    expect(names.insert(name).second, "two parameters are named '", name, "'");
+    interface->parameters.push_back(name);
     interface->defaults.push_back(read_value(parameter.at("default"), interface->store));
   }
+  expect(interface->store.tensors.empty(), "a default is a tensor");
   return interface;
 }
 
@@ -103,13 +99,13 @@ void read_tree(const Json& json, const Binaries& binaries, tw_function& function
 
 // The JIT grafts one plan at a time. With a copy of the binary each, a large tree would crowd the processor's
 // cache. Like images, binaries stay until the process ends.
-const Binary* shared_binary(const Json& json, std::string_view section) {
+const Binary* shared_binary(const Json& json, Section& section) {
   static std::mutex mutex;
   static auto& known = *new std::map<std::pair<const Image*, std::string>, Binary>;
   Binary binary = read_binary(json, section);
-  Json description = json;
-  description.erase("offset");
-  std::pair key(binary.image, description.dump());
+  std::pair key(binary.image, std::string());
+  for (const char* field : {"parameters", "writes", "scratch_bytes", "least_driver", "work"})
+    key.second += json.at(field).dump() + ",";
   std::lock_guard lock(mutex);
   return &known.try_emplace(std::move(key), std::move(binary)).first->second;
 }
@@ -118,17 +114,18 @@ const Binary* shared_binary(const Json& json, std::string_view section) {
 template <class Choose>
 void read(std::string_view bytes, Choose choose) {
   const Sections sections = open_container(bytes);
-  check_depth(sections.manifest);
   try {
-    const Json manifest = Json::parse(sections.manifest);
+    const Manifest parsed(sections.manifest);
+    const Json& manifest = parsed.root();
     for (const Json& needed : list_at(manifest, "requires"))
       if (std::find(std::begin(kCapabilities), std::end(kCapabilities), text(needed)) ==
           std::end(kCapabilities))
         fail(TW_ERROR_BUNDLE, "the bundle needs the capability '", text(needed),
              "', which this runtime lacks. Use a newer Tilewright.");
     Binaries binaries;
+    Section section(sections.binaries);
     for (const auto& [id, binary] : manifest.at("binaries").get_ref<const Json::object_t&>())
-      binaries[id] = shared_binary(binary, sections.binaries);
+      binaries[id] = shared_binary(binary, section);
     for (const Json& entry : list_at(manifest, "functions")) {
       tw_function& function = choose(entry);
       for (const Json& tree : list_at(entry, "trees"))
@@ -138,9 +135,6 @@ void read(std::string_view bytes, Choose choose) {
     expect(false, error.what());
   } catch (const std::out_of_range&) {
     expect(false, "a list is too short");
-  } catch (const Error& error) {
-    expect(error.status != TW_ERROR_ARGUMENT, error.what());
-    throw;
   }
 }
 
@@ -148,11 +142,17 @@ void read(std::string_view bytes, Choose choose) {
 
 std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes) {
   auto bundle = std::make_unique<tw_bundle>();
-  read(bytes, [&](const Json& entry) -> tw_function& {
-    auto& function = bundle->functions[text(entry.at("name"))];
-    expect(!function, "two functions are named '", text(entry["name"]), "'");
-    return *(function = std::make_unique<tw_function>(read_interface(entry)));
-  });
+  try {
+    read(bytes, [&](const Json& entry) -> tw_function& {
+      auto& function = bundle->functions[text(entry.at("name"))];
+      expect(!function, "two functions are named '", text(entry["name"]), "'");
+      return *(function = std::make_unique<tw_function>(read_interface(entry)));
+    });
+  } catch (const Error& error) {
+    // The checks that a call shares with the reader blame its arguments or a limit.
+    expect(error.status == TW_ERROR_BUNDLE, error.what());
+    throw;
+  }
   return bundle;
 }
 

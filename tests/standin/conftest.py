@@ -4,22 +4,16 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from processes import TESTS
 from standin.machine import CUDA, HIP, Machine
-from standin.toolchain import compile_cpp
+from standin.toolchain import drivers
 
 
 @pytest.fixture(scope="session")
-def standin_server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("drivers")
-    for machine in (CUDA, HIP):
-        source = Path(__file__).with_name("driver") / f"{machine.name}.cpp"
-        built = compile_cpp("-shared", "-fPIC", "-pthread", source, "-o", folder / machine.file)
-        assert built.returncode == 0, built.stderr
-    first = {"LD_LIBRARY_PATH": folder, "PYTHONPATH": TESTS}
+def standin_server():
+    first = {"LD_LIBRARY_PATH": drivers(), "PYTHONPATH": TESTS}
     paths = {name: os.pathsep.join(filter(None, (str(path), os.environ.get(name)))) for name, path in first.items()}
     command, environment = [sys.executable, "-m", "standin.server"], os.environ | paths | {"OPENBLAS_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:

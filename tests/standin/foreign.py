@@ -58,12 +58,12 @@ class ForeignArray:
         def empty(shape, dtype, device):
             return ForeignArray(np.zeros(shape, dtype), device)
 
-        return SimpleNamespace(empty=empty, float16=np.float16, float32=np.float32)
+        return SimpleNamespace(empty=empty, float16=np.float16, float32=np.float32, uint8=np.uint8)
 
 
 @functools.cache
 def runtime():
-    library = ctypes.CDLL(RUNTIME)
+    library = ctypes.CDLL(RUNTIME.name)  # the copy that the extension uses, which a sanitizer's may replace
     library.tw_last_error.restype = c_char_p
     library.tw_results_value.restype = POINTER(_Value)
     return library

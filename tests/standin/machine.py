@@ -78,6 +78,13 @@ class Machine:
     def create_stream(self, context):
         return self._library.standin_create_stream(c_void_p(context))
 
+    def pause(self, stream):
+        self._library.standin_pause(c_void_p(stream))
+
+    def run_waiting(self, stream):
+        """Runs the launches that the stream has captured, or has queued since it was paused."""
+        self._library.standin_run_waiting(c_void_p(stream))
+
     @contextlib.contextmanager
     def current(self, context):
         self._library.standin_push(c_void_p(context))

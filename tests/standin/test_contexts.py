@@ -1,7 +1,5 @@
 """Where a call runs, and what it leaves of the thread's state."""
 
-import ctypes
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from standin.foreign import Failure, call, finish_call, opened, start_call
 from standin.functions import add, add_twice, hungry, hungry_arguments, saved, vectors
+from standin.heap import heap_bytes
 
 import tilewright as tw
 from tilewright.backends.registry import backend_named
@@ -35,22 +34,11 @@ def test_fresh_and_reloaded_handles_follow_contexts_that_come_and_go(cuda, tmp_p
     assert cuda.live().modules == 1
 
 
-class _MallocInfo(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int) for name in ["a", "b", "c", "d", "mapped", "f", "g", "in_use", "i", "j"]]
-
-
-def _heap_bytes():
-    gc.collect()
-    mallinfo = ctypes.CDLL(None).mallinfo
-    mallinfo.restype = _MallocInfo
-    return mallinfo().in_use + mallinfo().mapped
-
-
 def test_a_thousand_rounds_of_contexts_on_eight_threads_leave_memory_flat(cuda, tmp_path):
     path, fresh = saved(tmp_path, add_twice, cuda), add_twice.handle
     cuda.configure(recording=0)
     heap = []
-    pause = threading.Barrier(8, lambda: heap.append(_heap_bytes()), timeout=100)
+    pause = threading.Barrier(8, lambda: heap.append(heap_bytes()), timeout=100)
 
     def work(index):
         x, y, total = vectors(cuda, index % 2, size=40)

@@ -127,11 +127,18 @@ def binary_json(binary: Binary) -> Json:
     return {"target": binary.target, **json}
 
 
+def _known(kind: Any, json: Json) -> Json:
+    """A later writer may have added fields."""
+    return {field.name: json[field.name] for field in dataclasses.fields(kind) if field.name in json}
+
+
 def binary_from_json(json: Json, image: bytes) -> Binary:
-    fields = {field.name: json[field.name] for field in dataclasses.fields(KernelMetadata)}
     parameters = []
     for entry in json["parameters"]:
-        tensor_map = entry.get("map") and TensorMap(**entry["map"] | {"box": tuple(entry["map"]["box"])})
-        parameters.append(Parameter(**entry | {"map": tensor_map}))
+        tensor_map = entry.get("map") and TensorMap(
+            **_known(TensorMap, entry["map"]) | {"box": tuple(entry["map"]["box"])}
+        )
+        parameters.append(Parameter(**_known(Parameter, entry) | {"map": tensor_map}))
+    fields = {field.name: json[field.name] for field in dataclasses.fields(KernelMetadata)}
     fields |= {"parameters": tuple(parameters), "writes": tuple(json["writes"])}
     return Binary(json["target"], image, KernelMetadata(**fields))

@@ -212,6 +212,7 @@ CUresult cuLibraryGetKernel(CUkernel* handle, CUlibrary library, const char* nam
     const auto header = read_at<Elf64_Ehdr>(image);
     kernel = &kernels.emplace_back();
     kernel->name = name;
+    kernel->image = image;
     kernel->place = int(header.e_flags >> (header.e_ident[EI_ABIVERSION] >= 8 ? 8 : 0) & 0xFF);
     read_attributes(info, *kernel);
   }

@@ -160,6 +160,8 @@ hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
 hipError_t hipModuleUnload(hipModule_t module) {
   CLEANUP;
   --modules;
+  for (Kernel& kernel : kernels)
+    if (loaded.find(module) && kernel.image == loaded.find(module)->image) kernel.image = nullptr;
   return verdict(call, destroy(loaded, module));
 }
 
@@ -171,6 +173,7 @@ hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t handle, con
     return hipErrorNotFound;
   Kernel& kernel = kernels.emplace_back();
   kernel.name = name;
+  kernel.image = module->image;
   kernel.place = current;
   read_metadata(section(module->image, ".note"), kernel);
   *function = hipFunction_t(&kernel);

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -50,8 +51,9 @@ struct Context {
   uint64_t id;
 };
 struct Stream {
-  bool live, capturing;
+  bool live, capturing, paused;
   Context* context;
+  std::vector<std::function<void()>> waiting;  // the launches of its graph, or those queued during a pause
 };
 struct Event {
   bool live, recorded;
@@ -60,6 +62,7 @@ struct Event {
 // All of it is read from the binary, and none is taken from the launcher.
 struct Kernel {
   string name;
+  const char* image = nullptr;  // null once its module is unloaded
   std::vector<size_t> parameter_bytes;
   unsigned threads = 0;
   int place = 0;  // a cubin's capability, or the device of a module
@@ -160,10 +163,14 @@ struct Launch {
 };
 
 // GPU code cannot run here, so the one kernel whose results the tests read is done by hand.
-void play_add(const Launch& launch) {
+std::function<void()> play_add(const Kernel& kernel, const Launch& launch) {
   const auto pointer = [&](int index) { return read_at<float*>(launch.parameters[index]); };
   const int64_t count = std::min<int64_t>(read_at<int32_t>(launch.parameters[3]), launch.grid[0] * 1024ll);
-  for (int64_t index = 0; index < count; ++index) pointer(2)[index] = pointer(0)[index] + pointer(1)[index];
+  return [&kernel, count, x = pointer(0), y = pointer(1), out = pointer(2)] {
+    // A driver that loads lazily reads the image as late as this.
+    if (!kernel.image || std::memcmp(kernel.image, ELFMAG, SELFMAG) != 0) std::abort();
+    for (int64_t index = 0; index < count; ++index) out[index] = x[index] + y[index];
+  };
 }
 
 const char* run(Call& call, const Launch& launch, const Context& context) {
@@ -183,7 +190,10 @@ const char* run(Call& call, const Launch& launch, const Context& context) {
                 field("captured", is_capturing(launch.stream)) + field("parameters", "[" + parameters + "]");
   // Fewer programs are faster, so the tuner's winner is known.
   nanoseconds += 10000 * int64_t(launch.grid[0]) * launch.grid[1] * launch.grid[2];
-  if (kernel.name == "played_add" && !is_capturing(launch.stream)) play_add(launch);
+  if (kernel.name != "played_add") return nullptr;
+  Stream* stream = streams.find(launch.stream);
+  const auto work = play_add(kernel, launch);
+  stream && (stream->capturing || stream->paused) ? stream->waiting.push_back(work) : work();
   return nullptr;
 }
 
@@ -274,5 +284,15 @@ void standin_destroy_context(void* context) {
 void standin_capture(void* stream, int capturing) {
   LOCKED;
   streams.find(stream)->capturing = capturing;
+}
+
+void standin_pause(void* stream) {
+  LOCKED;
+  streams.find(stream)->paused = true;
+}
+
+void standin_run_waiting(void* stream) {
+  LOCKED;
+  for (const auto& work : streams.find(stream)->waiting) work();
 }
 }
