@@ -117,6 +117,19 @@ def test_a_sort_keeps_equals_in_order_across_its_merges(device):
 
 
 @pytest.mark.ragged
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
+def test_topk_is_the_start_of_a_stable_sort(device, dtype):
+    x = (drawn(device, (3, 3 * 4096 + 20)) * 3).round().to(dtype)
+    x[0, ::500], x[1] = (
+        torch.nan if dtype.is_floating_point else 2**63 - 1,
+        -torch.inf if dtype.is_floating_point else -(2**63),
+    )
+    for largest in (True, False):
+        expected = x.argsort(dim=1, descending=largest, stable=True)[:, :50]
+        assert torch.equal(ops.topk(x, 50, 1, largest)[1], expected)
+
+
+@pytest.mark.ragged
 def test_dropout_drops_its_share_independently_and_scales_the_rest(device):
     x = drawn(device, (301, 333)).abs() + 1
     found = ops.dropout(x, 0.3, seed=5)

@@ -193,8 +193,8 @@ def _normalize(
         _tracking()(moments[0], 1.0, momentum * 1.0, running[0])
         _tracking()(moments[1], count / (count - 1), momentum * 1.0, running[1])
     affine = [vector for vector in (weight, bias) if vector is not None]
-    moments = [moment.expand(x.shape[0], groups) for moment in moments]
-    _scaling(*_box(x), weight is not None, bias is not None)(x, *moments, channels // groups, eps * 1.0, *affine, y)
+    spread = [moment.expand(x.shape[0], groups) for moment in moments]
+    _scaling(*_box(x), weight is not None, bias is not None)(x, *spread, channels // groups, eps * 1.0, *affine, y)
     if not direct:
         out.copy_((y.transpose(0, 2) if whole_batch and length == 1 else y).view(out.shape))
     return out

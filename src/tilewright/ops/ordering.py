@@ -15,7 +15,7 @@ from ..plan.dtypes import DataType, float64, int64
 from ..trace import host
 from ..trace.numbers import is_integer, is_number
 from ..trace.tensor import TracedTensor
-from . import checks, ranking
+from . import checks, narrowing, ranking
 from .checks import Tile
 from .dimensions import dimension, merged, viewed
 from .mapping import assign
@@ -49,7 +49,9 @@ def _arrangement(*tensors: Any, shared: int) -> tuple[Any, ...]:
 def _launch(name: str, application: Any, shared: list[Any], *flat: Any) -> None:
     """`flat` are walked together in row-major order, whatever their shapes. Some may be `None`."""
     views = [None if one is None else viewed([one], merged([one], range(one.ndim), reorder=False))[0] for one in flat]
-    tensors = [Tensor(one.ndim) if isinstance(one, TracedTensor) else Tensor(0, dtype=float64) for one in shared]
+    tensors: list[Any] = [
+        Tensor(one.ndim) if isinstance(one, TracedTensor) else Tensor(0, dtype=float64) for one in shared
+    ]
     tensors += [None if view is None else Tensor(view.ndim) for view in views]
     arrangement = functools.partial(_arrangement, shared=len(shared))
     kernel = make(arrangement, application, tensors, kernel_name=name, num_warps=8, num_stages=1)
@@ -148,7 +150,8 @@ def median(input: Any, dim: int | None = None, keepdim: bool = False, *, out: An
         raise RefusedError(f"there are no elements to take the median of, in a tensor of shape {input.shape}")
     if input.numel() != 0:
         x = _rows(input, dim)
-        _launch("median", _median, [x, ranking.order(x, (length + 1) // 2, nan_first=True)], *outputs)
+        order = narrowing.middles(x) if length <= narrowing.RUN else ranking.order(x, (length + 1) // 2, nan_first=True)
+        _launch("median", _median, [x, order], *outputs)
     return out
 
 

@@ -7,6 +7,7 @@ up to 32 bits share one word with the index. No two keys of a row are equal, so 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -20,7 +21,7 @@ from ..trace import host
 from ..trace.tensor import TracedTensor
 from .checks import Tile
 from .dimensions import cdiv
-from .promotion import converted, working
+from .narrowing import narrowed, ordinal
 
 BLOCK = 1024
 _RUN = 2048  # the most that one program sorts
@@ -28,37 +29,28 @@ _LAST = 2**63 - 1  # the key of padding
 _LAST_INDEX = 2**31 - 1
 
 
-def _ordinal(value: Tile, dtype: DataType, nan_first: bool) -> Tile:
-    """A signed integer of 32 or 64 bits that has the value's order."""
-    width = int64 if dtype.bits == 64 else int32
-    top = 2 ** (width.bits - 1) - 1
-    if not dtype.is_floating_point:
-        if dtype.name.startswith("u") and dtype.bits >= 32:
-            return value.to(width, bitcast=True) ^ (-top - 1)
-        return value.to(width)
-    real = converted(value, dtype, working(dtype))
-    bits = real.to(width, bitcast=True)
-    return ntl.where(real != real, -top if nan_first else top, ntl.where(bits < 0, -(bits & top), bits))
-
-
-def _precedes(a: tuple[Tile, ...], b: tuple[Tile, ...]) -> Tile:
+def _precedes(a: Sequence[Tile], b: Sequence[Tile]) -> Tile:
     return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
 
 
-def _sort_arrangement(x: Any, flip: Any, *words: Any, run: int) -> tuple[Any, ...]:
+def _sort_arrangement(x: Any, given: Any, flip: Any, *words: Any, run: int) -> tuple[Any, ...]:
     def tiled(tensor: Any) -> Any:
         tiles = tensor.tile((_RUN // run, 1, run))[:, :, 0]
         tiles.dtype = tiles.dtype.squeeze(1)
         return tiles
 
-    return x.tile((_RUN // run, run)), flip, *(word and tiled(word) for word in words)
+    return (
+        *(one and one.tile((_RUN // run, run)) for one in (x, given)),
+        flip,
+        *(word and tiled(word) for word in words),
+    )
 
 
-def _sort_runs(dtype: DataType, nan_first: bool, x: Tile, flip: Tile, keys: Tile, ties: Tile) -> None:
+def _sort_runs(dtype: DataType, nan_first: bool, x: Tile, given: Tile, flip: Tile, keys: Tile, ties: Tile) -> None:
     run = x.shape[1]
-    ordinal = (_ordinal(x, dtype, nan_first) ^ flip).to(ntl.int64)
-    column = ntl.broadcast_to(x.offsets(1)[None, :], x.shape).to(ntl.int32)
-    key = ntl.reshape(ntl.where(x.mask, ordinal << 32 | column if ties is None else ordinal, _LAST), (_RUN,))
+    word = (ordinal(x, dtype, nan_first) ^ flip).to(ntl.int64)
+    column = ntl.where(x.mask, x.offsets(1)[None, :].to(ntl.int32) if given is None else given, _LAST_INDEX)
+    key = ntl.reshape(ntl.where(x.mask, word << 32 | column if ties is None else word, _LAST), (_RUN,))
     index = ntl.reshape(column, (_RUN,))
     lane = ntl.arange(0, _RUN)
     # The stages are a loop, and not `ntl.sort`, which is unrolled: that takes seconds to compile, and only one word.
@@ -100,7 +92,7 @@ def _merge_runs(steps: Tile, keys: Tile, ties: Tile, merged_keys: Tile, merged_t
 
     put(merged_keys, own[0], _LAST)
     if ties is not None:
-        put(merged_ties, own[1], _LAST_INDEX)
+        put(merged_ties, own[-1], _LAST_INDEX)
 
 
 def index_in(word: Tile) -> Tile:
@@ -110,9 +102,10 @@ def index_in(word: Tile) -> Tile:
 
 def order(x: TracedTensor, keep: Any, descending: bool = False, nan_first: bool = False) -> Any:
     """For each row of a matrix that is not empty, its first `keep` elements in order, to be read with `index_in`."""
-    rows, length = x.shape
-    if length > _LAST_INDEX - _RUN:
+    if x.shape[1] > _LAST_INDEX - _RUN:
         raise RefusedError(f"a dimension that is put in order must have fewer than 2**31 - {_RUN} elements")
+    x, indices = narrowed(x, keep, descending, nan_first)
+    (rows, length), known = x.shape, [] if indices is None else [indices]
     dtypes = (int64, int32) if x.element.bits == 64 else (int64,)
     declared = [Tensor(3) if at % 2 < len(dtypes) else None for at in range(4)]
     run = int(triton.next_power_of_2(host.min(host.max(length, 16), _RUN)))
@@ -121,11 +114,11 @@ def order(x: TracedTensor, keep: Any, descending: bool = False, nan_first: bool 
     make(
         functools.partial(_sort_arrangement, run=run),
         functools.partial(_sort_runs, x.element, nan_first),
-        (Tensor(2), Tensor(0, dtype=int32), *declared[:2]),
+        (Tensor(2), Tensor(2) if known else None, Tensor(0, dtype=int32), *declared[:2]),
         kernel_name="sort_runs",
         num_warps=8,
         num_stages=1,
-    )(x, -int(descending), *words)
+    )(x, *known, -int(descending), *words)
     while runs > 1:
         tensors = (Tensor(0, dtype=int32), *declared)
         merge = make(_merge_arrangement, _merge_runs, tensors, kernel_name="merge_runs", num_warps=8, num_stages=1)

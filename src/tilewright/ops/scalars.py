@@ -84,7 +84,7 @@ def sign(x: Tile) -> Tile:
 
 def sign_bit(x: Tile) -> Tile:
     if x.dtype.is_floating():
-        return x.to(ntl.core.get_int_dtype(x.dtype.primitive_bitwidth, True), bitcast=True) < 0
+        return x.to(ntl.int64 if x.dtype.is_fp64() else ntl.int32, bitcast=True) < 0
     return x < 0
 
 
