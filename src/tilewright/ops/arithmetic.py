@@ -7,10 +7,10 @@ from typing import Any
 from .. import language as ntl
 from ..errors import RefusedError
 from ..language import libdevice
-from ..trace.numbers import is_number
+from ..trace.numbers import is_integer, is_number
 from . import scalars
 from .mapping import apply
-from .promotion import boolean, dtype_of, promoted
+from .promotion import boolean, check_fits, dtype_of, promoted
 from .registry import operator
 
 _DIVISIONS = {None: scalars.quotient, "trunc": scalars.truncated_quotient, "floor": scalars.floored_quotient}
@@ -86,6 +86,7 @@ def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> A
     """`minimum(maximum(input, min), max)`. Each bound is a number, a tensor or `None`."""
     if min is None and max is None:
         raise RefusedError("give min, max or both")
+    check_fits(promoted([value for value in (input, min, max) if value is not None]), min, max)
     if min is None or max is None:
         return minimum(input, max, out=out) if min is None else maximum(input, min, out=out)
     return apply("clamp", lambda x, low, high: scalars.smaller(scalars.larger(x, low), high), input, min, max, out=out)
@@ -97,8 +98,8 @@ def round(input: Any, *, decimals: int = 0, out: Any = None) -> Any:
     is_float = dtype_of(input).is_floating_point
     if decimals == 0:
         return apply("round", libdevice.rint if is_float else lambda x: x, input, out=out)
-    if not is_float or not -308 <= decimals <= 308:
-        raise RefusedError("decimals needs a floating-point input, and must lie between -308 and 308")
+    if not is_float or not is_integer(decimals) or not -308 <= decimals <= 308:
+        raise RefusedError("decimals needs a floating-point input, and must be an int from -308 to 308")
     function = scalars.rounded_after_point if decimals > 0 else scalars.rounded_before_point
     return apply("round", function, input, parameters=[10.0 ** (decimals if decimals > 0 else -decimals)], out=out)
 
@@ -118,18 +119,21 @@ def sgn(input: Any, *, out: Any = None) -> Any:
 @operator
 def maximum(input: Any, other: Any, *, out: Any = None) -> Any:
     """The larger, or NaN if either is."""
+    check_fits(promoted([input, other]), input, other)
     return apply("maximum", scalars.larger, input, other, out=out)
 
 
 @operator
 def minimum(input: Any, other: Any, *, out: Any = None) -> Any:
     """The smaller, or NaN if either is."""
+    check_fits(promoted([input, other]), input, other)
     return apply("minimum", scalars.smaller, input, other, out=out)
 
 
 @operator
 def fmax(input: Any, other: Any, *, out: Any = None) -> Any:
     """The larger, or the one that is not NaN."""
+    check_fits(promoted([input, other]), input, other)
     return apply("fmax", lambda a, b: ntl.where((a >= b) | (b != b), a, b), input, other, out=out)
 
 

@@ -26,7 +26,7 @@ from ..trace.tensor import TracedTensor
 from . import scalars
 from .checks import Tile
 from .dimensions import cdiv, merged, on_cpu, side, viewed
-from .promotion import converted, working
+from .promotion import converted, limits, working
 
 _STEPS = Symbol("steps")  # the tiles in a stretch
 _TILE = 4096
@@ -124,8 +124,7 @@ class Fold:
             return 0
         if self.dtype.is_floating_point:
             return math.inf if self.kind == "min" else -math.inf
-        least = 0 if self.dtype.name.startswith("u") else -(2 ** (self.dtype.bits - 1))
-        return least + 2**self.dtype.bits - 1 if self.kind == "min" else least
+        return limits(self.dtype)[self.kind == "min"]
 
     @property
     def of_partials(self) -> Fold:

@@ -9,7 +9,7 @@ from .. import language as ntl
 from ..errors import RefusedError
 from . import checks, scalars
 from .mapping import apply, result_for, run
-from .promotion import boolean, dtype_of, promoted
+from .promotion import boolean, check_fits, dtype_of, promoted
 from .registry import operator
 
 
@@ -99,7 +99,7 @@ def bitwise_not(input: Any, *, out: Any = None) -> Any:
 def where(condition: Any, input: Any, other: Any, *, out: Any = None) -> Any:
     """`input` where the bool tensor `condition` holds, and `other` elsewhere."""
     checks.tensor("condition", condition, dtypes=[boolean])
-    dtype = promoted([input, other])
+    check_fits(dtype := promoted([input, other]), input, other)
     out = result_for([input, other, condition], dtype, out)
     run("where", ntl.where, [(condition, ()), (input, (dtype,)), (other, (dtype,))], out)
     return out

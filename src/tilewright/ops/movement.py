@@ -13,13 +13,13 @@ from ..errors import RefusedError
 from ..plan.dtypes import DTYPES, as_dtype
 from ..trace import host
 from ..trace.layouts import every
-from ..trace.numbers import is_integer
+from ..trace.numbers import is_integer, is_number
 from ..trace.tensor import TracedTensor
 from . import checks
 from .checks import Tile
 from .dimensions import dimension
 from .mapping import assign, result_for, tile_of_rows
-from .promotion import dtype_of, promoted
+from .promotion import check_fits, promoted
 from .registry import operator
 
 _JOINED = 8  # the most tensors in one launch of cat
@@ -102,8 +102,8 @@ def cast(input: Any, dtype: Any, *, out: Any = None) -> Any:
 def fill(input: Any, value: Any, *, out: Any = None) -> Any:
     """A tensor like `input`, full of `value`: a number or a 0-D tensor. `out=input` fills in place."""
     checks.tensor("input", input)
-    dtype_of(value)
-    if isinstance(value, TracedTensor):
+    check_fits(input.element, value)
+    if not is_number(value):
         checks.tensor("value", value, [0])
     return assign(input.like() if out is None else checks.output(out, input.shape, input.element, [value]), value)
 
@@ -158,6 +158,7 @@ def select_copy(input: Any, dim: int, index: int, *, out: Any = None) -> Any:
 def diag(input: Any, diagonal: int = 0, *, out: Any = None) -> Any:
     """A matrix's diagonal, or the square matrix with a vector as its diagonal. Those above the main are positive."""
     checks.tensor("input", input, (1, 2))
+    host.require(is_integer(diagonal), "diagonal must be an int")
     if input.ndim == 2:
         return _copied(_diagonal(input, diagonal), out)
     out = assign(checks.output(out, (input.shape[0] + abs(diagonal),) * 2, input.element, [input]), 0)
@@ -169,6 +170,7 @@ def diag(input: Any, diagonal: int = 0, *, out: Any = None) -> Any:
 def rot90(input: Any, k: int = 1, dims: Sequence[int] = (0, 1), *, out: Any = None) -> Any:
     """Turns `k` times by a right angle, from the first of `dims` towards the second."""
     checks.tensor("input", input, range(2, 17))
+    host.require(is_integer(k) and isinstance(dims, tuple | list), "k must be an int, and dims a pair of dimensions")
     plane = [dimension(dim, input.ndim) for dim in dims]
     if len(plane) != 2 or plane[0] == plane[1]:
         raise RefusedError(f"dims must be two different dimensions, not {plane}")

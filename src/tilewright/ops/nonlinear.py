@@ -10,6 +10,7 @@ from ..language import libdevice
 from . import scalars
 from .checks import Tile
 from .mapping import apply
+from .promotion import check_fits, dtype_of
 from .registry import operator
 
 _GELUS = {"none": scalars.gelu, "tanh": scalars.gelu_by_tanh}
@@ -57,4 +58,5 @@ def celu(input: Any, alpha: float = 1.0, *, out: Any = None) -> Any:
 def threshold(input: Any, threshold: Any, value: Any, *, out: Any = None) -> Any:
     """`value` where `input <= threshold`, and `input` elsewhere. With an integer input, both must be ints."""
     given = [threshold, value]
+    check_fits(dtype_of(input), *given)
     return apply("threshold", lambda x, edge, value: ntl.where(x <= edge, value, x), input, parameters=given, out=out)

@@ -46,6 +46,21 @@ def promoted(operands: Sequence[Any]) -> DataType:
     return max((functools.reduce(_promoted_pair, group) for group in groups if group), key=_kind)
 
 
+def limits(dtype: DataType) -> tuple[int, int]:
+    """The least and the greatest value of an integer dtype."""
+    least = 0 if dtype.name.startswith("u") else -(2 ** (dtype.bits - 1))
+    return least, least + 2**dtype.bits - 1
+
+
+def check_fits(dtype: DataType, *values: Any) -> None:
+    """For numbers that become elements of a result. In arithmetic they wrap instead, as in PyTorch."""
+    if _kind(dtype) == 1 and dtype.bits < 64:
+        least, greatest = limits(dtype)
+        for value in filter(is_number, values):
+            if not (least <= value) & (value <= greatest):
+                raise RefusedError(f"{value} does not fit in {dtype}")
+
+
 def floating(dtype: DataType) -> DataType:
     return dtype if dtype.is_floating_point else float32
 
