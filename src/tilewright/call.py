@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -17,12 +18,17 @@ _KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
 _held_by_c: dict[int, Callable] = {}
 
 
+def _escaped(text: str) -> str:
+    """What would end or change a setting of a configuration goes by its number, as in a URL."""
+    return re.sub(r"[%,()\[\]\0]|\A | \Z", lambda match: f"%{ord(match[0]):02X}", text)
+
+
 def label_of(option: object) -> str:
     """How an option is written in configurations and tuning results. Empty if it has no lasting text."""
     if isinstance(option, str):
-        return option
+        return _escaped(option) or "%"
     if isinstance(option, tuple | list):
-        labels = [repr(item) if isinstance(item, str) else label_of(item) for item in option]
+        labels = [_escaped(repr(item)) if isinstance(item, str) else label_of(item) for item in option]
         return f"({', '.join(labels)}{',' * (len(labels) == 1)})" if all(labels) else ""
     text = str(getattr(option, "__name__", None) or option)
     return "" if " at 0x" in text or text == "<lambda>" else text

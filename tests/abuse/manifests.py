@@ -30,3 +30,11 @@ class Manifest(dict):
     def write(self, path, binaries=BINARIES):
         path.write_bytes(seal(self.text(), binaries))
         return path
+
+
+def with_larger_tiles(folder):
+    """A copy of the bundle, beside the second file that the scenario `leaving` needs."""
+    for binary in (manifest := Manifest())["binaries"].values():
+        binary["shared_bytes"] *= 4
+    manifest.write(folder / "ops.twb.larger")
+    return Manifest().write(folder / "ops.twb")

@@ -1,13 +1,18 @@
 """Bad input and a failing driver each give an error, launch nothing they should not, and leave the process sound."""
 
+import collections
 import dataclasses
 import itertools
+import secrets
 
 import numpy as np
 import pytest
+import triton
+from abuse.manifests import RELEASED
+from abuse.sanitizers import EVERYTHING
 from numpy.testing import assert_array_equal
 from standin.foreign import Failure, ForeignArray, call, opened, start_call
-from standin.functions import VECTOR, add, add_twice, hungry, hungry_arguments, played_add, saved, tuned_add, vectors
+from standin.functions import VECTOR, add, add_twice, hungry, hungry_arguments, played_add, saved, vectors
 from standin.server import in_fork
 
 import tilewright as tw
@@ -84,18 +89,41 @@ def test_whichever_step_of_opting_in_to_shared_memory_fails_the_next_call_opts_i
     assert _fail_each_call(cuda, lambda: function(*arguments), lambda: function(*arguments)) >= 20
 
 
-@pytest.mark.parametrize("step", ["EventCreate", "EventRecord", "EventSynchronize", "EventElapsedTime", "MemcpyAsync"])
-def test_a_driver_that_fails_during_tuning_leaks_nothing(gpu, step):
+def test_whichever_driver_call_fails_for_a_launch_with_every_capability_the_next_call_works(cuda):
+    x = cuda.array(np.zeros((64, 64), "float16"))
+    function = tw.load(RELEASED).tiles
+    assert _fail_each_call(cuda, lambda: function(x, 32, 1.5), lambda: function(x, 32, 1.5)) >= 20
+
+
+def test_whichever_driver_call_fails_during_tuning_nothing_leaks_and_the_next_call_works(gpu):
+    """It takes the first two and the last call of each name; with TILEWRIGHT_TEST_ALL=1, all."""
     x, y, total = vectors(gpu, size=4096)
-    gpu.be_a_new_model()
-    gpu.fail({"cuda": "cu", "hip": "hip"}[gpu.name] + step, nth=2)
-    try:
-        tuned_add(x, y)
-    except tw.DeviceError as error:
-        assert step in str(error)
-    assert sum(hasattr(entry, "failed") for entry in gpu.journal()) == 1
-    assert (gpu.live().allocations, gpu.live().events) == (0, 0)
-    assert_array_equal(tuned_add(x, y).host, total)
+
+    def untuned():
+        def body(x, y):
+            block = tw.choose("block", (512, 1024))
+            played_add[(triton.cdiv(x.numel(), block),)](x, y, x, x.numel(), block)
+
+        body.__name__ = f"body_{secrets.token_hex()}"
+        return tw.function(body), gpu.array(x.host.copy())
+
+    for _ in range(2):  # the first also loads the kernels
+        function, sum_so_far = untuned()
+        function(sum_so_far, y)
+        names = collections.Counter(entry.call for entry in gpu.journal())
+    assert len(names) >= 12
+    for name, count in names.items():
+        for nth in range(1, count + 1) if EVERYTHING else {1, min(2, count), count}:
+            (function, sum_so_far), before = untuned(), gpu.thread_state()
+            gpu.fail(name, nth)
+            try:
+                function(sum_so_far, y)
+            except tw.DeviceError as error:
+                assert f"{name} returned" in str(error)
+                function(sum_so_far, y)
+            assert sum(hasattr(entry, "failed") for entry in gpu.journal()) == 1, (name, nth)
+            assert (gpu.live().allocations, gpu.live().events, gpu.thread_state()) == (0, 0, before), (name, nth)
+            assert_array_equal(sum_so_far.host, total)
 
 
 def test_a_failed_load_or_launch_names_the_kernel_and_the_driver_call(gpu):

@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 from abuse.manifests import RELEASED
+from abuse.sanitizers import EVERYTHING
 from numpy.testing import assert_array_equal
 from standin.foreign import call, finish_call, opened, start_call
 from standin.functions import played_add, vectors
@@ -75,7 +76,7 @@ def test_wherever_ctrl_c_stops_a_tuning_the_arguments_are_intact_and_the_next_ca
         played_add[(1024 // block,)](x, y, x, x.numel(), block)
         return block
 
-    step = 1 if os.environ.get("TILEWRIGHT_TEST_ALL") == "1" else 19
+    step = 1 if EVERYTHING else 19
     for nth in itertools.count(1, step):
         accumulate.__name__ = f"accumulate_{os.urandom(8).hex()}"  # one that has no stored result
         function, (x, y, total) = tw.function(accumulate), vectors(cuda, size=1000)

@@ -1,0 +1,54 @@
+"""Fuzzes the runtime with clang's libFuzzer: `PYTHONPATH=tests python -m abuse.fuzzing SECONDS FOLDER`.
+
+FOLDER keeps the corpus and any failing input. CI runs the same harness on `seeds`, with the default compiler.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from abuse.manifests import Manifest
+from abuse.sanitizers import CHECKS, HERE, Build, launcher
+
+HARNESS = HERE / "fuzz.cpp"
+UNARY = "next_power_of_2 bit_length to_float floor ceil".split()
+BINARY = """add sub mul floordiv mod min max bit_and bit_or bit_xor shift_left shift_right eq lt bucket
+    fadd fsub fmul fdiv fpow feq flt""".split()
+
+
+def _alone(name):
+    """One function for one target, so that few changes are wasted. Its binaries lie in the harness's 1,024 bytes."""
+    manifest = Manifest()
+    function = manifest.function(name)
+    function["trees"] = [tree for tree in function["trees"] if tree["target"] == function["trees"][0]["target"]]
+    used = [(key, entry) for key, entry in manifest["binaries"].items() if key in str(function)]
+    manifest["binaries"] = {key: entry | {"offset": 64 * n, "size": 64} for n, (key, entry) in enumerate(used)}
+    manifest["functions"] = [function]
+    return manifest
+
+
+def seeds(folder):
+    manifests = {function["name"]: _alone(function["name"]) for function in Manifest()["functions"]}
+    code = manifests.setdefault("operations", _alone("describe")).plan("describe")["code"]
+    code += [*([name, 1] for name in UNARY), *([name, 7, 3] for name in BINARY), ["select", 7, 8, 9]]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, manifest in manifests.items():
+        (folder / f"{name}.json").write_bytes(manifest.text())
+    return [folder / f"{name}.json" for name in manifests]
+
+
+if __name__ == "__main__":
+    seconds, folder = int(sys.argv[1]), Path(sys.argv[2])
+    seeds(folder / "corpus")
+    os.environ.setdefault("TILEWRIGHT_TEST_CACHE", str(folder))
+    build = Build(f"-O1 -g1 {CHECKS} -fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS", "clang++")
+    program = build.program(HARNESS, "-fsanitize=fuzzer", "-DWITH_LIBFUZZER")
+    limits = [
+        f"-max_total_time={seconds}",
+        "-max_len=16384",
+        "-timeout=10",
+        "-malloc_limit_mb=256",
+        "-rss_limit_mb=2048",
+    ]
+    command = [*launcher(), str(program), *limits, f"-artifact_prefix={folder}/", str(folder / "corpus")]
+    os.execvp(command[0], command)

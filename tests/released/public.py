@@ -1,0 +1,70 @@
+"""Lists the public names with their signatures. After a deliberate change, run this file to write public.txt."""
+
+import argparse
+import importlib
+import inspect
+import re
+import subprocess
+from pathlib import Path
+
+import triton.language as tl
+
+import tilewright as tw
+from tilewright import call, cli, functions
+from tilewright.cli.paths import prefix
+
+PINNED = Path(__file__).with_name("public.txt")
+MODULES = ("language", "ops", "torch", "debugging", "visualization")
+INTERNAL = {"Symbol.key", "Symbol.terms", "Tensor.index_map", "Tensor.renewed"}  # for the package's other modules
+RETURNED = {"function(...)": functions.Function, "load(...)": call.Bundle, "load(...)[name]": call.Callable}
+
+
+def _signature(value):
+    """Without annotations, whose text depends on the version of Python."""
+    signature = inspect.signature(value)
+    parameters = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return re.sub(r"<(?:function )?([\w.]+)[^<>]* at 0x\w+>", r"<\1>", str(inspect.Signature(parameters)))
+
+
+def _members(name, kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("tilewright")]
+    for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
+        if f"{kind.__name__}.{member}" not in INTERNAL:
+            value = getattr(kind, member)
+            yield f"{name}.{member}{_signature(value) if inspect.isroutine(value) else ''}"
+
+
+def _described(name, value):
+    if isinstance(value, type) and issubclass(value, BaseException):
+        yield f"class {name}({', '.join(base.__name__ for base in value.__bases__)})"
+    elif isinstance(value, type):
+        yield f"class {name}{_signature(value)}"
+        yield from _members(name, value)
+    else:
+        yield f"{name}{_signature(value) if callable(value) else ''}"
+
+
+def _commands(parser):
+    actions = parser._actions
+    words = ("|".join(action.option_strings) or action.metavar for action in actions if action.dest != "help")
+    yield " ".join([parser.prog, *words])
+    for action in actions:
+        for child in action.choices.values() if isinstance(action, argparse._SubParsersAction) else ():
+            yield from _commands(child)
+
+
+def lines():
+    for module in (tw, *(importlib.import_module(f"tilewright.{name}") for name in MODULES)):
+        for name in sorted(
+            set(module.__all__) - set(tl.__all__ if module is tw.language else ())
+        ):  # those are Triton's
+            yield from _described(f"{module.__name__}.{name}", getattr(module, name))
+    for name, kind in RETURNED.items():
+        yield from _members(f"tilewright.{name}", kind)
+    yield from _commands(cli._parser())
+    symbols = subprocess.check_output(["readelf", "-W", "--dyn-syms", prefix() / "lib" / "libtilewright.so"], text=True)
+    yield from (f"libtilewright.so: {name}" for name in sorted(re.findall(r"\d (tw_\w+)", symbols)))
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in lines()))
