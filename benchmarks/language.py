@@ -1,4 +1,4 @@
-"""The same source under Tilewright and NineToothed, both tuned, beside hand-written Triton and PyTorch. Needs Hopper."""
+"""One source under Tilewright and NineToothed, both tuned, beside hand-written Triton and PyTorch. Needs Hopper."""
 
 import importlib
 import sys

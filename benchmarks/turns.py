@@ -30,7 +30,9 @@ def _serve(pipe: Connection, cases_of: Cases, selection: Any, prepare: Prepare, 
     share = torch.cuda.get_device_properties().total_memory / workers / 3
     cases, ready = enumerate(cases_of(selection)), {}
     while True:
-        if (wanted := pipe.recv()) is None:
+        if (wanted := pipe.recv()) == "stop":
+            return
+        if wanted is None:
             pipe.send({at: it if isinstance(it, Failure) else _attempt(name, it) for at, (name, it) in ready.items()})
             ready.clear()
             torch.cuda.empty_cache()
@@ -85,4 +87,6 @@ def measure_all(cases_of: Cases, selection: Any, prepare: Prepare) -> list[Any]:
             if (measured := answer(worker)) is not None:
                 results |= measured
                 answer(worker)
+    for worker in workers:
+        worker.send("stop")
     return [results[number] for number in sorted(results)]

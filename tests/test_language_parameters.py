@@ -197,3 +197,11 @@ def test_a_jagged_tensor_knows_its_sequence_and_position(device):
     kernel = tw.make(lambda out: out.tile((1, 2)), application, [Tensor(2, jagged_dim=1)])
     kernel((out := device.put(np.zeros(4, "i")), device.put(np.array([0, 3, 3, 4])), 3))
     assert device.get(out).tolist() == [0, 1, 2, 20]
+
+
+def test_argmax_takes_no_excluded_element_even_if_all_others_are_minus_infinity(device):
+    def application(x, out):
+        out = ntl.argmax(x, 0, where=x.mask & (x.offsets(0) > 1))
+
+    kernel = tw.make(tiled, application, (Tensor(1), Tensor(1)))
+    assert run(device, kernel, np.float32([5, 6, -np.inf, -np.inf]), np.zeros(4, "i")).tolist() == [2] * 4

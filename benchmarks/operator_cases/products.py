@@ -61,7 +61,9 @@ def scaled(size):
     a, b = (normal(size, size).to(torch.float8_e4m3fn) for _ in "ab")
     arguments = a, b.T, *(torch.full((), scale, device="cuda") for scale in (0.5, 0.25))
     peers = {"cuBLAS": lambda: torch._scaled_mm(*arguments, out_dtype=torch.bfloat16)}
-    return Case("other products", f"scaled_mm, float8, {size}³", lambda: ops.scaled_mm(*arguments), peers, 0, 2 * size**3)
+    return Case(
+        "other products", f"scaled_mm, float8, {size}³", lambda: ops.scaled_mm(*arguments), peers, 0, 2 * size**3
+    )
 
 
 def cases():

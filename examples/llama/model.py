@@ -83,7 +83,7 @@ class Llama:
         return shapes | {"keys": cache, "values": cache, "rotations": (longest, self.size)}
 
     def allocate(self, anything: Any, tokens: int) -> tuple[Tensors, Tensors]:
-        """The model, on the device of `anything` and with a cache for `tokens`; and the views that a checkpoint fills."""
+        """The model with a cache for `tokens`, on the device of `anything`; and the views that a checkpoint fills."""
         pages = (tokens + PAGE - 1) // PAGE
         model = {name: tw.empty(shape, self.dtype) for name, shape in self.shapes(pages, pages * PAGE).items()}
         views = {f"{name}.weight": model[name] for name in self.others}

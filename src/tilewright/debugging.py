@@ -25,7 +25,8 @@ def simulate_arrangement(
     targets = []
     for result in (result for result in results if isinstance(result, Tensor)):
         indices = result.eval()
-        targets.append(indices.reshape(math.prod(indices.shape[: result.ndim]), *indices.shape[result.ndim :]))
+        programs = [math.prod(indices.shape[: result.ndim])] if indices.ndim else []
+        targets.append(indices.reshape((*programs, *indices.shape[result.ndim :])))
     originals = [source.eval() for source in sources if isinstance(source, Tensor)]
     placed = [tuple(torch.as_tensor(array, device=device) for array in arrays) for arrays in (originals, targets)]
     return placed[0], placed[1]

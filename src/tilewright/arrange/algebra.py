@@ -272,10 +272,13 @@ def call(op: str, *operands: Expr) -> Expr:
             return (quotient if op != "mod" else 0) + (call(op, rest, b) if rest != 0 else 0)
     if (op == "max" and is_natural(a - b)) or (op == "fixed" and is_constexpr(a)):
         return a
-    if op == "padded" and len(terms := terms_of(a)) == 1 and padded(terms[0][1]) == terms[0][1]:
-        if all(atom.power_of_two if isinstance(atom, Variable) else atom.op == "padded" for atom in terms[0][0]):
-            return a
-    return of(Call(op, operands))
+    return a if op == "padded" and _is_power_of_two(a) else of(Call(op, operands))
+
+
+def _is_power_of_two(expr: Expr) -> bool:
+    if len(terms := terms_of(expr)) != 1 or padded(terms[0][1]) != terms[0][1]:
+        return False
+    return all(atom.power_of_two if isinstance(atom, Variable) else atom.op == "padded" for atom in terms[0][0])
 
 
 def evaluate(expr: Expr, value_of: Callable[[Atom], Any]) -> Any:

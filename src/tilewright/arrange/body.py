@@ -108,6 +108,7 @@ class Body:
     pointers: set[Argument] = field(default_factory=set)  # those whose address the application takes
     # Each loop over one parameter's tiles that indexes another: the two counts.
     pairings: list[tuple[Expr, Expr]] = field(default_factory=list)
+    stops: list[Symbol] = field(default_factory=list)  # of the loops that count from 0
     flows: list[tuple[Access, Access]] = field(default_factory=list)  # tiles whose elements are stored, and where
 
 

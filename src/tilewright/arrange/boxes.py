@@ -73,7 +73,7 @@ def boxes_of(schedule: Schedule) -> dict[Parameter, Box]:
         boxes = {
             (other.access.parameter, _box(other, schedule)) for other in moves if other.access.argument == argument
         }
-        if parameter and len(boxes) == 1 and (box := boxes.pop()[1]) and argument not in schedule.body.pointers:
-            if not schedule.needs_barrier(use):
-                found[parameter] = box
+        box = boxes.pop()[1] if len(boxes) == 1 and argument not in schedule.body.pointers else None
+        if parameter and box and not schedule.needs_barrier(use):
+            found[parameter] = box
     return found

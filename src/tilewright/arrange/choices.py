@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import ArgumentError
 from ..plan.binary import Target
 from ..trace.host import choose
+from ..trace.recorder import current
 from .algebra import OPERATIONS, Atom, Expr, Variable, evaluate, padded, variables_in
 from .schedule import Schedule
 
@@ -110,6 +111,7 @@ class Choices:
     def take(self, target: Target) -> dict[Any, Any]:
         """By meta symbol, and by the name of each option."""
         taken: dict[Any, Any] = {}
+        current().mention("num_warps", "num_stages")  # a target may have no use for them
         least = {meta: min(sizes) for meta, sizes in self._metas.items()}
         for key, candidates in self._all(target).items():
             if isinstance(key, Variable):

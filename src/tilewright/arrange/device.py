@@ -41,3 +41,9 @@ def greatest_unless(kept, values):  # type: ignore[no-untyped-def]
         return tl.where(kept, values, float("inf"))
     else:
         return tl.where(kept, values, tl.full((), values.dtype.get_int_max_value(), values.dtype))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def marked_best(kept, values, axis: tl.constexpr, greatest: tl.constexpr):  # type: ignore[no-untyped-def]
+    best = tl.max(values, axis, keep_dims=True) if greatest else tl.min(values, axis, keep_dims=True)
+    return tl.where(kept, 1 + (values == best).to(tl.int32), 0)

@@ -150,9 +150,8 @@ class Emitter:
     def gather(self, source: Source, indices: Sequence[Any]) -> Gathered:
         argument = source.parameter.argument
         if len(indices) != argument.rank or any(index is None or isinstance(index, slice) for index in indices):
-            raise IndexError(
-                f"the source of {source.parameter.name} takes an integer or a tile for each of its {argument.rank} dimensions"
-            )
+            wanted = f"an integer or a tile for each of its {argument.rank} dimensions"
+            raise IndexError(f"the source of {source.parameter.name} takes {wanted}")
         indices = [index if isinstance(index, int | Symbol) else self.code(index) for index in indices]
         pairs = [bounded(self.index(i, single=False), n) for i, n in zip(indices, argument.declared.shape, strict=True)]
         coordinates = tuple(index for index, _ in pairs)

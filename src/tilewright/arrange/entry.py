@@ -63,7 +63,8 @@ static int device_of(const NineToothedTensor* tensors, int count) {{
 }}
 
 static DLTensor described(NineToothedTensor from, int device, int rank, uint8_t code, uint8_t bits) {{
-  const DLTensor tensor = {{from.data, {{{device}, device}}, rank, {{code, bits, 1}}, (int64_t*)from.shape, from.strides, 0}};
+  const DLTensor tensor = {{from.data, {{{device}, device}}, rank, {{code, bits, 1}},
+                           (int64_t*)from.shape, from.strides, 0}};
   return tensor;
 }}
 """

@@ -24,8 +24,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     for node, name in map(
         str.split,
         """Add add,Sub sub,Mult mul,Div truediv,FloorDiv floordiv,Mod mod,Pow pow,LShift lshift,RShift rshift,BitOr or_,
-        BitXor xor,BitAnd and_,MatMult matmul,USub neg,UAdd pos,Invert invert,Not not_,Eq eq,NotEq ne,Lt lt,LtE le,Gt gt,
-        GtE ge,Is is_,IsNot is_not""".split(","),
+        BitXor xor,BitAnd and_,MatMult matmul,USub neg,UAdd pos,Invert invert,Not not_,Eq eq,NotEq ne,Lt lt,LtE le,
+        Gt gt,GtE ge,Is is_,IsNot is_not""".split(","),
     )
 }
 _OPERATORS |= {ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b}
@@ -55,8 +55,8 @@ class Expressions(abc.ABC):
     def value(self, node: ast.expr) -> Any:
         out = self.out
         match node:
-            case ast.Constant(value):
-                return value
+            case ast.Constant(literal):
+                return literal
             case ast.Name(name):
                 return self.find(name)
             case ast.Attribute(base, name):
@@ -131,6 +131,8 @@ class Expressions(abc.ABC):
             divides = isinstance(op, ast.FloorDiv | ast.Mod) and is_natural(a) and is_natural(b) and is_host(b)
             if divides or isinstance(op, ast.Add | ast.Sub | ast.Mult):
                 return _OPERATORS[type(op)](a, b)
+        if isinstance(op, ast.MatMult):
+            raise TypeError("tiles are multiplied with ntl.dot(a, b), not with @")
         if isinstance(op, ast.Pow) and type(b) is int and 0 < b <= 8:
             return functools.reduce(functools.partial(self.binary, ast.Mult()), [self.out.settle(a, "base")] * b)
         a, b = self.out.code(a), self.out.code(b)

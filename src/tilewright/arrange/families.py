@@ -90,7 +90,8 @@ def build(
             bound.apply_defaults()
             settings = {meta: bound.arguments[meta] for meta in metas} | dict(options)
             label = ", ".join(f"{key}={label_of(value)}" for key, value in settings.items())
-            launcher = make(*premake(*args, **kwargs), kernel_name=name, **options)._launchers[0]
+            arrangement, application, tensors = premake(*args, **kwargs)
+            launcher = make(arrangement, application, tensors, kernel_name=name, **options)._launchers[0]
             members.append(_Member(launcher, tuple(_code(bound.arguments[key]) for key in selectors), label))
         family = _family(name, members, selectors, premake)
         if caller not in (None, "torch") or output_dir is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from .algebra import (
     Atom,
@@ -41,12 +42,13 @@ def is_dynamic(expr: Expr) -> bool:
 
 def _assignment(name: str, value: str) -> list[str]:
     """A long sum or conjunction takes a line for each part."""
-    node, parts = ast.parse(value, mode="eval").body, []
-    sign = {ast.Add: "+", ast.BitAnd: "&"}.get(kind := type(getattr(node, "op", None)))
+    node: Any = ast.parse(value, mode="eval").body
+    kind: Any = type(getattr(node, "op", None))
+    sign, parts = {ast.Add: "+", ast.BitAnd: "&"}.get(kind), list[ast.expr]()
     if len(name) + len(value) <= _WIDTH or not sign:
         return [f"{name} = {value}"]
     while isinstance(node, ast.BinOp) and isinstance(node.op, kind):
-        node, parts = node.left, [node.right, *parts]
+        parts, node = [node.right, *parts], node.left
     texts = [ast.unparse(part) for part in (node, *parts)]
     texts = [text if sign == "+" or text.isidentifier() else f"({text})" for text in texts]
     return [f"{name} = (", f"    {texts[0]}", *(f"    {sign} {text}" for text in texts[1:]), ")"]

@@ -48,6 +48,8 @@ def subs(tensor: Tensor, subs: Mapping[Any, Any]) -> Tensor:
 
 def arranged(arrangement: Callable[..., Any], tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The sources that the arrangement was given, and its results. One Tensor used twice becomes two."""
+    if any(hasattr(tensor, "__dlpack__") for tensor in tensors):
+        raise ArgumentError("an arrangement takes symbolic tensors, such as tw.Tensor(2). Give arrays to the kernel.")
     sources = [tensor.renewed() if isinstance(tensor, Tensor) else tensor for tensor in tensors]
     results = arrangement(*sources)
     return sources, [results] if isinstance(results, Tensor) or not hasattr(results, "__iter__") else list(results)

@@ -124,9 +124,9 @@ class Launcher:
                 raise RefusedError(f"{name} is written to, so it must be a 0-D tensor and not a number")
             call.tensors[name] = value if declared.value is None else declared.value
             return
-        rank, longest = argument.rank, None
+        rank = argument.rank
         if declared.jagged_dim:
-            parts = value if isinstance(value, tuple | list) and len(value) == 3 else (None,) * 3
+            parts: Any = value if isinstance(value, tuple | list) and len(value) == 3 else (None,) * 3
             (value, offsets, longest), rank = parts, rank - 1
             if (
                 not isinstance(offsets, TracedTensor)

@@ -19,8 +19,9 @@ _ATOMICS = tuple(f"atomic_{name}" for name in ("add", "max", "min", "and", "or",
 _OF_A_LOADED_TILE = ("shape", "ndim", "size", "source", "offsets", "mask")
 _TAKE_SHAPES = ("zeros", "full", "arange", "reshape", "broadcast_to")
 _MOVE_ELEMENTS = ("trans", "permute", "reshape", "ravel", "expand_dims", "broadcast_to", "flip")
-_KEEP_ELEMENTS = """to cast where minimum maximum clamp abs cdiv add sub mul umulhi fma floor ceil exp exp2 log log2 sqrt
-rsqrt sigmoid sin cos erf fdiv div_rn sqrt_rn multiple_of max_contiguous cumsum cumprod rand randn randint""".split()
+_KEEP_ELEMENTS = """to cast where minimum maximum clamp abs cdiv add sub mul umulhi fma floor ceil exp exp2 log log2
+sqrt rsqrt sigmoid sin cos erf fdiv div_rn sqrt_rn multiple_of max_contiguous cumsum cumprod rand randn
+randint""".split()
 _NEUTRAL: dict[str, Any] = {"sum": 0, "xor_sum": 0, "reduce_or": 0, "cumsum": 0, "cumprod": 1}
 _NEUTRAL |= dict.fromkeys(("max", "argmax"), device.least_unless) | dict.fromkeys(
     ("min", "argmin"), device.greatest_unless
@@ -170,6 +171,9 @@ def triton_call(out: Emitter, function: Any, args: list[Any], kwargs: dict[str, 
         neutral = _NEUTRAL[name]
         kept = out.call(neutral, where, args[0]) if callable(neutral) else out.call(tl.where, where, args[0], neutral)
         args[0] = Code(kept, masks_of(args[0]))
+        if name.startswith("arg"):  # what is left out may tie with what is kept
+            axis = args[1] if len(args) > 1 else kwargs.get("axis")
+            args[0], function = Code(out.call(device.marked_best, where, args[0], axis, name == "argmax")), tl.argmax
     masks = masks_of(owner, *args)
     if name in (*_MOVE_ELEMENTS, "histogram") and masks:
         args[0] = out.settle(args[0], "tile")

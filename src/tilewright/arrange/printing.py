@@ -140,7 +140,8 @@ class _Printer:
         def texts(dynamic: bool) -> list[str]:
             chosen = (test for test in tests if (is_dynamic(test.index) or is_dynamic(test.limit or 0)) == dynamic)
             return [
-                f"{index.index(test.index, f'{name}_index')} {'>= 0' if test.limit is None else f'< {index.text(test.limit)}'}"
+                index.index(test.index, f"{name}_index")
+                + (" >= 0" if test.limit is None else f" < {index.text(test.limit)}")
                 for test in chosen
             ]
 
@@ -215,7 +216,10 @@ class _Printer:
 
     def _content(self, content: Any) -> str:
         if isinstance(content, Symbol):
-            return self.index.text(self._schedule.resolve(content))
+            text = self.index.text(value := self._schedule.resolve(content))
+            # LLVM loses a `tl.assume` that says the same.
+            positive = value in self._schedule.stops() and value - 1 in self._variant.proven
+            return f"tl.maximum({text}, 1)" if positive else text
         if isinstance(content, Element):
             argument = content.argument
             by_value = argument.name in self._variant.by_value

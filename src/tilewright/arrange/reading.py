@@ -254,6 +254,8 @@ class _Frame(Expressions):
             and is_natural(step)
         )
         self.values[target] = of(Variable(name, "loop", extent=stop if known else None, lower=None if known else -1))
+        if known and start == 0 and isinstance(stop, Symbol):
+            self.out.body.stops.append(stop)
         if target in names:
             self._assignments[target] += 1
         return self._loop(statement, node, names, lambda: None)

@@ -19,6 +19,7 @@ from .algebra import (
     call,
     evaluate,
     extremes,
+    is_constexpr,
     is_host,
     is_natural,
     of,
@@ -102,6 +103,8 @@ def _merged(argument: Argument, coordinates: Sequence[Expr]) -> Expr | None:
 
 
 class Schedule:
+    grid: tuple[Expr, ...]
+
     def __init__(self, parameters: Sequence[Parameter], body: Body) -> None:
         self.body = body
         self.order = list(dict.fromkeys(parameter.argument.name for parameter in parameters))
@@ -138,15 +141,12 @@ class Schedule:
             # Sizes that agree go by one name, so that their masks are seen to be the same.
             for old, new in ((right, left), (left, right)):
                 atom = atom_of(old)
-                if (
-                    isinstance(atom, Variable)
-                    and atom.role == "size"
-                    and not atom.constexpr
-                    and atom not in variables_in(new)
-                ):
-                    if isinstance(new, int) or isinstance(atom_of(new), Variable):
-                        self._values[atom] = new
-                        break
+                is_simple = isinstance(new, int) or isinstance(atom_of(new), Variable)
+                if not isinstance(atom, Variable) or atom.role != "size" or atom.constexpr:
+                    continue
+                if is_simple and atom not in variables_in(new):
+                    self._values[atom] = new
+                    break
 
     def _agree_on_whole_axes(self, source: Access, to: Access) -> None:
         """Tiles that span an axis are padded alike for many lengths, so Triton would not see that these differ."""
@@ -160,7 +160,7 @@ class Schedule:
         spread = [p for p in parameters if any(size != 1 for size in p.map.shapes[0])]
         members = [p for p in spread if p in tiled] or spread[:1]
         first = members[0].map.shapes[0] if members else ()
-        self.grid: tuple[Expr, ...] = tuple(size for size in first if size != 1)
+        self.grid = tuple(size for size in first if size != 1)
         self.programs = [Variable(str(axis), "program", extent=size) for axis, size in enumerate(self.grid)]
         ids = iter(map(of, self.programs))
         first_places: list[Expr] = [0 if size == 1 else next(ids) for size in first]
@@ -202,13 +202,18 @@ class Schedule:
     # ---- What the host decides for each call
 
     def slacks(self) -> list[list[Expr]]:
-        """In two groups, each dropped as a whole so that there are few plans: those in loops, and the rest."""
+        """In groups, each dropped as a whole so that there are few plans: those in loops, the rest, and the stops'."""
         groups: list[list[Expr]] = [[], []]
         for placed in self.placed.values():
             for test in placed.tests:
                 if test.slack is not None:
                     groups[all(v.role != "loop" for v in variables_in(test.index))].append(test.slack)
-        return [list(dict.fromkeys(group)) for group in groups]
+        return [list(dict.fromkeys(group)) for group in (*groups, [stop - 1 for stop in self.stops()])]
+
+    def stops(self) -> list[Expr]:
+        """Of the loops that should be known not to be empty. If one may be, ptxas serialises Hopper's products."""
+        found = dict.fromkeys(map(self.resolve, self.body.stops if self.multiplies else ()))
+        return [stop for stop in found if is_host(stop) and not is_constexpr(stop)]
 
     def reaches(self) -> list[Expr]:
         """The greatest values that indices and their limits take."""

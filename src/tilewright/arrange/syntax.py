@@ -114,7 +114,7 @@ def _output_arguments(statements: list[ast.stmt], find: Callable[[str], Any], wi
             continue
         function, given = _callee(node.func, find), 0
         while isinstance(function, functools.partial):
-            function, given = function.func, given + len(function.args)
+            given, function = given + len(function.args), function.func
         if (helper := helper_of(function)) and helper.node not in within:
             positional = zip(list(helper.signature.parameters)[given:], node.args, strict=False)
             passed = (*positional, *((keyword.arg, keyword.value) for keyword in node.keywords))

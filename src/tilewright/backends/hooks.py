@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -72,8 +73,10 @@ def _active_driver(config: Any) -> Any:
 def _start_generator_without_folder(generator: Any, *args: Any, file_name: str | None = None, **kwargs: Any) -> None:
     # The name goes into the binary's line table, and a bundle must not depend on where it was built. ptxas would add
     # the time of any file that it found by that name, hence a folder that does not exist.
-    if file_name and _target.get():
+    if file_name and (target := _target.get()):
         file_name = f"<source>/{os.path.basename(file_name)}"
+        if target.backend == "cuda":  # ptxas takes only ASCII, even in a comment, and no escaped quote
+            file_name = re.sub(r'[^ -~]|["\\]', "_", file_name)
     _start_generator(generator, *args, file_name=file_name, **kwargs)
 
 

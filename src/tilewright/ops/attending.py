@@ -108,8 +108,10 @@ def tilings(sizes: Sequence[int], itemsize: int, length: Any, rows: Any, masked:
     small = Tiling(64, 64, 4, 2 if masked else 3)
     if masked or (length <= 64) | (rows < 512 * HOPPER_MULTIPROCESSORS):
         return [small]
-    large = [Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3)]
-    return [*large, small] if width == 128 else [large[1], small, Tiling(64, 128, 4, 3)]
+    # With 4 warps, two programs share a multiprocessor, and one's softmax overlaps the other's products.
+    if width == 128:
+        return [small, Tiling(128, 64, 4, 2), Tiling(128, 128, 8, 3)]
+    return [Tiling(128, 64, 4, 3), Tiling(64, 128, 4, 3), small]
 
 
 # ---- In kernels. `rules` has the fields of `Rules`, and positions count keys from the start of a sequence.
@@ -184,7 +186,8 @@ def attend(
         for i in range(start // block, whole_start):
             largest, weight, total = at_an_edge((largest, weight, total), i)
     for i in range(whole_start, whole_stop):
-        largest, weight, total = fold((largest, weight, total), *read(i, None), rules)
+        scores, values = read(i, None)
+        largest, weight, total = fold((largest, weight, total), scores, values, rules)
     for i in range(whole_stop, stop):
         largest, weight, total = at_an_edge((largest, weight, total), i)
     return average(weight, total)

@@ -21,7 +21,7 @@ def tensor(
 ) -> None:
     if not isinstance(value, TracedTensor):
         raise RefusedError(f"{name} must be a tensor, not a {value.__class__.__name__}")
-    allowed = [ranks] if isinstance(ranks, int) else ranks and list(ranks)
+    allowed = [ranks] if isinstance(ranks, int) else list(ranks or ())
     if allowed and value.ndim not in allowed:
         wanted = " or ".join(map(str, allowed)) if len(allowed) < 4 else f"at least {allowed[0]}"
         raise RefusedError(f"{name} must have {wanted} dimensions, but has {value.ndim}")
@@ -84,7 +84,7 @@ def _has_distinct_elements(value: TracedTensor) -> Any:
 
 
 def writable(name: str, out: TracedTensor, inputs: Iterable[Any] = (), in_place: Iterable[Any] = ()) -> None:
-    """It must not overlap itself or `inputs`. It may be exactly one of `in_place`, and must not overlap those otherwise."""
+    """It must not overlap itself or `inputs`, nor any of `in_place` unless it is exactly that tensor."""
     if not out.is_contiguous() and not holds(_has_distinct_elements(out), f"{name} does not overlap itself"):
         raise RefusedError(f"{name} overlaps itself, as an expanded tensor does. Pass a tensor with memory of its own.")
     (start, length), tests = _span(out), []

@@ -21,7 +21,8 @@ from .registry import operator
 
 _INDICES = (int64, int32)
 _GROUPS = Symbol("groups")
-_ELEMENTS = 1024  # of a tile, or its pairs
+_ELEMENTS = 2048  # of a tile; with fewer, Hopper cannot start programs as fast as it can copy
+_PAIRS = 1024
 
 
 def _columns(width: Any) -> int:
@@ -128,10 +129,10 @@ def rotary_embedding(
     checks.tensor("positions", positions, range(1, 13), _INDICES)
     checks.tensor("cos_sin_cache", cos_sin_cache, 2, FLOATS)
     half, odd = divmod(cos_sin_cache.shape[1], 2)
-    if not is_integer(head_size) or odd or not (half > 0) & (half <= _ELEMENTS) & (2 * half <= head_size):
+    if not is_integer(head_size) or odd or not (half > 0) & (half <= _PAIRS) & (2 * half <= head_size):
         raise RefusedError(
             f"cos_sin_cache has {cos_sin_cache.shape[1]} columns. That must be an even number from 2 to "
-            f"{2 * _ELEMENTS}, and no more than head_size, which is {head_size}."
+            f"{2 * _PAIRS}, and no more than head_size, which is {head_size}."
         )
     tensors = []
     for name, tensor in {"query": query, **({} if key is None else {"key": key})}.items():
@@ -139,7 +140,7 @@ def rotary_embedding(
         checks.writable(name, tensor, (positions, cos_sin_cache, query if name == "key" else None))
         tensors.append(rotated.unflatten(-1, (2, half)) if is_neox else rotated)
     pairs, heads = int(triton.next_power_of_2(half)), [tensor.shape[positions.ndim] for tensor in tensors]
-    most = _ELEMENTS // pairs
+    most = _PAIRS // pairs
     groups = triton.cdiv(host.max(*heads, 1), most)
     shares = (host.min(host.max(triton.cdiv(count, host.max(groups, 1)), 1), most) for count in heads)
     kernel = _rotary(positions.ndim, bool(is_neox), pairs, tuple(int(triton.next_power_of_2(n)) for n in shares))

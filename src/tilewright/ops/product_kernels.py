@@ -166,6 +166,11 @@ def by_vectors(form: Form, tiles: Tiles, gated: bool, normed: bool) -> Kernel:
     and multiplied by `gain`: its norm is found on the way, and divides the sums at the end.
     """
     wide = ntl.int32 if form.integer else ntl.float32
+    # A GPU's thread holds 8 neighbours. Adding those at once leaves its registers to the loads.
+    lanes = tiles.depth // 8 if tiles.depth >= 128 else tiles.depth
+
+    def folded(terms: Tile) -> Tile:
+        return terms if lanes == tiles.depth else ntl.sum(ntl.reshape(terms, (terms.shape[0], lanes, 8)), 2)
 
     def arrangement(left: Any, right: Any, up: Any, gain: Any, eps: Any, out: Any, *epilogue: Any) -> tuple[Any, ...]:
         results = _results(tiles, form, out, epilogue)
@@ -175,16 +180,16 @@ def by_vectors(form: Form, tiles: Tiles, gated: bool, normed: bool) -> Kernel:
         return left, right, up, gain, eps, *results
 
     def application(left: Tile, right: Tile, up: Tile, gain: Tile, eps: Tile, out: Tile, *epilogue: Tile) -> None:
-        sums, up_sums = _zeros(left.dtype.shape, form.integer), _zeros(left.dtype.shape, form.integer)
-        squares = _zeros(right.dtype.shape, form.integer)
+        sums, up_sums = _zeros((tiles.rows, lanes), form.integer), _zeros((tiles.rows, lanes), form.integer)
+        squares = _zeros((1, lanes), form.integer)
         for k in range(left.shape[0]):
             vector = right[k].to(wide)
             if normed:
-                squares += vector * vector
+                squares += folded(vector * vector)
                 vector = vector * gain[k]
-            sums += left[k].to(wide) * vector
+            sums += folded(left[k].to(wide) * vector)
             if gated:
-                up_sums += up[k].to(wide) * vector
+                up_sums += folded(up[k].to(wide) * vector)
         scale = ntl.rsqrt(ntl.sum(squares) / right.source.shape[-1] + eps) if normed else 1
         value = _finished(ntl.sum(sums, 1, keep_dims=True) * scale, *epilogue)
         out.store(value * (ntl.sum(up_sums, 1, keep_dims=True) * scale) if gated else value)

@@ -15,26 +15,25 @@ from .registry import HOPPER_MULTIPROCESSORS
 # For 16-bit operands. Each has its speed on a full device, in hundredths of the best one's.
 _HOPPER = {
     Tiles(128, 256, 64, 8, 3): 100,
-    Tiles(128, 128, 64, 4, 5): 85,
+    Tiles(128, 128, 64, 4, 5): 96,
     Tiles(64, 128, 128, 4, 4): 62,
-    Tiles(64, 64, 128, 4, 4): 42,
+    Tiles(64, 64, 128, 4, 6): 42,
 }
 # These fit 64 KB of shared memory.
 _OTHER_GPUS = {Tiles(128, 128, 32, 4, 3): 100, Tiles(64, 64, 64, 4, 3): 60}
 _WITHOUT_TENSOR_CORES = {Tiles(128, 128, 16, 8, 3): 100, Tiles(64, 64, 32, 4, 3): 75, Tiles(32, 32, 32, 4, 3): 40}
-# For no more rows than these have. The time goes to reading the other operand.
-_THIN = (Tiles(16, 64, 128, 4, 4),)
-_LEAST_STEPS = 4  # of a part of a split product
+# For no more rows than it has. The time goes to reading the other operand.
+_THIN = Tiles(16, 64, 128, 4, 4)
 
 
-def _has_large_tiles() -> bool:
+def has_large_tiles() -> bool:
     """Later architectures with TMA include those of desktop cards, which have under half the shared memory."""
     target = host.target()
     return target.backend == "cuda" and 90 <= int(target.architecture) < 120
 
 
 def _multiprocessors() -> int:
-    return HOPPER_MULTIPROCESSORS if _has_large_tiles() else 108
+    return HOPPER_MULTIPROCESSORS if has_large_tiles() else 108
 
 
 def _programs(tiles: Tiles, batch: Any, m: Any, n: Any) -> Any:
@@ -57,16 +56,16 @@ def _label(tiles: Tiles) -> str:
 
 
 def _parts(tiles: Tiles, batch: Any, m: Any, n: Any, k: Any) -> Any:
-    """Into how many parts K is best split, so that every multiprocessor has work."""
-    wanted = _multiprocessors() // _programs(tiles, batch, m, n)
-    return host.max(1, host.min(wanted, k // (tiles.depth * _LEAST_STEPS)))
+    """Into how many parts K is best split. The more programs there are already, the less a second launch pays."""
+    programs = _programs(tiles, batch, m, n)
+    return host.max(1, host.min(_multiprocessors() // programs, k // (tiles.depth * host.max(programs // 2, 4))))
 
 
-def _tables(itemsize: int, precision: str) -> tuple[dict[Tiles, int], list[Tiles]]:
+def _tables(itemsize: int, precision: str) -> tuple[dict[Tiles, int], Tiles]:
     """The tiles to choose from, and those for few rows."""
     if itemsize == 4 and precision != "tf32":
-        return _WITHOUT_TENSOR_CORES, [Tiles(16, 64, 32, 4, 3)]
-    large, promoted = _has_large_tiles(), precision == "promoted"
+        return _WITHOUT_TENSOR_CORES, Tiles(16, 64, 32, 4, 3)
+    large, promoted = has_large_tiles(), precision == "promoted"
 
     def sized(tiles: Tiles) -> Tiles:
         """The same bytes. Promoted sums take twice the registers."""
@@ -74,7 +73,7 @@ def _tables(itemsize: int, precision: str) -> tuple[dict[Tiles, int], list[Tiles
         return tiles._replace(depth=tiles.depth * 2 // itemsize, warps=warps, stages=tiles.stages if large else 2)
 
     table = (_HOPPER if large else _OTHER_GPUS).items()
-    return {sized(t): speed for t, speed in table if not promoted or t.columns <= 128}, list(map(sized, _THIN))
+    return {sized(t): speed for t, speed in table if not promoted or t.columns <= 128}, sized(_THIN)
 
 
 def for_gpu(batch: Any, m: Any, n: Any, k: Any, itemsize: int, precision: str) -> tuple[Tiles, Any]:
@@ -82,7 +81,7 @@ def for_gpu(batch: Any, m: Any, n: Any, k: Any, itemsize: int, precision: str) -
     # One pin settles the choices of all the products in a model, where guards on M would multiply its plans.
     m = int(next_power_of_2(host.min(host.max(m, 16), 2**14)))
     table, thin = _tables(itemsize, precision)
-    tiles = next((tiles for tiles in thin if m <= tiles.rows), None)
+    tiles = thin if m <= thin.rows else None
     parts = _parts(tiles or list(table)[-1], batch, m, n, k)
     if parts > 1 or tiles:
         return tiles or list(table)[-1], parts if parts > 1 else None
@@ -90,12 +89,18 @@ def for_gpu(batch: Any, m: Any, n: Any, k: Any, itemsize: int, precision: str) -
     return options[host.choose("tiles", options)], None
 
 
+def across(thin: Tiles, batch: Any, n: Any) -> Tiles:
+    """For the transposed product. A program that has a multiprocessor to itself must ask for more at once."""
+    alone = batch * cdiv(n, thin.columns) <= _multiprocessors()
+    return thin._replace(rows=thin.columns, columns=thin.rows, depth=thin.depth * (2 if alone else 1))
+
+
 def for_cpu(n: Any) -> Tiles:
     return Tiles(64, 8 if n <= 8 else 16 if n <= 112 else 64, 64)
 
 
-def for_vectors(k: Any, gated: bool) -> Tiles:
+def for_vectors(k: Any) -> Tiles:
     if host.target().backend == "cpu":
         return Tiles(4, 1, 16)
     depth = next((depth for depth in (128, 1024) if k <= depth), 2048)
-    return Tiles(4096 // depth // (1 + gated), 1, depth)
+    return Tiles(min(8192 // depth, 32), 1, depth)

@@ -275,10 +275,11 @@ def scaled_mm(
     use_fast_accum: bool = False,
     out: Any = None,
 ) -> Any:
-    """`scale_a * scale_b * (a @ b) + bias` for int8 or float8 matrices, in bfloat16 by default. `b` is best column-major.
+    """`scale_a * scale_b * (a @ b) + bias` for int8 or float8 matrices, in bfloat16 by default.
 
     The float32 scales have one element, or the shapes (M, 1) and (1, N). int8 sums are in int32, and so are exact while
-    K is under 2**17. `use_fast_accum` leaves float8 sums to Hopper's tensor cores, which keep about 14 bits.
+    K is under 2**17. `use_fast_accum` leaves float8 sums to Hopper's tensor cores, which keep about 14 bits. `b` is
+    best column-major.
     """
     checks.tensor("a", a, 2, _NARROW)
     checks.tensor("b", b, 2, _NARROW[:1] if a.element is int8 else _NARROW[1:])

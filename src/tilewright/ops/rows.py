@@ -37,7 +37,7 @@ _PARTS, _STEPS = Symbol("PARTS", constexpr=True), Symbol("steps")
 
 @dataclass(frozen=True)
 class Reduction:
-    """It works along the last axis of a tile, which is 1-D if it has one row. `mask` may leave a row with no elements."""
+    """It works along the last axis of a tile, which is 1-D if it has one row. `mask` may leave a row empty."""
 
     count: int
     read: Callable[..., Any]  # (*inputs) -> values
@@ -174,7 +174,7 @@ def _tile(x: TracedTensor, least_rows: int, most: int) -> tuple[int, int]:
 def map_rows(name: str, application: Any, *operands: Any) -> None:
     """Calls `application` with a tile of each operand. Numbers and None are passed on."""
     x, *_ = given = _merged(operands)
-    _run(_kernel(name, application, _tile(x, _least_rows(x), 2048), _ranks(given), False), given)
+    _run(_kernel(name, application, _tile(x, _least_rows(x), 1024), _ranks(given), False), given)
 
 
 def reduce_rows(name: str, reduction: Reduction, application: Any, inputs: Sequence[Any], *others: Any) -> None:

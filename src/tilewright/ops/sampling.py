@@ -3,6 +3,9 @@
 Both keep the logits from some level up: the highest level at which their count reaches k, or their weight reaches p of
 the whole. A round of the search measures 16 levels in every part of a row, and so settles four bits. Nothing is added
 atomically, so a result depends on the arguments alone.
+
+The k greatest logits lie in the k groups that have the greatest maxima. Parts are made of the groups on that shortlist,
+so with a small k most parts are empty.
 """
 
 from __future__ import annotations
@@ -26,17 +29,24 @@ from .registry import operator
 from .selection import ordered
 
 _PART, _LEVELS, _LARGEST_VOCABULARY = 2048, 16, 2**20
+_GROUP = _PART // _LEVELS  # logits; a part has as many groups as levels, so that their measures have one shape
+_NO_GROUP = _LARGEST_VOCABULARY // _GROUP
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 _ROUNDS = {bfloat16: 4, float16: 5, float32: 8}  # enough for the bits of a float32 that each can set
 
 
-def _values(logits: Tile) -> Tile:
+def _values(logits: Tile) -> tuple[Tile, Tile]:
+    """With their mask."""
     x = logits.to(ntl.float32)
-    return ntl.where(logits.mask & (x == x), x, -math.inf)
+    present = ntl.broadcast_to(logits.mask, x.shape)
+    return ntl.where(present & (x == x), x, -math.inf), present
 
 
-def _weights(x: Tile, peaks: Tile, temperature: Tile) -> Tile:
-    largest = ntl.max(peaks, 0, where=peaks.mask)
+def _places(groups: Tile) -> Tile:
+    return ntl.reshape(groups[:, None] * _GROUP + ntl.arange(0, _GROUP)[None, :], (_PART,))
+
+
+def _weights(x: Tile, largest: Tile, temperature: Tile) -> Tile:
     cooled = ntl.exp((x - largest) * (1 / temperature.to(ntl.float32)))
     return ntl.where(x == largest, 1.0, ntl.where((temperature > 0) & (x > -math.inf), cooled, 0.0))
 
@@ -59,15 +69,35 @@ def _share(first_sums: Tile, top_p: Tile) -> Tile:
     return ntl.where(top_p < 1, top_p * ntl.sum(_column(first_sums, 0), 0), math.inf)
 
 
-def _start(logits: Tile, peak: Tile, new_base: Tile, new_sums: Tile) -> None:
-    peak.store(ntl.max(_values(logits), 0))
+def _goal(top_k: Tile) -> Tile:
+    return ntl.where(top_k > 0, top_k.to(ntl.float32), math.inf)
+
+
+def _start(part: Tile, new_base: Tile, new_sums: Tile, new_maxima: Tile) -> None:
+    new_maxima.store(ntl.max(ntl.reshape(_values(part)[0], (_LEVELS, _GROUP)), 1))
     new_base.store(_LOWEST)
     new_sums.store(ntl.zeros(new_sums.shape, ntl.float32))
 
 
+def _shortlist(logits: Tile, maxima: Tile, top_k: Tile, peak: Tile, shortlist: Tile) -> None:
+    """Lists those groups in order, and then one that is past the end of the row."""
+    x, present = (ntl.ravel(tile) for tile in _values(maxima))
+    keys, level = ordered(x), ntl.full((), _LOWEST, ntl.int64)
+    for bit in range(31, 15, -1):  # any lower level would do as well
+        higher = level + (ntl.full((), 1, ntl.int64) << bit)
+        count = ntl.sum((present & (keys >= higher.to(ntl.int32))).to(ntl.float32), 0)
+        level = ntl.where(count >= _goal(top_k), higher, level)
+    chosen, group = (present & (keys >= level.to(ntl.int32))).to(ntl.int32), ntl.arange(0, x.shape[0])
+    rank = ntl.cumsum(chosen, 0)
+    place = ntl.where(chosen > 0, rank - 1, ntl.sum(chosen, 0) + group - rank)
+    shortlist.source[peak.offsets(0), place // _LEVELS, place % _LEVELS] = ntl.where(chosen > 0, group, _NO_GROUP)
+    peak.store(ntl.max(x, 0))
+
+
 def _round(
     logits: Tile,
-    peaks: Tile,
+    groups: Tile,
+    peak: Tile,
     temperature: Tile,
     top_k: Tile,
     top_p: Tile,
@@ -81,13 +111,15 @@ def _round(
     new_sums: Tile,
 ) -> None:
     """`stage` is below 0 while counting, and 0 in the first round that weighs, which leaves `first_sums`."""
-    x = _values(logits)
-    goal = ntl.where(stage > 0, _share(first_sums, top_p), ntl.where(top_k > 0, top_k.to(ntl.float32), math.inf))
-    level = _levels(base, _digit(sums, goal), step)
-    amounts = ntl.where(logits.mask, ntl.where(stage < 0, 1.0, _weights(x, peaks, temperature)), 0.0)
-    kept = ordered(x)[None, :] >= _levels(level, ntl.arange(0, _LEVELS), new_step)[:, None]
+    level = _levels(base, _digit(sums, ntl.where(stage > 0, _share(first_sums, top_p), _goal(top_k))), step)
+    listed, found = groups.load(), ntl.zeros(new_sums.shape, ntl.float32)
+    if ntl.min(listed, 0) < _NO_GROUP:
+        x, present = _values(logits.source[peak.offsets(0), _places(listed)])
+        amounts = ntl.where(present, ntl.where(stage < 0, 1.0, _weights(x, peak, temperature)), 0.0)
+        kept = ordered(x)[None, :] >= _levels(level, ntl.arange(0, _LEVELS), new_step)[:, None]
+        found = ntl.sum(ntl.where(kept, amounts[None, :], 0.0), 1)
     new_base.store(level)
-    new_sums.store(ntl.sum(ntl.where(kept, amounts[None, :], 0.0), 1))
+    new_sums.store(found)
 
 
 def _spin(weights: Tile, fraction: Tile) -> Tile:
@@ -97,8 +129,9 @@ def _spin(weights: Tile, fraction: Tile) -> Tile:
 
 
 def _draw(
-    runs: Tile,
-    peaks: Tile,
+    logits: Tile,
+    shortlist: Tile,
+    peak: Tile,
     temperature: Tile,
     top_p: Tile,
     first_sums: Tile,
@@ -116,35 +149,34 @@ def _draw(
     unit = ntl.where(temperature > 0, 2.0**-24, 0.0)
     digit = _digit(sums, _share(first_sums, top_p))
     part = _spin(_column(sums, digit), (for_part >> 8).to(ntl.float32) * unit)
-    x = _values(runs[part])
-    kept = runs[part].mask & (ordered(x) >= _levels(base, digit, step))
-    weights = ntl.where(kept, _weights(x, peaks, temperature), 0.0)
-    out.store(part * _PART + _spin(weights, (within >> 8).to(ntl.float32) * unit))
+    places = _places(shortlist.source[out.offsets(0), part, ntl.arange(0, _LEVELS)])
+    x, present = _values(logits.source[out.offsets(0), places])
+    weights = ntl.where(present & (ordered(x) >= _levels(base, digit, step)), _weights(x, peak, temperature), 0.0)
+    drawn = _spin(weights, (within >> 8).to(ntl.float32) * unit)
+    out.store(ntl.sum(places, 0, where=ntl.arange(0, _PART) == drawn))
 
 
 @functools.cache
 def _kernel(application: Any, most: int, names: tuple[str, ...], ranks: tuple[int, ...]) -> Kernel:
-    """A program has one part of a row, or in `_draw` a row. It reads all of the row's measures, and writes its own."""
+    """A program has one part of a row, or else a row. It reads all of the row's measures, and writes its own."""
 
-    def arrangement(logits: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        parts = logits.tile((1, _PART))
-        parts.dtype = parts.dtype.squeeze(0)
-        if application is _draw:
-            parts = parts.tile((1, -1))
-            parts.dtype = parts.dtype.squeeze(0)
+    def arrangement(*operands: Tensor) -> tuple[Tensor, ...]:
+        across = operands[1].shape[1] if application in (_start, _round) else 1
 
         def arranged(name: str, tensor: Tensor) -> Tensor:
-            if name in ("peak", "new_base") or not tensor.ndim:
+            if name in ("logits", "shortlist", "new_base") or not tensor.ndim:
                 return tensor
-            if name == "new_sums":
+            if name in ("groups", "new_sums", "new_maxima"):
                 tiles = tensor.tile((1, 1, _LEVELS)).squeeze(2)
                 tiles.dtype = tiles.dtype.squeeze((0, 1))
                 return tiles
-            tiles = tensor.tile((1, most, _LEVELS)[: tensor.ndim])
+            tiles = tensor.tile((1, _PART) if name == "part" else (1, most, _LEVELS)[: tensor.ndim])
             tiles.dtype = tiles.dtype.squeeze(0)
-            return tiles[(slice(None), *[0] * (tensor.ndim - 1), None)].expand((-1, parts.shape[1]))
+            return (
+                tiles if name == "part" else tiles[(slice(None), *[0] * (tensor.ndim - 1), None)].expand((-1, across))
+            )
 
-        return parts, *map(arranged, names[1:], others)
+        return tuple(map(arranged, names, operands))
 
     tensors = [Tensor(shape=("rows", "parts", _LEVELS)[:rank]) for rank in ranks[1:]]
     options: dict[str, Any] = {"kernel_name": f"sample{application.__name__}", "num_warps": 4, "schedule": "pointers"}
@@ -180,9 +212,10 @@ def sample(
     offset: Any = 0,
     out: Any = None,
 ) -> Any:
-    """Draws an int64 index from `softmax(logits / temperature)` in each row of up to 2**20, among its `top_k` greatest (all, if 0) and
-    then the fewest of those that hold `top_p` of their weight. Ties are all kept, NaN counts as -inf, and temperature 0 is greedy.
-    The settings may be tensors with a value for each row. `seed` and `offset`, ints or int64 tensors, fix the draw: change one each time.
+    """Draws an int64 index from `softmax(logits / temperature)` in each row of up to 2**20, among its `top_k` greatest
+    (all, if 0) and then the fewest of those that hold `top_p` of their weight. Ties are all kept, NaN counts as -inf,
+    and temperature 0 is greedy. The settings may be tensors with a value for each row. `seed` and `offset`, ints or
+    int64 tensors, fix the draw: change one each time.
     """
     checks.tensor("logits", logits, range(1, 17), FLOATS)
     count, vocabulary = math.prod(logits.shape[:-1]), logits.shape[-1]
@@ -208,18 +241,21 @@ def sample(
     steps = [2 ** (28 - 4 * done) for done in range(_ROUNDS[x.element])]
     counting = [] if is_number(top_k) and (top_k <= 0) | (top_k >= vocabulary) else steps
     weighing = steps[:1] if is_number(top_p) and top_p == 1 else steps
-    peaks, (base, sums), step = host.empty((count, parts), float32), measures(), 0
-    run(_start, x, peaks, base, sums)
+    peak, (base, sums), step = host.empty(count, float32), measures(), 0
+    maxima, groups = host.empty(sums.shape, float32), host.empty(sums.shape, int32)
+    run(_start, x, base, sums, maxima)
+    run(_shortlist, x, maxima, top_k, peak, groups)
     first_sums = sums
     for stage, new_step in enumerate([*counting, *weighing], -len(counting)):
         new = measures()
-        run(_round, x, peaks, temperature, top_k, top_p, first_sums, base[:, 0], sums, step, stage, new_step, *new)
+        state = first_sums, base[:, 0], sums, step
+        run(_round, x, groups, peak, temperature, top_k, top_p, *state, stage, new_step, *new)
         (base, sums), step = new, new_step
         first_sums = sums if stage <= 0 else first_sums
     direct = out.ndim < 2 or out.is_contiguous()
     to = out.view(count) if direct else host.empty(count, int64)
     counters = _counter("seed", seed), _counter("offset", offset)
-    run(_draw, x, peaks, temperature, top_p, first_sums, base[:, 0], sums, step, *counters, to)
+    run(_draw, x, groups, peak, temperature, top_p, first_sums, base[:, 0], sums, step, *counters, to)
     if not direct:
         out.copy_(to.view(out.shape))
     return out

@@ -13,7 +13,7 @@ from ..arrange.algebra import Symbol
 from ..arrange.kernel import make
 from ..arrange.tensor import Tensor
 from ..trace import host
-from ..trace.numbers import is_integer, pinned
+from ..trace.numbers import is_integer, pinned, select
 from . import checks
 from .attending import (
     LONGEST,
@@ -38,7 +38,7 @@ from .kv_cache import INDICES, page_size_of
 from .registry import HOPPER_MULTIPROCESSORS, operator
 
 _MOST_SPLITS = 32
-_SHORTEST_SPLIT = 512  # keys; fewer take less time than the launch that joins the splits
+_UNSPLIT, _SHORTEST_SPLIT = 512, 128  # keys; the former take less time than the launch that joins the splits
 _SEARCHED = 128  # sequences at a time
 _GROUP, _PROGRAMS = Symbol("group"), Symbol("programs")
 
@@ -315,7 +315,7 @@ def _decode_tiling(width: int, itemsize: int, group: Any, programs: Any) -> Tili
     if programs <= HOPPER_MULTIPROCESSORS and int(target.architecture) in (90, 100):
         # Each program has a multiprocessor to itself and waits for memory, so it asks for much at once.
         return Tiling(16, min(2**14 // width, 256), 8, 3)
-    return Tiling(16, 64 if width <= 128 else 32, 4, 3)
+    return Tiling(16, min(2**13 // width, 128), 4, 3)
 
 
 @operator
@@ -350,7 +350,8 @@ def paged_attention(
     if out.numel() > 0:
         capacity, programs = block_tables.shape[1] * page_size_of(key_cache), sequences * key_heads
         seen = capacity if rules.left is None else host.min(capacity, rules.left + 1)
-        splits = host.min(triton.cdiv(seen, _SHORTEST_SPLIT), 4 * host.multiprocessors() // programs, _MOST_SPLITS)
+        most = select(seen <= _UNSPLIT, 1, _MOST_SPLITS)
+        splits = host.min(triton.cdiv(seen, _SHORTEST_SPLIT), 4 * host.multiprocessors() // programs, most)
         tiling = _decode_tiling(width_of(max(sizes)), query.itemsize, group, programs * host.max(splits, 1))
         launch_decode(query, key_cache, value_cache, out, indices, rules, tiling, splits)
     return out

@@ -15,6 +15,8 @@ from .numbers import is_number
 from .recorder import current, untraceable
 from .views import NO_DATA, Strided
 
+_IN_PLACE_OF = {"strides": "Use .stride(), in elements.", "astype": "Use .to(dtype).", "copy": "Use .clone()."}
+
 
 class Device(str):
     """A backend's name."""
@@ -189,7 +191,7 @@ class TracedTensor(Strided):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        error = untraceable(f"a traced tensor has no .{name}", NO_DATA)
+        error = untraceable(f"a traced tensor has no .{name}", _IN_PLACE_OF.get(name, NO_DATA))
         raise type("TraceError", (type(error), AttributeError), {})(*error.args)  # hasattr() must still work
 
     def _needs_data(self, *args: Any, **kwargs: Any) -> Any:

@@ -209,6 +209,10 @@ class Tracer(Recorder):
 
     # ---- Choices
 
+    def mention(self, *names: str) -> None:
+        """A configuration may set these choices, whether or not this path makes them."""
+        self._mentioned.update(names)
+
     def is_configured(self, name: str) -> bool:
         """Whether the running function itself was configured with this choice, and not one that calls it."""
         scope = self._scope

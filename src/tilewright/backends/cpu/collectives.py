@@ -37,11 +37,11 @@ def reduce(out: Writer, op: Operation, tiles: Sequence[Tile], combine: Combine) 
             with (
                 out.nest(shape[:axis]) as outer,
                 out.loop(int(not first), 1 if first else count, 1 if first else count) as k,
+                out.nest(shape[axis + 1 :], "vector") as inner,
             ):
-                with out.nest(shape[axis + 1 :], "vector") as inner:
-                    values = [out.element(tile, (*outer, k, *inner)) for tile in tiles]
-                    targets = [place(outer + inner) for place in places]
-                    _start(out, targets, values) if first else _update(out, combine, targets, values)
+                values = [out.element(tile, (*outer, k, *inner)) for tile in tiles]
+                targets = [place(outer + inner) for place in places]
+                _start(out, targets, values) if first else _update(out, combine, targets, values)
         return list(results)
 
     # Lanes change the order of the elements, so any other combiner takes them one by one.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 _VECTORISED = ("exp", "exp2", "log", "log2", "erf", "tanh")
 _IN_LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erfc expm1 fabs fdim floor fma fmod
-hypot ilogb j0 j1 jn ldexp lgamma llrint llround log10 log1p logb nearbyint nextafter pow remainder rint round scalbn sin
-sinh sqrt tan tgamma trunc y0 y1 yn""".split()
+hypot ilogb j0 j1 jn ldexp lgamma llrint llround log10 log1p logb nearbyint nextafter pow remainder rint round scalbn
+sin sinh sqrt tan tgamma trunc y0 y1 yn""".split()
 # These serve both widths, in double precision.
 _FLOATS = {
     "cospi": "tw_sinpi(.5 - fabs(remainder({0}, 2)))",
