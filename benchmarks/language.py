@@ -1,4 +1,7 @@
-"""One source under Tilewright and NineToothed, both tuned, beside hand-written Triton and PyTorch. Needs Hopper."""
+"""One source under Tilewright and NineToothed, both tuned, beside hand-written Triton and PyTorch. Needs Hopper.
+
+Usage: language.py [kernel or "host" ...]
+"""
 
 import importlib
 import sys
@@ -35,9 +38,9 @@ def under_the_peer(folder):
     return importlib.import_module("peer_kernels")
 
 
-def report_device_time(peer):
+def report_device_time(peer, names):
     rows, targets = [], []
-    for name, work, inputs, keywords, reference in cases():
+    for name, work, inputs, keywords, reference in (case for case in cases() if not names or case[0] in names):
         expected = reference(*inputs)
         kernels = {"ours": getattr(language_kernels, name)(), "NineToothed": getattr(peer, name)()}
         kernels |= {"Triton": getattr(language_by_hand, name)} if hasattr(language_by_hand, name) else {}
@@ -87,5 +90,7 @@ if __name__ == "__main__":
     print_machine()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        report_host_time(peer := under_the_peer(folder))
-        report_device_time(peer)
+        peer, names = under_the_peer(folder), sys.argv[1:]
+        if not names or "host" in names:
+            report_host_time(peer)
+        report_device_time(peer, names)

@@ -1,9 +1,11 @@
 """examples/llama beside transformers.
 
-llama.py gpu [BUNDLE]   random bfloat16 weights in the shape of Llama 3.2 1B; BUNDLE is made if it does not exist
+llama.py gpu                    random bfloat16 weights in the shape of Llama 3.2 1B
+llama.py bundle FILE            the same model's first token and memory; if FILE does not exist, it is made first
 llama.py cpu [BUNDLE PROGRAM]   SmolLM2-135M-Instruct in float32; PROGRAM is the C++ example
 """
 
+import copy
 import os
 import subprocess
 import sys
@@ -103,9 +105,27 @@ def check_logits(model: Any, engine: Engine, prompts: list[list[int]]) -> None:
     assert ours < 2 * peer
 
 
-def from_a_bundle(model: Any, path: str, prompt: list[int]) -> None:
+def random_model() -> tuple[Any, Llama, torch.Tensor]:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SHAPE)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    return (
+        model.requires_grad_(False),
+        Llama(config.to_dict(), "bfloat16"),
+        torch.randint(config.vocab_size, (16, 4096)),
+    )
+
+
+def from_a_bundle(path: str) -> None:
+    model, llama, ids = random_model()
+    if not os.path.exists(path):
+        tw.save(path, prepared(llama, ["cuda:{}{}".format(*torch.cuda.get_device_capability())], 1, 128))
+    print_machine()
     torch.cuda.empty_cache()
-    functions, free = tw.load(path), torch.cuda.mem_get_info()[0]
+    start, free, prompt = time.perf_counter(), torch.cuda.mem_get_info()[0], ids[0, :128].tolist()
+    functions = tw.load(path)
+    print(f"The bundle has {os.path.getsize(path) / 1e6:.1f} MB, and opens in {time.perf_counter() - start:.2f} s.")
     engine = Engine(functions, iter(model.state_dict().items()), "cuda", 10_240)
     torch.cuda.synchronize()
     start, used = time.perf_counter(), []
@@ -123,55 +143,39 @@ def from_a_bundle(model: Any, path: str, prompt: list[int]) -> None:
     print_table(("from a bundle", "measured", "target", "met"), rows)
 
 
-@torch.no_grad()
-def on_gpu(bundle: str = "") -> None:
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(**SHAPE)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    llama, ids = Llama(config.to_dict(), "bfloat16"), torch.randint(config.vocab_size, (16, 4096))
-    one, sixteen, long = ids[:1, :128].tolist(), ids[:, :128].tolist(), ids[:1].tolist()
-    if bundle:
-        if not os.path.exists(bundle):
-            tw.save(bundle, prepared(llama, ["cuda:{}{}".format(*torch.cuda.get_device_capability())], 1, 128))
-        from_a_bundle(model, bundle, one[0])
+def on_gpu() -> None:
+    model, llama, ids = random_model()
     engine = Engine(llama.functions(), iter(model.state_dict().items()), "cuda", 4352)
-    for prompts in (one, sixteen):
-        check_logits(model, engine, prompts)
+    loads = {"batch 1": (ids[:1, :128], 128), "batch 16": (ids[:, :128], 128), "a prompt of 4,096": (ids[:1], 1)}
+    for name in ("batch 1", "batch 16"):
+        check_logits(model, engine, loads[name][0].tolist())
 
+    def samplers(prompts: list[list[int]], count: int) -> dict[str, Callable[[], float]]:
+        # With a static cache, transformers compiles its decoding step. It keeps one cache, so each load has a model.
+        peer, options = copy.deepcopy(model), {"cache_implementation": "static"} if count > 1 else {}
+        works = {"ours": lambda: list(engine.generate(prompts, count, GREEDY))}
+        works["transformers"] = lambda: theirs(peer, prompts, count, **options)
+        for work in works.values():
+            work()
+        return {name: timed(work) for name, work in works.items()}
+
+    contests = {name: samplers(prompts.tolist(), count) for name, (prompts, count) in loads.items()}
     print_machine()
     limit, rows = copy_bandwidth() / sum(weight.nbytes for weight in model.parameters()), []
-    for name, prompts, count in (("batch 1", one, 128), ("batch 16", sixteen, 128), ("4,096-token prefill", long, 1)):
-        # With a static cache, transformers compiles its decoding step.
-        options = {"cache_implementation": "static"} if count > 1 else {}
-        samplers = {
-            "ours": timed(lambda p=prompts, n=count: list(engine.generate(p, n, GREEDY))),
-            "transformers": timed(lambda p=prompts, n=count, o=options: theirs(model, p, n, **o)),
-        }
-        tokens = len(prompts) * (count if count > 1 else len(prompts[0]))
-        ours, peer = (tokens / seconds for seconds in interleaved(samplers, 3).values())
-        rows.append(
-            [
-                name,
-                f"{ours:.0f}",
-                f"{peer:.0f}",
-                *(verdict(ours / peer, 3, True) if prompts is one else [f"{ours / peer:.3f}"]),
-            ]
-        )
-        if prompts is one:
-            rows.append(
-                [
-                    "batch 1, to weights ÷ copy bandwidth",
-                    f"{ours:.0f}",
-                    f"{limit:.0f}",
-                    *verdict(ours / limit, 0.6, True),
-                ]
-            )
-    print_table(("128 + 128 tokens, prompt included", "ours, tokens/s", "peer", "ratio", "target", "met"), rows)
+    for name, (prompts, count) in loads.items():
+        tokens = len(prompts) * count if count > 1 else prompts.numel()
+        ours, peer = (tokens / seconds for seconds in interleaved(contests[name], 3).values())
+        if name == "batch 1":
+            rows.append(["batch 1, to the limit", f"{ours:.0f}", f"{limit:.0f}", *verdict(ours / limit, 0.6, True)])
+        ratio = verdict(ours / peer, 3, True)
+        rows.append([name, f"{ours:.0f}", f"{peer:.0f}", *ratio[: 3 if name == "batch 1" else 1]])
+    print("A batch has 128 new tokens after prompts of 128, which are timed too. The limit is bandwidth ÷ weights.")
+    print_table(("load", "ours, tokens/s", "transformers", "ratio", "target", "met"), rows)
 
 
 if __name__ == "__main__":
     os.environ.setdefault("TILEWRIGHT_TUNE", "off")
-    if sys.argv[1:2] not in (["cpu"], ["gpu"]):
+    jobs: dict[str, Callable[..., None]] = {"cpu": on_cpu, "gpu": on_gpu, "bundle": from_a_bundle}
+    if len(sys.argv) < 2 or sys.argv[1] not in jobs:
         sys.exit(__doc__)
-    (on_cpu if sys.argv[1] == "cpu" else on_gpu)(*sys.argv[2:])
+    jobs[sys.argv[1]](*sys.argv[2:])
