@@ -87,7 +87,9 @@ void add_session(nb::module_& module) {
              check(scope.driver.allocate(&scope, bytes, &data), TW_ERROR_MEMORY);
              return reinterpret_cast<uintptr_t>(data);
            })
-      .def("release", [](Self self, uintptr_t data) { self.use(&tw_driver::release, pointer(data)); })
+      .def(
+          "release",
+          [](Self self, uintptr_t data) { release_memory(self.device, self.stream, nullptr, pointer(data)); })
       .def(
           "clear",
           [](Self self, uintptr_t data, size_t bytes) { self.use(&tw_driver::clear, pointer(data), bytes); },

@@ -73,6 +73,16 @@ const Device& device_at(DLDevice location) {
   return open_device(location);
 }
 
+void release_memory(const Device& device, void* stream, void* context, void* data) noexcept {
+  // Nobody could ask again, so one failure to enter does not lose the memory.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    tw_scope scope{device.location.device_id, 0, stream, context, 0};
+    if (device.driver->enter(&scope)) continue;
+    device.driver->release(&scope, data);
+    return device.driver->leave(&scope);
+  }
+}
+
 void load_driver(const char* path) {
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!library) fail(TW_ERROR_DEVICE, "cannot load a driver: ", dlerror());

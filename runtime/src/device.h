@@ -28,6 +28,9 @@ TW_API const Device& device_at(DLDevice location);
 TW_API void load_driver(const char* path);
 // The device types that have a driver, which may yet fail to open.
 TW_API std::vector<int32_t> device_types();
+// Enters the context in which the memory was allocated, and frees it. That fails only when the context is
+// broken, which the caller's next use of it reports.
+TW_API void release_memory(const Device& device, void* stream, void* context, void* data) noexcept;
 // "cuda:0", or "cpu".
 std::string name_of(DLDevice location);
 

@@ -30,12 +30,8 @@ Heap::Block Heap::allocate(const Scope& scope, const DLTensor& wanted, int64_t b
 void Heap::release(const Block& block, const Scope* scope) const noexcept {
   if (allocator_.release) return allocator_.release(allocator_.context, block.data, block.handle, stream_);
   if (!block.data) return;
-  // A release fails only when its context is broken, which the caller's next use of that context reports.
-  const tw_driver& driver = *device_->driver;
-  tw_scope again{device_->location.device_id, 0, stream_, context_, 0};
-  if (!scope && driver.enter(&again)) return;
-  driver.release(scope ? scope : &again, block.data);
-  if (!scope) driver.leave(&again);
+  if (!scope) return release_memory(*device_, stream_, context_, block.data);
+  device_->driver->release(scope, block.data);
 }
 
 void ResultTensor::lay_out(const Layout& layout, const int64_t* registers, DLDevice device) {

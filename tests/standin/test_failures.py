@@ -11,7 +11,7 @@ import triton
 from abuse.manifests import RELEASED
 from abuse.sanitizers import EVERYTHING
 from numpy.testing import assert_array_equal
-from standin.foreign import Failure, ForeignArray, call, opened, start_call
+from standin.foreign import Failure, ForeignArray, call, finish_call, opened, start_call
 from standin.functions import VECTOR, add, add_twice, hungry, hungry_arguments, played_add, saved, vectors
 from standin.server import in_fork
 
@@ -80,6 +80,21 @@ def test_whichever_driver_call_fails_nothing_leaks_and_the_next_call_works(gpu, 
             lambda: assert_array_equal(call(handle, x, y, stream=stream), total + y.host),
         )
     assert count >= 12
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_whichever_driver_call_fails_while_results_are_released_they_are_freed(gpu, own_stream):
+    x, y, _ = vectors(gpu, device=1)
+    stream = gpu.create_stream(gpu.create_context(1)) if own_stream else None
+    for nth in itertools.count(1):
+        results, before = start_call(add.handle, x, y, stream=stream), gpu.thread_state()
+        gpu.journal()
+        gpu.fail(nth=nth)
+        finish_call(results)
+        assert (gpu.live().allocations, gpu.thread_state()) == (0, before), nth
+        if len(gpu.journal()) < nth:
+            break
+    assert nth > 4
 
 
 def test_whichever_step_of_opting_in_to_shared_memory_fails_the_next_call_opts_in(cuda, tmp_path):

@@ -51,23 +51,28 @@ def test_a_result_may_be_read_and_released_after_its_bundle_is_closed(gpu):
 
 @contextlib.contextmanager
 def ctrl_c_after(nth):
-    """Sends the signal when the tuner reaches its nth distinct line."""
-    lines, folder = set(), os.path.dirname(tw.__file__)
-    watched = tuple(os.path.join(folder, part) for part in ("tune", "functions.py", "paths.py", "store/cache.py"))
+    """Python takes a signal as a function is entered. This sends one at the nth such place that the tuner reaches."""
+    places, folder = set(), os.path.dirname(tw.__file__)
+    watched = tuple(os.path.join(folder, part) for part in ("tune", "functions.py", "paths.py", "store"))
 
-    def trace(frame, event, _):
-        if event == "line" and len(lines) < nth:
-            lines.add((frame.f_code, frame.f_lineno))
-            if len(lines) == nth:
+    def profile(frame, event, _):
+        caller = frame.f_back
+        # No Python code can guard the first instruction of its own clean-up.
+        if (
+            event == "call"
+            and caller.f_code.co_filename.startswith(watched)
+            and frame.f_code.co_name not in ("__exit__", "release")
+        ):
+            places.add((caller.f_code, caller.f_lasti))
+            if len(places) == nth:
                 signal.raise_signal(signal.SIGINT)
-        return trace if frame.f_code.co_filename.startswith(watched) else None
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.settrace(trace)
+    sys.setprofile(profile)
     try:
         yield
     finally:
-        sys.settrace(None)
+        sys.setprofile(None)
 
 
 def test_wherever_ctrl_c_stops_a_tuning_the_arguments_are_intact_and_the_next_call_works(cuda):
@@ -76,7 +81,7 @@ def test_wherever_ctrl_c_stops_a_tuning_the_arguments_are_intact_and_the_next_ca
         played_add[(1024 // block,)](x, y, x, x.numel(), block)
         return block
 
-    step = 1 if EVERYTHING else 19
+    step = 1 if EVERYTHING else 7
     for nth in itertools.count(1, step):
         accumulate.__name__ = f"accumulate_{os.urandom(8).hex()}"  # one that has no stored result
         function, (x, y, total) = tw.function(accumulate), vectors(cuda, size=1000)
@@ -90,4 +95,4 @@ def test_wherever_ctrl_c_stops_a_tuning_the_arguments_are_intact_and_the_next_ca
             assert cuda.live().allocations == 0, nth
         else:
             break
-    assert nth > 250
+    assert nth > 150

@@ -8,12 +8,16 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import ArgumentError
 from ..log import warn
 from .files import PARTIAL, write_whole
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 # Raise it whenever the same source would give a different entry.
 SCHEMA = 1
@@ -85,12 +89,7 @@ def _write(kind: str, key: str, content: bytes) -> None:
         evict(limit * 15 // 16)
 
 
-@contextlib.contextmanager
-def _exclusive(kind: str, key: str) -> Iterator[None]:
-    """The system drops the lock of a killed process. Keys share lock files, which are never deleted."""
-    import filelock
-
-    lock = filelock.FileLock(folder() / "locks" / f"{kind}-{key[:3]}")
+def _acquire(lock: BaseFileLock) -> None:
     try:
         (folder() / "locks").mkdir(parents=True, exist_ok=True)
         lock.acquire(poll_interval=0.02)
@@ -98,20 +97,23 @@ def _exclusive(kind: str, key: str) -> Iterator[None]:
         _unusable(error)
     except NotImplementedError:  # a file system without locks: work may be done twice, but entries stay whole
         pass
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def fetch(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     """The entry. If it is missing, one process makes it while the others wait."""
     if (content := read(kind, key)) is not None:
         return content
-    with _exclusive(kind, key):
+    import filelock
+
+    # The system drops the lock of a killed process. Keys share lock files, which are never deleted.
+    lock = filelock.FileLock(folder() / "locks" / f"{kind}-{key[:3]}")
+    try:
+        _acquire(lock)  # in here, so that Ctrl-C cannot leave it held
         if (content := read(kind, key)) is None:
             content = make()
             _write(kind, key, content)
+    finally:
+        lock.release()
     return content
 
 

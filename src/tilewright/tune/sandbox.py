@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -83,11 +82,11 @@ class _Block:
     pristine: int | None = None  # where its content from before the scope is kept
 
 
-class Sandbox(contextlib.ExitStack):
+class Sandbox:
     """Memories from `first_inner` on are made by the scope, so each candidate has its own."""
 
     def __init__(self, session: _native.Session, trace: Trace, first_inner: int) -> None:
-        super().__init__()
+        self._owned: list[int] = []
         self.session, self._trace, self._first_inner = session, trace, first_inner
         self._addresses: dict[int, int] = dict(enumerate(map(trace.evaluate, trace.tracer.addresses)))
         self._blocks: dict[int, _Block] = {}
@@ -100,10 +99,16 @@ class Sandbox(contextlib.ExitStack):
             block.size = max(block.size, start + size - block.start)
             self._blocks[index] = block
 
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        list(map(self.session.release, self._owned))  # with no Python in between, as in `allocate`
+
     def allocate(self, size: int) -> int:
-        address = self.session.allocate(max(size, 16))
-        self.callback(self.session.release, address)
-        return address
+        # Ctrl-C during the allocation is raised when Python next runs, so no Python may come before it is recorded.
+        self._owned.extend(map(self.session.allocate, [max(size, 16)]))
+        return self._owned[-1]
 
     def duplicate(self, address: int, size: int) -> int:
         start = self.allocate(size + _PAGE)
