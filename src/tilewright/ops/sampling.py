@@ -116,8 +116,10 @@ def _round(
     if ntl.min(listed, 0) < _NO_GROUP:
         x, present = _values(logits.source[peak.offsets(0), _places(listed)])
         amounts = ntl.where(present, ntl.where(stage < 0, 1.0, _weights(x, peak, temperature)), 0.0)
-        kept = ordered(x)[None, :] >= _levels(level, ntl.arange(0, _LEVELS), new_step)[:, None]
-        found = ntl.sum(ntl.where(kept, amounts[None, :], 0.0), 1)
+        keys = ordered(x)
+        for digit in range(_LEVELS):  # a tile of all the levels would spill out of the registers
+            total = ntl.sum(amounts, 0, where=keys >= _levels(level, ntl.cast(digit, ntl.int32), new_step))
+            found = ntl.where(ntl.arange(0, _LEVELS) == digit, total, found)
     new_base.store(level)
     new_sums.store(found)
 
