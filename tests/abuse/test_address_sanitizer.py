@@ -62,14 +62,14 @@ def test_the_runtime_s_own_tests_pass_on_the_sanitized_library():
     needed = [line.split()[2] for line in run("ldd", library).splitlines() if "libasan" in line or "libstdc++" in line]
     if len(needed) < 2:
         pytest.skip("this compiler links its sanitizer into programs, and Python is not built with it")
-    environment = os.environ | {
-        "LD_PRELOAD": " ".join([*needed, str(library)]),
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
-    }
+    # Python frees little at exit, tests ask for too much on purpose, and Triton's LLVM brings its own signal stack.
+    options = "detect_leaks=0 allocator_may_return_null=1 use_sigaltstack=0 malloc_context_size=0 quarantine_size_mb=16"
+    environment = os.environ | {"LD_PRELOAD": " ".join([*needed, str(library)]), "ASAN_OPTIONS": options}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # NVIDIA's driver needs addresses that the sanitizer has taken
     python = [*launcher(), sys.executable]
     maps = run(*python, "-c", "import tilewright._native; print(open('/proc/self/maps').read())", env=environment)
     assert {word for word in maps.split() if word.endswith("libtilewright.so")} == {str(library.resolve())}
     chosen = QUICK + SLOW * EVERYTHING
-    command = [*python, "-m", "pytest", "-qx", "--capture=sys", "-p", "no:cacheprovider", "-m", "not gpu", *chosen]
+    command = [*python, "-m", "pytest", "-qx", "--capture=sys", "-p", "no:faulthandler", "-m", "not gpu", *chosen]
     done = subprocess.run(command, env=environment, cwd=HERE.parent, capture_output=True, errors="replace")
     assert done.returncode == 0, done.stdout + done.stderr

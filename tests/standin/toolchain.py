@@ -24,7 +24,8 @@ def compile_cpp(*arguments):
 
 def built_once(settings, sources, make):
     """The folder that `make` has filled, in whichever of the run's processes came first."""
-    digest = hashlib.sha256(b"".join([repr(settings).encode(), *(path.read_bytes() for path in sorted(sources))]))
+    contents = (path.read_bytes() for path in sorted(sources) if path.is_file())
+    digest = hashlib.sha256(b"".join([repr(settings).encode(), *contents]))
     folder = Path(os.environ["TILEWRIGHT_TEST_CACHE"], "built", digest.hexdigest()[:16])
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):

@@ -132,13 +132,16 @@ def _known(kind: Any, json: Json) -> Json:
     return {field.name: json[field.name] for field in dataclasses.fields(kind) if field.name in json}
 
 
+def _parameter(json: Json) -> Parameter:
+    fields = _known(Parameter, json)
+    if given := fields.get("map"):
+        tensor_map = _known(TensorMap, given)
+        tensor_map["box"] = tuple(given["box"])
+        fields["map"] = TensorMap(**tensor_map)
+    return Parameter(**fields)
+
+
 def binary_from_json(json: Json, image: bytes) -> Binary:
-    parameters = []
-    for entry in json["parameters"]:
-        tensor_map = entry.get("map") and TensorMap(
-            **_known(TensorMap, entry["map"]) | {"box": tuple(entry["map"]["box"])}
-        )
-        parameters.append(Parameter(**_known(Parameter, entry) | {"map": tensor_map}))
     fields = {field.name: json[field.name] for field in dataclasses.fields(KernelMetadata)}
-    fields |= {"parameters": tuple(parameters), "writes": tuple(json["writes"])}
+    fields |= {"parameters": tuple(map(_parameter, json["parameters"])), "writes": tuple(json["writes"])}
     return Binary(json["target"], image, KernelMetadata(**fields))
