@@ -154,8 +154,11 @@ def _compare(row, args, kwargs, placed, described):
 
 
 def check_row(row, device):
+    """A sample starts with the row's first call, in one of its first three dtypes."""
     cases, compared = list(itertools.product(row.calls, row.dtypes, LAYOUTS)), 0
-    for given, dtype, layout in sampled(cases, len(cases), row.name):
+    cases = sampled(cases, len(cases), row.name)
+    first = next(at for at, case in enumerate(cases) if case[0] is row.calls[0] and case[1] in row.dtypes[:3])
+    for given, dtype, layout in (cases.pop(first), *cases):
         make = functools.partial(T.make, dtype=dtype, generator=torch.Generator().manual_seed(0))
         placed = mapped(functools.partial(laid_out, layout=layout, device=device), mapped(make, given, T))
         args, kwargs = mapped(on_host, placed, (torch.Tensor, type(Device.get(torch.ones(1)))))

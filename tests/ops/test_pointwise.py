@@ -86,6 +86,13 @@ def test_an_operator_may_write_exactly_over_its_input(device):
     torch.testing.assert_close(x, expected, rtol=1e-4, atol=1e-2)
 
 
+def test_an_empty_input_gives_an_empty_result_or_the_neutral_value(device):
+    x = torch.ones(0, 3, device=device.name)
+    assert ops.add(x, x.new_ones(3)).shape == ops.cumsum(x, 0).shape == ops.argsort(x, 0).shape == (0, 3)
+    assert ops.sum(x, 0).tolist() == [0] * 3
+    assert ops.mean(x).isnan()
+
+
 def test_a_result_has_its_inputs_order_in_memory(device):
     x = drawn(device, (2, 5, 3, 4), layout="last")
     assert ops.neg(x).stride() == x.stride()
@@ -98,11 +105,13 @@ def test_a_long_ragged_vector_is_covered_to_its_end(device):
 
 
 def test_offsets_may_pass_32_bits_though_each_size_is_small(device):
-    x = torch.empty(2**31 + 64, dtype=torch.int8, device=device.name).as_strided((3, 20), (2**30, 1))
-    x.copy_(drawn(device, (3, 20)) * 20)
+    x = torch.empty(2**31 + 64, dtype=torch.int8, device=device.name).as_strided((3, 70), (2**30, 1))
+    x.copy_(drawn(device, (3, 70)) * 20)
     assert torch.equal(ops.neg(x), -x)
     assert torch.equal(ops.sum(x, 0), x.sum(0))
     assert torch.equal(ops.msort(x), x.msort())
+    assert torch.equal(ops.max(x, 0)[1], x.argmax(0))
+    assert torch.equal(ops.topk(x, 2)[0], x.topk(2)[0])
 
 
 def test_a_sum_of_bfloat16_is_kept_in_float32(device):

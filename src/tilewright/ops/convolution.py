@@ -17,7 +17,7 @@ from ..trace.numbers import is_integer
 from . import checks
 from .checks import Tile
 from .mapping import assign
-from .registry import operator
+from .registry import operator, with_tma
 from .windows import Sizes, Window, batched, channels_to_end, each, has_channels_last, packed, result_for, tile_for
 
 _LEAST_SIDE = 16  # of a tile in `dot`
@@ -107,25 +107,33 @@ def _kernel(windows: tuple[Window, ...], filter: tuple[int, ...], biased: bool, 
     )
 
 
-def _matrix_tiles(pixels: Any, groups: Any, filters: Any, taps: int, depth: int, itemsize: int) -> _Tiles:
+def _matrix_tiles(pixels: Any, groups: Any, filters: Any, taps: int, depth: int, itemsize: int, plain: bool) -> _Tiles:
+    """It is `plain` if the input is a matrix as it stands."""
     widest = tile_for(filters, 128, _LEAST_SIDE)
     if host.target().backend == "cpu":
         return _Tiles(64, 0, min(widest, 64), tile_for(depth, 64, _LEAST_SIDE))
-    step = tile_for(depth, 64 if itemsize == 2 else 16, _LEAST_SIDE)
-    stages = min(taps * triton.cdiv(depth, step), 4 if host.target().backend == "cuda" else 2)
-    shapes = [(128, widest), (64, widest), (64, min(widest, 64))]
-    # The largest tiles that leave few multiprocessors idle.
-    while len(shapes) > 1 and (
-        triton.cdiv(pixels, shapes[0][0]) * triton.cdiv(filters, shapes[0][1]) * groups < host.multiprocessors()
-    ):
-        del shapes[0]
-    options = [
-        _Tiles(rows, 0, columns, step, 8, min(stages, 3))
-        if rows * columns > 8192
-        else _Tiles(rows, 0, columns, step, 4, stages)
-        for rows, columns in dict.fromkeys([*shapes, (128, min(widest, 64))])
-    ]
-    return host.choose("tiles", options)
+    step, narrow = tile_for(depth, 64 if itemsize == 2 else 16, _LEAST_SIDE), min(widest, 64)
+    deepest, hopper = 4 if host.target().backend == "cuda" else 2, with_tma(host.target()) and itemsize == 2
+
+    def tiles(rows: int, columns: int, stages: int, step: int = step) -> _Tiles:
+        stages = min(taps * triton.cdiv(depth, step), stages, deepest)
+        return _Tiles(rows, 0, columns, step, 8 if rows * columns > 8192 else 4, stages)
+
+    def fills(rows: int, times: float) -> Any:
+        return triton.cdiv(pixels, rows) * triton.cdiv(filters, widest) * groups >= times * host.multiprocessors()
+
+    if hopper and plain and widest == 128 and depth <= 256 and fills(128, 2):
+        best = _Tiles(128, 0, 128, step, 8, 4, "persistent")  # few steps, so one tile's store must overlap the next
+    elif (widest < 128 or taps == 1) and fills(128, 1):
+        best = tiles(128, widest, 3)
+    elif fills(64, 1):
+        best = tiles(64, widest, 3 if fills(64, 2) else 4)
+    elif hopper and depth >= 128 and fills(64, 0.7):
+        best = tiles(64, widest, 4, 128)
+    else:
+        best = tiles(64, narrow, 4)
+    others = tiles(128, widest, 3), tiles(64, widest, 3), tiles(128, narrow, 3), tiles(64, narrow, 4)
+    return host.choose("tiles", list(dict.fromkeys((best, *others))))
 
 
 def _windows(sizes: Any, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> tuple[Window, ...]:
@@ -170,7 +178,7 @@ def _convolve(
     depth, looped = channels, [window.size for window in windows]
     while looped and depth < _LEAST_SIDE and not elementwise:
         depth *= looped.pop()
-    taps = math.prod(looped)
+    taps, plain = math.prod(looped), all(window == (1, 1, 1, 0, 0) for window in windows)
     x, result = channels_to_end(x), channels_to_end(batched(out, rank))
     # Storing a product's tile across the channels is slower than a second pass that transposes.
     y = staged = result if last or elementwise or filters < _LEAST_SIDE else host.empty(result.shape, x.element)
@@ -182,11 +190,11 @@ def _convolve(
             packed(weight.permute(*range(1, weight.ndim), 0)).permute(-1, *range(weight.ndim - 1)) if last else weight
         )
     else:
-        tiles = _matrix_tiles(math.prod(y.shape[:-1]), groups, filters, taps, depth, x.itemsize)
+        tiles = _matrix_tiles(math.prod(y.shape[:-1]), groups, filters, taps, depth, x.itemsize, plain)
         # Each element is read for many taps and filters, which repays a copy that makes those reads contiguous.
         weight, x = packed(weight), x if last or channels < _LEAST_SIDE else packed(x)
     x, y = x.unflatten(-1, (groups, channels)), _pixels_merged(y.unflatten(-1, (groups, filters)))
-    if all(window == (1, 1, 1, 0, 0) for window in windows):
+    if plain:
         x = _pixels_merged(x)
     kernel = _kernel(windows[: x.ndim - 3], (channels, taps, depth), bias is not None, y.ndim, tiles)
     weight = weight.reshape(groups, filters, taps, depth)

@@ -20,14 +20,19 @@ from .checks import Tile
 from .mapping import assign
 from .registry import operator
 
+_BIAS = 1.5 * 2**23
 
-def _dequantized(packed: Tile, scales: Tile, zeros: Tile, at: Tile, bits: int, middle: int) -> Tile:
-    expert, columns, group = at
-    levels, zero = ntl.interleave(packed & 15, packed >> 4) if bits == 4 else packed, middle
-    if zeros is not None:
-        stored = zeros.source[expert, columns * bits // 8, group].to(ntl.int32)
-        zero = ((stored >> columns % 2 * 4) & 15 if bits == 4 else stored).to(ntl.float32)[:, None]
-    return (levels.to(ntl.float32) - zero) * scales.source[expert, columns, group].to(ntl.float32)[:, None]
+
+def _as_float(levels: Tile) -> Tile:
+    """The float32 of a small integer plus `_BIAS`. A GPU adds integers eight times as fast as it converts them."""
+    return (levels.to(ntl.int32) + 0x4B400000).to(ntl.float32, bitcast=True)
+
+
+def _zero(zeros: Tile, expert: Tile, columns: Tile, group: Tile, bits: int, middle: int) -> Tile:
+    if zeros is None:
+        return middle + _BIAS
+    stored = zeros.source[expert, columns * bits // 8, group].to(ntl.int32)
+    return _as_float((stored >> columns % 2 * 4) & 15 if bits == 4 else stored)[:, None]
 
 
 def _multiply(
@@ -41,6 +46,7 @@ def _multiply(
     factors: Tile,
     scales: Tile,
     zeros: Tile,
+    swapped: bool,
     bits: int,
     middle: int,
     steps_in_group: int,
@@ -49,21 +55,31 @@ def _multiply(
         steps = weight[owner]
         width, depth = steps.dtype.shape[0], steps.dtype.shape[1] * (2 if bits == 4 else 1)
         columns, real = steps[0].offsets(1), rows.mask & (rows >= 0) & (rows < out.source.shape[0])
-        tokens, total = ntl.where(real, rows // top_k, -1), ntl.zeros((rows.shape[0], width), ntl.float32)
+        tokens, total = (
+            ntl.where(real, rows // top_k, -1),
+            ntl.zeros((width, rows.shape[0]) if swapped else (rows.shape[0], width), ntl.float32),
+        )
+        if scales is not None:
+            scale = scales.source[owner, columns, 0].load()
         for step in range(steps.shape[0] * ((owner >= 0) & (owner < weight.shape[0]))):
             values, matrix = x.source[tokens[:, None], (step * depth + ntl.arange(0, depth))[None, :]], steps[step]
             if scales is not None:
-                at = owner, columns, step // steps_in_group if steps_in_group else 0
-                matrix = _dequantized(matrix, scales, zeros, at, bits, middle).to(x.dtype)
-            total = ntl.dot(values, matrix.T, total, input_precision="ieee")
+                levels = ntl.interleave(matrix & 15, matrix >> 4) if bits == 4 else matrix
+                zero = _zero(zeros, owner, columns, step // steps_in_group if steps_in_group else 0, bits, middle)
+                matrix = ((_as_float(levels) - zero) * scale.to(ntl.float32)[:, None]).to(x.dtype)
+                if steps_in_group:  # a step early, since Triton does not prefetch so small a load
+                    scale = scales.source[owner, columns, (step + 1) // steps_in_group].load()
+            left, right = (matrix, values) if swapped else (values, matrix)
+            total = ntl.dot(left, right.T, total, input_precision="ieee")
+        result = total.T if swapped else total
         if factors is not None:
-            total *= factors.source[rows].to(ntl.float32)[:, None]
-        out.source[rows[:, None], columns[None, :]].store(total, where=real[:, None])
+            result *= factors.source[rows].to(ntl.float32)[:, None]
+        out.source[rows[:, None], columns[None, :]].store(result, where=real[:, None])
 
 
 @functools.cache
 def _multiplier(tile: tuple[int, ...], present: tuple[bool, ...], *constants: int) -> Kernel:
-    height, width, depth, stages = tile
+    height, width, depth, warps, stages, swapped = tile
 
     def arrangement(*tensors: Tensor) -> tuple[Any, ...]:
         rows, owners, weight, *rest = tensors
@@ -72,11 +88,10 @@ def _multiplier(tile: tuple[int, ...], present: tuple[bool, ...], *constants: in
         weight.dtype.dtype = weight.dtype.dtype.squeeze((0, 1))
         weight.dtype.dtype.dtype = weight.dtype.dtype.dtype.squeeze(0)
         rows, owners = (t.unsqueeze(1).expand((-1, weight.shape[1])) for t in (rows.tile((height,)), owners))
-        return rows, owners, weight.expand((rows.shape[0], -1)), *rest, *constants
+        return rows, owners, weight.expand((rows.shape[0], -1)), *rest, swapped, *constants
 
     optional = [Tensor(rank) if given else None for rank, given in zip((1, 3, 3), present, strict=True)]
     tensors = *map(Tensor, (1, 1, 3, 2, 1, 0, 2)), *optional
-    warps = 8 if height * width > 8192 else 4
     return make(
         arrangement,
         _multiply,
@@ -86,6 +101,14 @@ def _multiplier(tile: tuple[int, ...], present: tuple[bool, ...], *constants: in
         num_stages=stages,
         schedule="pointers",
     )
+
+
+def _tiles(height: int, itemsize: int, bits: int) -> tuple[int, int, int, int, bool]:
+    """The width and the depth of a step, the warps, the stages, and whether the weight is the left factor."""
+    backend = host.target().backend
+    width = 128 if height >= 64 and backend != "cpu" and itemsize == 2 else 64
+    depth = 32 if itemsize == 4 else 128 if height < 64 else 64
+    return width, depth, 8 if height * width > 8192 else 4, 3 if backend == "cuda" else 2, False
 
 
 def _quantization(x: Any, weight: Any, scales: Any, zeros: Any) -> tuple[int, int]:
@@ -158,10 +181,9 @@ def grouped_matmul(
     else:
         checks.output(out, shape, input.element, (input, weight, *routes.values(), *optional))
 
-    height, backend = int(block_size), host.target().backend
-    depth = math.gcd(32 if input.itemsize == 4 else 128 if height < 64 else 64, group)
-    width = 128 if height >= 64 and backend != "cpu" and input.itemsize == 2 else 64
-    tile = height, width, depth // 2 if bits == 4 else depth, 3 if backend == "cuda" else 2
+    width, depth, *options = _tiles(height := int(block_size), input.itemsize, bits)
+    depth = math.gcd(depth, group)
+    tile = height, width, depth // 2 if bits == 4 else depth, *options
     middle = 1 << bits - 1 if weight.element is uint8 else 0
     kernel = _multiplier(tile, tuple(t is not None for t in optional), bits, middle, group // depth)
     direct = layouts.view_strides(shape, out.stride(), (count, shape[2])) is not None

@@ -29,7 +29,8 @@ from .dimensions import cdiv, merged, on_cpu, side, viewed
 from .promotion import converted, limits, working
 
 _STEPS = Symbol("steps")  # the tiles in a stretch
-_TILE = 4096
+_TILE, _COLUMNS_TILE, _COLUMNS = 4096, 2048, 256  # with an inner dimension, a tile is the second, and at most that wide
+_PROGRAMS = 8  # for each multiprocessor, when the reduced dimension is split
 _NO_INDEX = 2**63 - 1
 
 
@@ -56,7 +57,7 @@ def _arrangement(*tensors: Any, roles: str, outer: int, tile: tuple[int, ...], s
 class Walk:
     """How programs cover some tensors. The first is the input, and the others have its shape or size 1 in `dims`."""
 
-    def __init__(self, tensors: Sequence[TracedTensor], dims: Sequence[int]) -> None:
+    def __init__(self, tensors: Sequence[TracedTensor], dims: Sequence[int], is_last: bool = False) -> None:
         kept = merged(tensors, [dim for dim in range(tensors[0].ndim) if dim not in dims])
         reduced = merged(tensors[:1], dims)
         self.length = math.prod(size for size, _ in reduced)
@@ -65,9 +66,11 @@ class Walk:
             kept, inner = kept[:-1] or [(1, (0,) * len(tensors))], kept[-1:]
         self._kept, self._inner = kept, inner
         self._outer_sizes, self._inner_sizes = ([size for size, _ in runs] for runs in (kept, inner))
-        columns = [side(size, 256 if on_cpu() else 128) for size in self._inner_sizes]
-        along = side(self.length, _TILE // math.prod(columns))
-        self._tile = (_TILE // along // math.prod(columns), along, *columns)
+        # Partial results are few, and narrow tiles share them among more programs.
+        columns = [side(size, 16 if is_last and not on_cpu() else _COLUMNS) for size in self._inner_sizes]
+        size = _COLUMNS_TILE if columns else _TILE
+        along = side(self.length, size // math.prod(columns))
+        self._tile = (size // along // math.prod(columns), along, *columns)
         own = [(size, steps * len(tensors)) for size, steps in reduced]
         self.input = viewed(tensors[:1], [*kept, *own, *inner])[0]
         self._tensors, self._dims = tensors, dims
@@ -75,8 +78,8 @@ class Walk:
         tiles = cdiv(self.length, along)
         programs = cdiv(math.prod(self._outer_sizes), self._tile[0])
         programs = math.prod(map(cdiv, self._inner_sizes, columns), start=programs)
-        self.is_split = bool((programs < 2 * host.multiprocessors()) & (tiles > 8))
-        wanted = cdiv(8 * host.multiprocessors(), host.max(programs, 1)) if self.is_split else 1
+        self.is_split = not is_last and bool((programs < 2 * host.multiprocessors()) & (tiles > 8))
+        wanted = cdiv(_PROGRAMS * host.multiprocessors(), host.max(programs, 1)) if self.is_split else 1
         self._steps = host.max(cdiv(tiles, host.max(wanted, 1)), 2 if self.is_split else 1)
         self._stretches = cdiv(tiles, self._steps)
 
@@ -92,9 +95,7 @@ class Walk:
 
     def over(self, *tensors: TracedTensor) -> Walk:
         """The walk over partial results, in one stretch."""
-        walk = Walk(tensors, [len(self._kept)])
-        walk.is_split, walk._steps = False, cdiv(walk.length, walk._tile[1])
-        return walk
+        return Walk(tensors, [len(self._kept)], is_last=True)
 
     def launch(self, name: str, application: Any, roles: str, *arguments: Any, dtype: Any = None) -> None:
         """`dtype` is that of the arguments that are numbers."""
@@ -103,7 +104,8 @@ class Walk:
             for value, role in zip(arguments, roles, strict=True)
         ]
         arrangement = functools.partial(_arrangement, roles=roles, outer=len(self._kept), tile=self._tile)
-        kernel = make(arrangement, application, declared, kernel_name=name, num_warps=8, num_stages=1)
+        warps = math.prod(self._tile) // 512
+        kernel = make(arrangement, application, declared, kernel_name=name, num_warps=warps, num_stages=1)
         kernel(*(value for value in arguments if value is not None), steps=self._steps)
 
 
@@ -206,7 +208,7 @@ def _located(fold: Fold, dim: int, x: Tile, given: Tile, values: Tile, indices: 
     for k in range(1, x.shape[0]):
         value = _loaded(fold, x[k])
         better = ~((value <= best) if fold.kind == "max" else (value >= best)) & (best == best)
-        best, step = ntl.where(better, value, best), ntl.where(better, k, step)
+        best, step = ntl.where(better, value, best), ntl.where(better, ntl.cast(k, ntl.int32), step)
     top = _best(fold.kind, best)
     first = x[0].offsets(dim)
     position = (first[None, :] if x.dtype.ndim == 2 else first[None, :, None]) + step.to(first.dtype) * x.dtype.shape[1]

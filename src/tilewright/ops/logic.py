@@ -7,7 +7,8 @@ from typing import Any
 
 from .. import language as ntl
 from ..errors import RefusedError
-from . import checks, scalars
+from ..plan.dtypes import DTYPES
+from . import checks
 from .mapping import apply, result_for, run
 from .promotion import boolean, check_fits, dtype_of, promoted
 from .registry import operator
@@ -69,7 +70,9 @@ def isnan(input: Any, *, out: Any = None) -> Any:
 @operator
 def signbit(input: Any, *, out: Any = None) -> Any:
     """Whether the sign bit is set, as it is in -0.0."""
-    return apply("signbit", scalars.sign_bit, input, out=out, dtype=boolean)
+    checks.tensor("input", input)
+    # A GPU drops the sign of a NaN that it widens.
+    return lt(input.view(DTYPES[f"int{input.element.bits}"]) if input.is_floating_point() else input, 0, out=out)
 
 
 @operator

@@ -62,7 +62,8 @@ def _runs(tensors: Sequence[TracedTensor]) -> tuple[list[Run], bool]:
 
 
 def _block(itemsize: int) -> int:
-    return 4096 if on_cpu() else 2048 if itemsize == 1 else 1024
+    # With less than 4 KB of the widest tensor in each, a GPU cannot start programs as fast as memory serves them.
+    return 4096 if on_cpu() else max(4096 // itemsize, 1024)
 
 
 def tile_of_rows(width: Any, itemsize: int) -> tuple[int, int]:

@@ -38,7 +38,7 @@ def _ranked(keys: Tile, real: Tile, count: Tile) -> tuple[Tile, Tile]:
     top = ntl.full((keys.shape[0], 1), (1 << bits - 1) - 1, keys.dtype)
     padded, edge = ntl.where(real, keys, top), ~top
     for step in range(bits):
-        probe = edge ^ (ntl.full((), 1, keys.dtype) << (bits - 1 - step))
+        probe = edge ^ (ntl.full((), 1, keys.dtype) << ntl.cast(bits - 1 - step, keys.dtype))
         edge = ntl.where(ntl.sum((padded < probe).to(ntl.int32), 1, keep_dims=True) < count, probe, edge)
     less, equal = padded < edge, real & (padded == edge)
     return less, ntl.where(

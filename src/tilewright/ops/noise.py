@@ -17,7 +17,7 @@ from .mapping import assign
 from .promotion import working
 from .registry import operator
 
-_BLOCK = 1024
+_BLOCK = 2048
 _SELU_FLOOR = -1.7580993408473766
 
 

@@ -24,6 +24,7 @@ from .ranking import index_in
 from .registry import operator
 from .results import paired_outputs, reduced_shape
 
+_BLOCK = 1024
 _INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 
 
@@ -42,7 +43,7 @@ def _rows(input: TracedTensor, dim: int | None) -> Any:
 
 
 def _arrangement(*tensors: Any, shared: int) -> tuple[Any, ...]:
-    tiled = (None if tensor is None else tensor.flatten().tile((ranking.BLOCK,)) for tensor in tensors[shared:])
+    tiled = (None if tensor is None else tensor.flatten().tile((_BLOCK,)) for tensor in tensors[shared:])
     return *tensors[:shared], *tiled
 
 
@@ -60,7 +61,7 @@ def _launch(name: str, application: Any, shared: list[Any], *flat: Any) -> None:
 
 def _place(tile: Tile) -> Tile:
     """Each element's row-major position."""
-    return ntl.program_id(0).to(tile.offsets(0).dtype) * ranking.BLOCK + ntl.arange(0, ranking.BLOCK)
+    return ntl.program_id(0).to(tile.offsets(0).dtype) * _BLOCK + ntl.arange(0, _BLOCK)
 
 
 def _take(x: Tile, order: Tile, values: Tile, indices: Tile) -> None:

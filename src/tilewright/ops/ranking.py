@@ -7,10 +7,7 @@ up to 32 bits share one word with the index. No two keys of a row are equal, so 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
-
-import triton
 
 from .. import language as ntl
 from ..arrange.kernel import make
@@ -20,79 +17,107 @@ from ..plan.dtypes import DataType, int32, int64
 from ..trace import host
 from ..trace.tensor import TracedTensor
 from .checks import Tile
-from .dimensions import cdiv
+from .dimensions import cdiv, on_cpu
 from .narrowing import narrowed, ordinal
+from .windows import tile_for
 
-BLOCK = 1024
-_RUN = 2048  # the most that one program sorts
 _LAST = 2**63 - 1  # the key of padding
 _LAST_INDEX = 2**31 - 1
+_PROBE_BITS = 5
 
 
-def _precedes(a: Sequence[Tile], b: Sequence[Tile]) -> Tile:
-    return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+def _precedes(key: Tile, tie: Tile, other_key: Tile, other_tie: Tile, wide: bool) -> Tile:
+    """Unless keys are `wide`, ties are never used, and the compiler drops them."""
+    return (key < other_key) | ((key == other_key) & (tie < other_tie)) if wide else key < other_key
 
 
-def _sort_arrangement(x: Any, given: Any, flip: Any, *words: Any, run: int) -> tuple[Any, ...]:
-    def tiled(tensor: Any) -> Any:
-        tiles = tensor.tile((_RUN // run, 1, run))[:, :, 0]
-        tiles.dtype = tiles.dtype.squeeze(1)
-        return tiles
-
-    return (
-        *(one and one.tile((_RUN // run, run)) for one in (x, given)),
-        flip,
-        *(word and tiled(word) for word in words),
-    )
+def _partner(word: Tile, size: int, distance: Tile) -> Tile:
+    if not isinstance(distance, int):
+        return ntl.gather(word, ntl.arange(0, size) ^ distance, 0)
+    pairs = ntl.reshape(word, (size // distance // 2, 2, distance))
+    return ntl.reshape(pairs ^ ntl.xor_sum(pairs, 1, keep_dims=True), (size,))
 
 
-def _sort_runs(dtype: DataType, nan_first: bool, x: Tile, given: Tile, flip: Tile, keys: Tile, ties: Tile) -> None:
-    run = x.shape[1]
+def _exchanged(key: Tile, tie: Tile, size: int, distance: Tile, wide: bool) -> Tile:
+    """One stage of the network: of two elements at this distance, the lesser goes first."""
+    other_key, other_tie = _partner(key, size, distance), _partner(tie, size, distance) if wide else tie
+    takes = _precedes(other_key, other_tie, key, tie, wide) == ((ntl.arange(0, size) & distance) == 0)
+    return ntl.where(takes, other_key, key), ntl.where(takes, other_tie, tie)
+
+
+def _merged(key: Tile, tie: Tile, size: int, level: Tile, wide: bool, unrolled: int) -> Tile:
+    """Sorts each stretch of `2**level` that rises and then falls.
+
+    A GPU wants each distance as a constant, so `unrolled` is the highest level. On a CPU that only slows the compiler.
+    """
+    if unrolled:
+        for bit in reversed(range(unrolled)):
+            if bit < level:
+                key, tie = _exchanged(key, tie, size, 1 << bit, wide)
+    else:
+        for stage in range(level):
+            key, tie = _exchanged(key, tie, size, 1 << (level - 1 - stage), wide)
+    return key, tie
+
+
+def _runs(word: Any, tile: tuple[int, int]) -> Any:
+    """Tiles (rows, runs, width) along its first and last dimensions."""
+    tiles = word.tile((tile[0], 1, tile[1]))
+    tiles.dtype = tiles.dtype.squeeze(1)
+    return tiles
+
+
+def _sort_arrangement(x: Any, given: Any, flip: Any, *words: Any, tile: tuple[int, int]) -> tuple[Any, ...]:
+    return x.tile(tile), given and given.tile(tile), flip, *(word and _runs(word, tile)[:, :, 0] for word in words)
+
+
+def _sort_runs(
+    dtype: DataType, nan_first: bool, unrolls: bool, x: Tile, given: Tile, flip: Tile, keys: Tile, ties: Tile
+) -> None:
+    run, size, wide = x.shape[1], x.shape[0] * x.shape[1], ties is not None
     word = (ordinal(x, dtype, nan_first) ^ flip).to(ntl.int64)
     column = ntl.where(x.mask, x.offsets(1)[None, :].to(ntl.int32) if given is None else given, _LAST_INDEX)
-    key = ntl.reshape(ntl.where(x.mask, word << 32 | column if ties is None else word, _LAST), (_RUN,))
-    index = ntl.reshape(column, (_RUN,))
-    lane = ntl.arange(0, _RUN)
-    # The stages are a loop, and not `ntl.sort`, which is unrolled: that takes seconds to compile, and only one word.
+    key = ntl.reshape(ntl.where(x.mask, word if wide else word << 32 | column, _LAST), (size,))
+    tie = ntl.reshape(column, (size,))
+    # `ntl.sort` takes only one word, and unrolls every level, which is slow to compile.
     for level in range(1, run.bit_length()):
-        for stage in range(level):
-            distance = 1 << (level - 1 - stage)
-            partner = lane ^ ntl.where(stage == 0, 2 * distance - 1, distance)
-            other = ntl.gather(key, partner, 0)
-            if ties is None:
-                key = ntl.where((other < key) == (lane < partner), other, key)
-            else:
-                other_index = ntl.gather(index, partner, 0)
-                takes = _precedes((other, other_index), (key, index)) == (lane < partner)
-                key, index = ntl.where(takes, other, key), ntl.where(takes, other_index, index)
+        # Every other stretch must descend, so its keys are inverted for this level.
+        inverts = -((ntl.arange(0, size) % run >> level) & 1).to(ntl.int32)
+        key, tie = _merged(key ^ inverts, tie ^ inverts, size, level, wide, unrolls * (run.bit_length() - 1))
+        key, tie = key ^ inverts, tie ^ inverts
     keys = ntl.reshape(key, x.shape)
-    if ties is not None:
-        ties.store(ntl.reshape(index, x.shape))
+    if wide:
+        ties.store(ntl.reshape(tie, x.shape))
 
 
-def _merge_arrangement(steps: Any, keys: Any, ties: Any, *merged: Any) -> tuple[Any, ...]:
-    return steps, *(word and word.flatten().tile((BLOCK,)) for word in (keys, ties)), *merged
+def _merge_arrangement(rounds: Any, keys: Any, ties: Any, *merged: Any, size: int) -> tuple[Any, ...]:
+    return rounds, keys, ties, *(word and _runs(word, (1, size)) for word in merged)
 
 
-def _merge_runs(steps: Tile, keys: Tile, ties: Tile, merged_keys: Tile, merged_ties: Tile) -> None:
-    """An element's place is its own position, and the number of those in the other run that go before it."""
-    _, runs, width = keys.source.shape
-    row, run, position = keys.offsets(0), keys.offsets(1), keys.offsets(2)
-    own = (keys.load(),) if ties is None else (keys.load(), ties.load())
-    alone, count = (run ^ 1) >= runs, ntl.zeros_like(position)
-    for step in range(steps):
-        probe = count + (1 << (steps - 1 - step))
-        other = [word.source[row, run ^ 1, probe - 1].load() for word in (keys, ties)[: len(own)]]
-        before = ntl.where((run & 1) == 0, _precedes(other, own), ~_precedes(own, other))
-        count = ntl.where(before & (probe <= width) & ~alone, probe, count)
+def _merge_runs(unrolls: bool, rounds: Tile, keys: Tile, ties: Tile, merged_keys: Tile, merged_ties: Tile) -> None:
+    size, wide = merged_keys.shape[1], ties is not None
+    row, run, start = ntl.min(merged_keys.offsets(0)), merged_keys.offsets(1), ntl.min(merged_keys.offsets(2))
 
-    def put(merged: Tile, value: Tile, padding: int) -> None:
-        merged.source[row, run >> 1, position + count].store(value, where=keys.mask)
-        merged.source[row, run >> 1, position + width].store(padding, where=keys.mask & alone)
+    def read(half: int, places: Tile) -> Tile:
+        key = keys.source[row, 2 * run + half, places].load(other=_LAST)
+        return key, ties.source[row, 2 * run + half, places].load(other=_LAST_INDEX) if wide else key
 
-    put(merged_keys, own[0], _LAST)
-    if ties is not None:
-        put(merged_ties, own[-1], _LAST_INDEX)
+    # A search with many probes at a time finds how many of those before this tile come from the first run.
+    taken = ntl.zeros((), ntl.int64)
+    for step in range(rounds):
+        shift = (rounds - 1 - step) * _PROBE_BITS
+        probes = taken + (ntl.arange(1, 2**_PROBE_BITS + 1).to(ntl.int64) << shift)
+        enough = (probes <= start) & _precedes(*read(0, probes - 1), *read(1, start - probes), wide)
+        taken += ntl.sum(enough.to(ntl.int32)).to(ntl.int64) << shift
+    # What comes next in one run, against the reverse of that in the other: the lesser of each pair make up the tile.
+    first, lane = taken.to(start.dtype), ntl.arange(0, size)
+    ahead, behind = read(0, first + lane), read(1, start - first + (size - 1) - lane)
+    takes = _precedes(*ahead, *behind, wide)
+    key, tie = ntl.where(takes, ahead[0], behind[0]), ntl.where(takes, ahead[1], behind[1])
+    key, tie = _merged(key, tie, size, size.bit_length() - 1, wide, unrolls * (size.bit_length() - 1))
+    merged_keys = key[None, :]
+    if wide:
+        merged_ties.store(tie[None, :])
 
 
 def index_in(word: Tile) -> Tile:
@@ -102,27 +127,29 @@ def index_in(word: Tile) -> Tile:
 
 def order(x: TracedTensor, keep: Any, descending: bool = False, nan_first: bool = False) -> Any:
     """For each row of a matrix that is not empty, its first `keep` elements in order, to be read with `index_in`."""
-    if x.shape[1] > _LAST_INDEX - _RUN:
-        raise RefusedError(f"a dimension that is put in order must have fewer than 2**31 - {_RUN} elements")
+    if x.shape[1] > 2**31 - 2**22:
+        raise RefusedError("a dimension that is put in order can have at most 2**31 - 2**22 elements")
     x, indices = narrowed(x, keep, descending, nan_first)
     (rows, length), known = x.shape, [] if indices is None else [indices]
-    dtypes = (int64, int32) if x.element.bits == 64 else (int64,)
+    # A tile fits the registers of one warp, so no stage goes through shared memory.
+    dtypes, size = ((int64, int32), 512) if x.element.bits == 64 else ((int64,), 1024)
     declared = [Tensor(3) if at % 2 < len(dtypes) else None for at in range(4)]
-    run = int(triton.next_power_of_2(host.min(host.max(length, 16), _RUN)))
+    run = tile_for(length, size, 16)
     runs, width = cdiv(length, run), host.min(run, keep)
     words = [host.empty((rows, runs, width), dtype) for dtype in dtypes]
     make(
-        functools.partial(_sort_arrangement, run=run),
-        functools.partial(_sort_runs, x.element, nan_first),
+        functools.partial(_sort_arrangement, tile=(max(256 // run, 1), run)),
+        functools.partial(_sort_runs, x.element, nan_first, not on_cpu()),
         (Tensor(2), Tensor(2) if known else None, Tensor(0, dtype=int32), *declared[:2]),
         kernel_name="sort_runs",
-        num_warps=8,
+        num_warps=1,
         num_stages=1,
     )(x, *known, -int(descending), *words)
     while runs > 1:
-        tensors = (Tensor(0, dtype=int32), *declared)
-        merge = make(_merge_arrangement, _merge_runs, tensors, kernel_name="merge_runs", num_warps=8, num_stages=1)
-        steps, runs, width = width.bit_length(), cdiv(runs, 2), host.min(2 * width, keep)
+        arrangement, tensors = functools.partial(_merge_arrangement, size=512), (Tensor(0, dtype=int32), *declared)
+        application = functools.partial(_merge_runs, not on_cpu())
+        merge = make(arrangement, application, tensors, kernel_name="merge_runs", num_warps=1, num_stages=1)
+        runs, width = cdiv(runs, 2), host.min(2 * width, keep)
         given, words = words, [host.empty((rows, runs, width), dtype) for dtype in dtypes]
-        merge(steps, *given, *words)
+        merge(cdiv(width.bit_length(), _PROBE_BITS), *given, *words)
     return words[-1]._with((rows, keep), (keep, 1))

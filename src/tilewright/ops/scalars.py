@@ -82,12 +82,6 @@ def sign(x: Tile) -> Tile:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def sign_bit(x: Tile) -> Tile:
-    if x.dtype.is_floating():
-        return x.to(ntl.int64 if x.dtype.is_fp64() else ntl.int32, bitcast=True) < 0
-    return x < 0
-
-
 def sigmoid(x: Tile) -> Tile:
     return 1 / (1 + ntl.exp(-x))
 
