@@ -39,6 +39,12 @@ def test_convolutions_match_pytorch(device, shape, filters, options, dtype, layo
     assert (found.movedim(1, -1) if layout == "last" and shape[1] > 1 else found).is_contiguous()
 
 
+@pytest.mark.ragged
+def test_a_pointwise_convolution_of_many_more_tiles_than_multiprocessors(device):
+    x, weight = (drawn(device, shape, torch.bfloat16, "last") for shape in ((2, 48, 95, 97), (136, 48, 1, 1)))
+    assert_like_pytorch("conv2d", x, weight, drawn(device, (136,), torch.bfloat16))
+
+
 def test_a_convolution_takes_one_sample_or_none(device):
     x, weight = drawn(device, (2, 5, 19)), drawn(device, (7, 5, 3))
     assert_like_pytorch("conv1d", x[0], weight)

@@ -105,7 +105,7 @@ def test_a_long_ragged_vector_is_covered_to_its_end(device):
 
 
 def test_offsets_may_pass_32_bits_though_each_size_is_small(device):
-    x = torch.empty(2**31 + 64, dtype=torch.int8, device=device.name).as_strided((3, 70), (2**30, 1))
+    x = torch.empty(2**31 + 70, dtype=torch.int8, device=device.name).as_strided((3, 70), (2**30, 1))
     x.copy_(drawn(device, (3, 70)) * 20)
     assert torch.equal(ops.neg(x), -x)
     assert torch.equal(ops.sum(x, 0), x.sum(0))
