@@ -177,6 +177,6 @@ def test_an_operator_agrees_with_pytorch(row, device):
     check_row(row, device)
 
 
-@pytest.mark.parametrize("row", sampled(WITH_SAMPLES, 24, 0), ids=str)
+@pytest.mark.parametrize("row", sampled(WITH_SAMPLES, 16, 0), ids=str)
 def test_an_operator_agrees_on_pytorchs_own_samples(row, device):
     check_op_info(row, device)

@@ -13,9 +13,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import triton
-import triton.language as tl
-
 from .. import language as ntl
 from ..arrange.algebra import Symbol
 from ..arrange.kernel import make
@@ -139,18 +136,8 @@ def _loaded(fold: Fold, tile: Tile) -> Tile:
     return ntl.where(tile.mask, converted(tile, *fold.route), ntl.full((), fold.neutral, fold.dtype))
 
 
-@triton.jit
-def _larger(a, b):  # type: ignore[no-untyped-def]
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _smaller(a, b):  # type: ignore[no-untyped-def]
-    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
 def _best(kind: str, values: Tile) -> Tile:
-    return ntl.reduce(values, 1, _larger if kind == "max" else _smaller, keep_dims=True)
+    return ntl.reduce(values, 1, scalars.larger if kind == "max" else scalars.smaller, keep_dims=True)
 
 
 def _sum(fold: Fold, x: Tile, divisor: Tile, out: Tile) -> None:

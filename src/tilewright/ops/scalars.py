@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import triton
+import triton.language as tl
+
 from .. import language as ntl
 from ..language import libdevice
 from .checks import Tile
@@ -63,12 +66,14 @@ def integer_power(base: Tile, exponent: Tile) -> Tile:
     return ntl.where((exponent < 0) & (ntl.abs(base) != 1), 0, power)
 
 
-def larger(a: Tile, b: Tile) -> Tile:
-    return ntl.maximum(a, b, propagate_nan=ntl.PropagateNan.ALL)
+@triton.jit
+def larger(a, b):  # type: ignore[no-untyped-def]
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
-def smaller(a: Tile, b: Tile) -> Tile:
-    return ntl.minimum(a, b, propagate_nan=ntl.PropagateNan.ALL)
+@triton.jit
+def smaller(a, b):  # type: ignore[no-untyped-def]
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 def negated(x: Tile) -> Tile:
