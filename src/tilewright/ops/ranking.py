@@ -98,7 +98,7 @@ def _merge_runs(unrolls: bool, rounds: Tile, keys: Tile, ties: Tile, merged_keys
     size, wide = merged_keys.shape[1], ties is not None
     row, run, start = ntl.min(merged_keys.offsets(0)), merged_keys.offsets(1), ntl.min(merged_keys.offsets(2))
 
-    def read(half: int, places: Tile) -> Tile:
+    def read(half: int, places: Tile) -> tuple[Tile, Tile]:
         key = keys.source[row, 2 * run + half, places].load(other=_LAST)
         return key, ties.source[row, 2 * run + half, places].load(other=_LAST_INDEX) if wide else key
 
