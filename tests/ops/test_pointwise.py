@@ -100,7 +100,7 @@ def test_a_result_has_its_inputs_order_in_memory(device):
 
 
 def test_a_long_ragged_vector_is_covered_to_its_end(device):
-    x = torch.arange(2**22 + 1029, dtype=torch.float32, device=device.name)
+    x = torch.arange(2**22 + 1029, device=device.name).short()
     assert torch.equal(ops.neg(x), -x)
 
 

@@ -46,7 +46,6 @@ def _multiply(
     factors: Tile,
     scales: Tile,
     zeros: Tile,
-    swapped: bool,
     bits: int,
     middle: int,
     steps_in_group: int,
@@ -57,29 +56,30 @@ def _multiply(
         columns, real = steps[0].offsets(1), rows.mask & (rows >= 0) & (rows < out.source.shape[0])
         tokens, total = (
             ntl.where(real, rows // top_k, -1),
-            ntl.zeros((width, rows.shape[0]) if swapped else (rows.shape[0], width), ntl.float32),
+            ntl.zeros((rows.shape[0], width), ntl.float32),
         )
-        if scales is not None:
-            scale = scales.source[owner, columns, 0].load()
+        # Triton does not prefetch so small a load as the scales'. Doing it here pays only for tall tiles.
+        early = scales is not None and rows.shape[0] >= 64
+        if early:
+            coming = scales.source[owner, columns, 0].load()
         for step in range(steps.shape[0] * ((owner >= 0) & (owner < weight.shape[0]))):
             values, matrix = x.source[tokens[:, None], (step * depth + ntl.arange(0, depth))[None, :]], steps[step]
             if scales is not None:
-                levels = ntl.interleave(matrix & 15, matrix >> 4) if bits == 4 else matrix
-                zero = _zero(zeros, owner, columns, step // steps_in_group if steps_in_group else 0, bits, middle)
-                matrix = ((_as_float(levels) - zero) * scale.to(ntl.float32)[:, None]).to(x.dtype)
-                if steps_in_group:  # a step early, since Triton does not prefetch so small a load
-                    scale = scales.source[owner, columns, (step + 1) // steps_in_group].load()
-            left, right = (matrix, values) if swapped else (values, matrix)
-            total = ntl.dot(left, right.T, total, input_precision="ieee")
-        result = total.T if swapped else total
+                group = step // steps_in_group if steps_in_group else 0
+                levels = _as_float(ntl.interleave(matrix & 15, matrix >> 4) if bits == 4 else matrix)
+                scale = (coming if early else scales.source[owner, columns, group]).to(ntl.float32)[:, None]
+                matrix = ((levels - _zero(zeros, owner, columns, group, bits, middle)) * scale).to(x.dtype)
+                if early and steps_in_group:
+                    coming = scales.source[owner, columns, (step + 1) // steps_in_group].load()
+            total = ntl.dot(values, matrix.T, total, input_precision="ieee")
         if factors is not None:
-            result *= factors.source[rows].to(ntl.float32)[:, None]
-        out.source[rows[:, None], columns[None, :]].store(result, where=real[:, None])
+            total *= factors.source[rows].to(ntl.float32)[:, None]
+        out.source[rows[:, None], columns[None, :]].store(total, where=real[:, None])
 
 
 @functools.cache
 def _multiplier(tile: tuple[int, ...], present: tuple[bool, ...], *constants: int) -> Kernel:
-    height, width, depth, warps, stages, swapped = tile
+    height, width, depth, warps, stages = tile
 
     def arrangement(*tensors: Tensor) -> tuple[Any, ...]:
         rows, owners, weight, *rest = tensors
@@ -88,7 +88,7 @@ def _multiplier(tile: tuple[int, ...], present: tuple[bool, ...], *constants: in
         weight.dtype.dtype = weight.dtype.dtype.squeeze((0, 1))
         weight.dtype.dtype.dtype = weight.dtype.dtype.dtype.squeeze(0)
         rows, owners = (t.unsqueeze(1).expand((-1, weight.shape[1])) for t in (rows.tile((height,)), owners))
-        return rows, owners, weight.expand((rows.shape[0], -1)), *rest, swapped, *constants
+        return rows, owners, weight.expand((rows.shape[0], -1)), *rest, *constants
 
     optional = [Tensor(rank) if given else None for rank, given in zip((1, 3, 3), present, strict=True)]
     tensors = *map(Tensor, (1, 1, 3, 2, 1, 0, 2)), *optional
@@ -103,12 +103,12 @@ def _multiplier(tile: tuple[int, ...], present: tuple[bool, ...], *constants: in
     )
 
 
-def _tiles(height: int, itemsize: int, bits: int) -> tuple[int, int, int, int, bool]:
-    """The width and the depth of a step, the warps, the stages, and whether the weight is the left factor."""
+def _tiles(height: int, itemsize: int, bits: int) -> tuple[int, int, int, int]:
+    """The width and the depth of a step, the warps and the stages."""
     backend = host.target().backend
     width = 128 if height >= 64 and backend != "cpu" and itemsize == 2 else 64
     depth = 32 if itemsize == 4 else 128 if height < 64 else 64
-    return width, depth, 8 if height * width > 8192 else 4, 3 if backend == "cuda" else 2, False
+    return width, depth, 8 if height * width > 8192 and bits != 8 else 4, 3 if backend == "cuda" else 2
 
 
 def _quantization(x: Any, weight: Any, scales: Any, zeros: Any) -> tuple[int, int]:

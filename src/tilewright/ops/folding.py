@@ -28,6 +28,7 @@ from .promotion import converted, limits, working
 _STEPS = Symbol("steps")  # the tiles in a stretch
 _TILE, _COLUMNS_TILE, _COLUMNS = 4096, 2048, 256  # with an inner dimension, a tile is the second, and at most that wide
 _PROGRAMS = 8  # for each multiprocessor, when the reduced dimension is split
+_STAGES = 3
 _NO_INDEX = 2**63 - 1
 
 
@@ -61,7 +62,7 @@ class Walk:
         inner = []
         if (kept[-1][0] > 1) & (kept[-1][1][0] != 0) & (abs(kept[-1][1][0]) < abs(reduced[-1][1][0])):
             kept, inner = kept[:-1] or [(1, (0,) * len(tensors))], kept[-1:]
-        self._kept, self._inner = kept, inner
+        self._kept, self._inner, self.has_inner = kept, inner, bool(inner)
         self._outer_sizes, self._inner_sizes = ([size for size, _ in runs] for runs in (kept, inner))
         # Partial results are few, and narrow tiles share them among more programs.
         columns = [side(size, 16 if is_last and not on_cpu() else _COLUMNS) for size in self._inner_sizes]
@@ -140,9 +141,9 @@ def _best(kind: str, values: Tile) -> Tile:
     return ntl.reduce(values, 1, scalars.larger if kind == "max" else scalars.smaller, keep_dims=True)
 
 
-def _sum(fold: Fold, x: Tile, divisor: Tile, out: Tile) -> None:
+def _sum(fold: Fold, x: Tile, divisor: Tile, out: Tile, stages: int = 1) -> None:
     total = ntl.zeros(x.dtype.shape, fold.dtype)
-    for k in range(x.shape[0]):
+    for k in ntl.range(x.shape[0], num_stages=stages):
         total += _loaded(fold, x[k])
     whole = ntl.sum(total, 1, keep_dims=True)
     out = whole if divisor is None else scalars.quotient(whole, divisor)
@@ -177,6 +178,8 @@ _APPLICATIONS = {"sum": _sum, "max": _extreme, "min": _extreme, "logsumexp": _lo
 
 def _launch(fold: Fold, walk: Walk, divisor: Any, out: TracedTensor) -> None:
     application = functools.partial(_APPLICATIONS[fold.kind], fold)
+    if fold.kind == "sum" and walk.has_inner and walk.input.itemsize <= 4 and host.target().backend == "cuda":
+        application = functools.partial(application, stages=_STAGES)  # its small programs need loads ahead of use
     walk.launch(fold.kind, application, "wnr", walk.input, divisor, out, dtype=fold.dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,14 +62,16 @@ def _runs(tensors: Sequence[TracedTensor]) -> tuple[list[Run], bool]:
     return runs, False
 
 
-def _block(itemsize: int) -> int:
+def _block(count: Any, itemsize: int) -> int:
+    if on_cpu():
+        return 4096
     # With less than 4 KB of the widest tensor in each, a GPU cannot start programs as fast as memory serves them.
-    return 4096 if on_cpu() else max(4096 // itemsize, 1024)
+    return 4096 // itemsize if itemsize < 4 and count > _LONG else 1024
 
 
-def tile_of_rows(width: Any, itemsize: int) -> tuple[int, int]:
-    columns = side(width, _block(itemsize))
-    return _block(itemsize) // columns, columns
+def tile_of_rows(rows: Any, width: Any, itemsize: int) -> tuple[int, int]:
+    columns = side(width, block := _block(rows * width, itemsize))
+    return block // columns, columns
 
 
 def _tile(runs: Sequence[Run], transposing: bool, itemsize: int) -> tuple[int, ...]:
@@ -76,7 +79,8 @@ def _tile(runs: Sequence[Run], transposing: bool, itemsize: int) -> tuple[int, .
         columns = side(runs[-1][0], _SQUARE)
         rows = side(runs[-2][0], _SQUARE) if columns == _SQUARE else _SQUARE**2 // columns
         return rows, _SQUARE**2 // rows
-    return (_block(itemsize),) if len(runs) == 1 else tile_of_rows(runs[-1][0], itemsize)
+    *outer, width = (size for size, _ in runs)
+    return tile_of_rows(math.prod(outer), width, itemsize) if outer else (_block(width, itemsize),)
 
 
 def run(name: str, function: Any, operands: Sequence[Operand], out: TracedTensor) -> None:

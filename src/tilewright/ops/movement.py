@@ -61,7 +61,7 @@ def _join(parts: Sequence[TracedTensor], dim: int, out: TracedTensor) -> None:
     for first in range(0, len(parts), _JOINED):
         some = [matrix(part) for part in parts[first : first + _JOINED]]
         width = sum(part.shape[1] for part in some)
-        tile = tile_of_rows(width, out.itemsize)
+        tile = tile_of_rows(rows, width, out.itemsize)
         make(
             functools.partial(lambda tile, out, *parts: (out.tile(tile), *parts), tile),
             _side_by_side,
