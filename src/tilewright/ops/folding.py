@@ -173,7 +173,7 @@ def _logsumexp(fold: Fold, x: Tile, _: None, out: Tile) -> None:
     out = top + ntl.log(ntl.sum(weight * _shrunk(largest, top), 1, keep_dims=True))
 
 
-_APPLICATIONS = {"sum": _sum, "max": _extreme, "min": _extreme, "logsumexp": _logsumexp}
+_APPLICATIONS: dict[str, Any] = {"sum": _sum, "max": _extreme, "min": _extreme, "logsumexp": _logsumexp}
 
 
 def _launch(fold: Fold, walk: Walk, divisor: Any, out: TracedTensor) -> None:
