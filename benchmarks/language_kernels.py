@@ -128,4 +128,6 @@ def attention_application(q, k, v, out):
 def attention():
     sizes = (None, None, None, {"constexpr": True, "upper_bound": 128})
     tensors = tuple(Tensor(4, shape_options=sizes) for _ in range(4))
-    return tilewright.make(attention_arrangement, attention_application, tensors)
+    return tilewright.make(
+        attention_arrangement, attention_application, tensors, num_stages=(3, 2)
+    )  # the peer's default is too many

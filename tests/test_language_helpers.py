@@ -185,3 +185,10 @@ def test_jit_takes_annotations_and_one_tensor_may_serve_them_all(device):
     np.testing.assert_array_equal(run(device, plus, X, X, zeros(19), BLOCK=5), 2 * X + 5)
     with pytest.raises(tw.RefusedError, match="pass BLOCK by keyword"):
         run(device, plus, X, X, zeros(19))
+
+
+def test_an_enum_of_tritons_reaches_the_kernel_as_itself(device):
+    def application(x, out):
+        out = ntl.maximum(x, float("nan"), propagate_nan=ntl.PropagateNan.ALL)
+
+    assert np.isnan(run(device, tw.make(tiled, application, (Tensor(1), Tensor(1))), X, zeros(19))).all()

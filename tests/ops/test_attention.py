@@ -76,6 +76,7 @@ def starts(parts):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.ragged
 def test_attention_agrees_with_pytorch_at_ragged_lengths(normal, causal):
     for queries, keys in [(130, 130), (70, 201), (201, 70), (128, 128)]:
         q, k, v = normal(2, 6, queries, 32), normal(2, 2, keys, 32), normal(2, 2, keys, 32)
@@ -159,6 +160,7 @@ OPTIONS = [{"window_size": CAUSAL}, {}, {"window_size": (70, 0), "softcap": 2.0}
 
 
 @pytest.mark.parametrize(("options", "dtype"), list(zip(OPTIONS, (BF16, F32, F16), strict=True)))
+@pytest.mark.ragged
 def test_packed_sequences_do_not_see_each_other(normal, options, dtype):
     lengths = [(70, 70), (0, 5), (1, 200), (130, 150), (9, 0), (20, 7), *[(1, 2)] * 140]
     queries = [normal(n, 4, 24, dtype=dtype) for n, _ in lengths]
@@ -178,6 +180,7 @@ def test_only_the_used_keys_of_a_packed_sequence_count(normal):
 
 
 @pytest.mark.parametrize(("options", "page_size", "dtype"), [(OPTIONS[0], 16, BF16), (OPTIONS[2], 5, F32)])
+@pytest.mark.ragged
 def test_prefill_reads_pages_and_ignores_their_unused_slots(normal, options, page_size, dtype):
     lengths = [(70, 70), (1, 133), (100, 259), (3, 3)]
     queries = [normal(n, 6, 64, dtype=dtype) for n, _ in lengths]
@@ -197,6 +200,7 @@ DECODES = [
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "size", "page_size", "dtype", "options"), DECODES)
+@pytest.mark.ragged
 def test_decoding_ignores_unused_slots_whether_split_or_not(normal, heads, key_heads, size, page_size, dtype, options):
     for lengths in ([0, 1, 37, 130], [1500], [0], [3, 2100]):
         q = normal(len(lengths), heads, size, dtype=dtype)
@@ -216,6 +220,7 @@ def test_pages_that_have_left_the_window_are_not_read(normal):
     close(ops.varlen_attn(q, *caches, ints([0, 1], q), None, 1, 100, **paging), expected)
 
 
+@pytest.mark.ragged
 def test_a_page_out_of_range_reads_as_zeros_and_a_length_is_cut_to_the_table(normal):
     q, cache = normal(2, 3, 64), normal(2, 16, 1, 64)
     found = ops.paged_attention(q, cache, cache, ints([[1, -1, 2], [0, 0, 0]], q), ints([2**31 - 1, -5], q))
@@ -269,6 +274,7 @@ def cached(cache, rows):
     return expected.view(cache.shape)
 
 
+@pytest.mark.ragged
 def test_tokens_go_to_their_slots_and_those_out_of_range_nowhere(normal):
     k, v, both = (
         normal(7, 70, 48, dtype=BF16)[..., ::2],
@@ -283,6 +289,7 @@ def test_tokens_go_to_their_slots_and_those_out_of_range_nowhere(normal):
 @pytest.mark.parametrize(
     ("size", "rotated", "is_neox", "dtype"), [(64, 64, True, BF16), (80, 24, True, F32), (96, 48, False, F16)]
 )
+@pytest.mark.ragged
 def test_the_fused_rotation_turns_queries_and_keys_and_copies_values(normal, size, rotated, is_neox, dtype):
     qkv, (key_cache, value_cache) = normal(7, 21 * size, dtype=dtype), normal(2, 3, 5, 3, size, dtype=dtype)
     angles, positions = normal(50, rotated // 2), ints([3, 0, 49, 7, 8, 9, 1], qkv, torch.int64)

@@ -55,6 +55,7 @@ SIZES = [(1, 70, 300), (3, 33, 17), (70, 1, 130), (13, 40, 1100), (130, 72, 200)
 
 
 @pytest.mark.parametrize(("sizes", "a_layout", "b_layout", "dtype"), sampled(10, SIZES, LAYOUTS, LAYOUTS, TOLERANCES))
+@pytest.mark.ragged
 def test_mm_takes_any_strides(device, sizes, a_layout, b_layout, dtype):
     (m, n, k), make = sizes, maker(device, dtype)
     a, b = LAYOUTS[a_layout](make, m, k), LAYOUTS[b_layout](make, k, n)
@@ -168,6 +169,7 @@ def test_every_implementation_agrees_and_repeats_its_bits(device):
 
 
 @pytest.mark.parametrize(("m", "n", "k", "adds"), [(4000, 4104, 200, 0), (4000, 4104, 200, 1), (1001, 1003, 1005, 0)])
+@pytest.mark.ragged
 def test_large_ragged_products_are_right(device, m, n, k, adds):
     if device.name == "cpu":
         pytest.skip("only a GPU has other plans for these sizes")
@@ -193,6 +195,7 @@ def test_norm_linear_is_linear_of_the_norm(device, tokens, dtype):
     ("tokens", "activation", "norms", "dtype"),
     sampled(6, [(), (3,), (2, 9)], ["silu", "gelu", "gelu_tanh"], [False, True], [F32, BF16]),
 )
+@pytest.mark.ragged
 def test_gated_linear_is_the_activated_gate_times_up(device, tokens, activation, norms, dtype):
     make = maker(device, dtype)
     x, gain, weight = make(*tokens, 300), make(300), make(74, 300) / 16
@@ -203,6 +206,7 @@ def test_gated_linear_is_the_activated_gate_times_up(device, tokens, activation,
 
 @pytest.mark.parametrize(("m", "k"), [(1, 208), (9, 2064), (140, 208)])
 @pytest.mark.parametrize("dtype", [torch.int8, FP8])
+@pytest.mark.ragged
 def test_scaled_mm_scales_by_tensor_or_by_row_and_column(device, m, k, dtype):
     make = maker(device)
     a, b = ((make(rows, k) * 40).clamp(-128, 127).to(dtype) for rows in (m, 48))

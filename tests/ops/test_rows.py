@@ -227,3 +227,9 @@ X = torch.ones(4, 6)
 def test_a_wrong_argument_is_refused_by_name(name, args, message):
     with pytest.raises(tw.RefusedError, match=f"{name}: .*{message}"):
         getattr(ops, name)(*args)
+
+
+def test_layer_norm_of_many_rows_applies_its_weight_and_bias(device):
+    row, weight, bias = torch.randn(3, 1024, device=device.name)
+    found = ops.layer_norm(row.expand(8192, -1), (1024,), weight, bias)
+    torch.testing.assert_close(found[::1000], F.layer_norm(row, (1024,), weight, bias).expand(9, -1))

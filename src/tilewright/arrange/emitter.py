@@ -111,6 +111,8 @@ class Emitter:
             return ast.Slice(
                 *(None if part is None else self.node(part) for part in (value.start, value.stop, value.step))
             )
+        if isinstance(value, tl.PropagateNan):  # it is an int in some versions
+            return ast.Attribute(self.node(tl.PropagateNan), value.name, ast.Load())
         if isinstance(value, tl.constexpr) or (isinstance(value, enum.Enum) and not isinstance(value, numbers.Number)):
             return self.node(value.value)
         if value is None or isinstance(value, bool | str):

@@ -10,6 +10,7 @@ from triton.backends.nvidia.compiler import CUDAOptions, get_ptxas
 
 from ..plan.binary import Target, TensorMap
 from .gpu import GpuBackend, option_names
+from .miscompiles import overwrites_an_operand
 from .source import Descriptor, KernelSource
 
 _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}  # where CUtensorMapDataType differs from the device's numbering
@@ -65,11 +66,17 @@ class _Cuda(GpuBackend):
     def details(self, target: Target, stages: dict[str, Any], metadata: dict[str, Any]) -> dict[str, int]:
         if (metadata.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
             raise ValueError(f"it needs {metadata['tmem_size']} columns of tensor memory, and there are 512")
+        major = int(self._ptxas_version(target).split(".")[0])
+        if major < 13 and overwrites_an_operand(stages["ptx"], stages["cubin"]):
+            raise ValueError(
+                f"ptxas {self._ptxas_version(target)} would overwrite an operand of tl.dot that a loop still needs. "
+                "Use other tile sizes, pass that operand as it was loaded, or use a Triton that has ptxas 13."
+            )
         info = _section(stages["cubin"], b".nv.info")
         start = info.find(_REGISTER_COUNT)
         return {
             # Any driver of the assembler's major version runs its code.
-            "least_driver": 1000 * max(12, int(self._ptxas_version(target).split(".")[0])),
+            "least_driver": 1000 * max(12, major),
             "registers": struct.unpack_from("<I", info, start + 8)[0] if start >= 0 else 0,
         }
 

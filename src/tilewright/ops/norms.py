@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -54,24 +55,33 @@ _SQUARES = rows.Reduction(1, _read, _sum_squares, _merge_squares)
 _MOMENTS = rows.Reduction(3, _read_counted, _moments, _merge_moments)
 
 
-def _early(tile: Tile, absent: float) -> Tile:
-    """A load that follows a reduction would make a program wait for memory twice."""
+def _loaded(tile: Tile, absent: float) -> Tile:
+    """Best called before a reduction, or else a program waits for memory twice."""
     return absent if tile is None else tile.load()
 
 
 def _rms_application(x: Tile, residual: Tile, weight: Tile, eps: Tile, out: Tile, parts: Tile) -> None:
-    scale, values = _early(weight, 1.0), _read(x, residual)
+    scale, values = _loaded(weight, 1.0), _read(x, residual)
     if residual is not None:
         residual.store(values)
     (squares,) = rows.statistics(_SQUARES, values, x.mask, parts)
     out.store(values * rows.spread(ntl.rsqrt(squares / x.source.shape[-1] + eps)) * scale)
 
 
-def _layer_application(x: Tile, weight: Tile, bias: Tile, eps: Tile, out: Tile, parts: Tile) -> None:
-    scale, shift, values = _early(weight, 1.0), _early(bias, 0.0), _read(x)
-    width = x.source.shape[-1]
+def _layer_application(
+    x: Tile, weight: Tile, bias: Tile, eps: Tile, out: Tile, parts: Tile, late: bool = False
+) -> None:
+    if not late:
+        scale, shift = _loaded(weight, 1.0), _loaded(bias, 0.0)
+    values, width = _read(x), x.source.shape[-1]
     _, mean, squares = rows.statistics(_MOMENTS, (values, width), x.mask, parts)
+    if late:
+        scale, shift = _loaded(weight, 1.0), _loaded(bias, 0.0)
     out.store((values - rows.spread(mean)) * rows.spread(ntl.rsqrt(squares / width + eps)) * scale + shift)
+
+
+# With many rows, other programs hide that wait, and more of them fit if each holds fewer registers.
+_late_layer_application = functools.partial(_layer_application, late=True)
 
 
 def _normalize(input: Any, normalized_shape: Any, out: Any, run: Any, **vectors: Any) -> Any:
@@ -136,8 +146,7 @@ def layer_norm(
     """
 
     def run(x: Any, weight: Any, bias: Any, to: Any) -> None:
-        rows.reduce_rows(
-            "layer_norm", _MOMENTS, _layer_application, (x,), weight, bias, rows.number("eps", eps) * 1.0, to
-        )
+        application = _late_layer_application if x.numel() >= 2**23 else _layer_application
+        rows.reduce_rows("layer_norm", _MOMENTS, application, (x,), weight, bias, rows.number("eps", eps) * 1.0, to)
 
     return _normalize(input, normalized_shape, out, run, weight=weight, bias=bias)

@@ -97,9 +97,9 @@ def by_parts(p: Product, tiles: Tiles, schedule: str, parts: Any) -> None:
     kernels.summed(form)(sums, p.out, *epilogue)
 
 
-def _is_aligned(matrix: Any, pitch: Any) -> Any:
-    """Whether TMA can read each matrix of the batch, and its lines are a multiple of `pitch` bytes apart."""
-    *outer, row, column = ((step > 0) & (step * matrix.itemsize % pitch == 0) for step in matrix.stride())
+def _is_aligned(matrix: Any) -> Any:
+    """Whether TMA can read each matrix of the batch."""
+    *outer, row, column = ((step > 0) & (step * matrix.itemsize % 16 == 0) for step in matrix.stride())
     lines = (row & (matrix.stride(-1) == 1)) | (column & (matrix.stride(-2) == 1))
     return lines & (matrix.data_ptr() % 16 == 0) & every(outer)
 
@@ -112,11 +112,9 @@ def _packed(matrix: Any) -> Any:
     return packed
 
 
-def _for_tma(matrix: Any, worth_a_copy: Any, reads: Any) -> Any:
-    """TMA is slow on lines that straddle sectors of the cache, so a matrix that it reads often is copied even then."""
+def _for_tma(matrix: Any, worth_a_copy: Any) -> Any:
     distinct = every(step != 0 for step in matrix.stride())  # or else a copy would be larger than the original
-    aligned = _is_aligned(matrix, 32) | (_is_aligned(matrix, 16) & (reads < 2048))
-    if holds(aligned, f"TMA can read {matrix.memory.name}") or not worth_a_copy & distinct:
+    if holds(_is_aligned(matrix), f"TMA can read {matrix.memory.name}") or not worth_a_copy & distinct:
         return matrix
     return _packed(matrix.mT).mT if matrix.stride(-2) == 1 else _packed(matrix)
 
@@ -134,14 +132,15 @@ def _on_cpu(p: Product) -> None:
 def _with_descriptors(p: Product, tiles: Tiles, parts: Any = None) -> None:
     batch, m, n, k = p.sizes
     large = (batch * m * n * k >= _WORTH_PACKING) & (host.min(m, n) >= 64)
-    p = replace(p, left=_for_tma(p.left, large, n), right=_for_tma(p.right, large, m))
+    p = replace(p, left=_for_tma(p.left, large), right=_for_tma(p.right, large))
     if parts is not None:
         return by_parts(p, tiles, "descriptors", parts)
     if tiles.rows < 64 and product_tiles.has_large_tiles():  # Hopper's own products have at least 64 rows
         return by_tiles(p.transposed(), product_tiles.across(tiles, batch, n), "descriptors")
     # A persistent program keeps its pipeline's shared memory through the epilogue, which leaves room for one 16-bit
     # tile. Small tiles do better with several programs on each multiprocessor.
-    persists = tiles.rows >= 128 and p.out.itemsize == 2 and ("M", "N") not in p.epilogue()[0].operands
+    room = tiles.rows >= 128 and tiles.stages * tiles.columns < 1024
+    persists = room and p.out.itemsize == 2 and ("M", "N") not in p.epilogue()[0].operands
     by_tiles(p, tiles, "persistent" if persists else "descriptors")
 
 

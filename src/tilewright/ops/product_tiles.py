@@ -86,7 +86,10 @@ def for_gpu(batch: Any, m: Any, n: Any, k: Any, itemsize: int, precision: str) -
     if parts > 1 or tiles:
         return tiles or list(table)[-1], parts if parts > 1 else None
     options = {_label(tiles): tiles for tiles in (_quickest(table, batch, m, n), *table)}
-    return options[host.choose("tiles", options)], None
+    tiles = options[host.choose("tiles", options)]
+    if tiles.columns == 256 and _programs(tiles, batch, m, n) <= _multiprocessors():
+        return tiles._replace(stages=4), None  # a single wave gains nothing by persisting, so that room is free
+    return tiles, None
 
 
 def across(thin: Tiles, batch: Any, n: Any) -> Tiles:

@@ -36,14 +36,14 @@ _ROUNDS = {bfloat16: 4, float16: 5, float32: 8}  # enough for the bits of a floa
 
 
 def _values(logits: Tile) -> tuple[Tile, Tile]:
-    """With their mask."""
+    """In one dimension, with their mask."""
     x = logits.to(ntl.float32)
     present = ntl.broadcast_to(logits.mask, x.shape)
-    return ntl.where(present & (x == x), x, -math.inf), present
+    return ntl.reshape(ntl.where(present & (x == x), x, -math.inf), (x.numel,)), ntl.reshape(present, (x.numel,))
 
 
 def _places(groups: Tile) -> Tile:
-    return ntl.reshape(groups[:, None] * _GROUP + ntl.arange(0, _GROUP)[None, :], (_PART,))
+    return groups[:, None] * _GROUP + ntl.arange(0, _GROUP)[None, :]
 
 
 def _weights(x: Tile, largest: Tile, temperature: Tile) -> Tile:
@@ -81,7 +81,7 @@ def _start(part: Tile, new_base: Tile, new_sums: Tile, new_maxima: Tile) -> None
 
 def _shortlist(logits: Tile, maxima: Tile, top_k: Tile, peak: Tile, shortlist: Tile) -> None:
     """Lists those groups in order, and then one that is past the end of the row."""
-    x, present = (ntl.ravel(tile) for tile in _values(maxima))
+    x, present = _values(maxima)
     keys, level = ordered(x), ntl.full((), _LOWEST, ntl.int64)
     for bit in range(31, 15, -1):  # any lower level would do as well
         higher = level + (ntl.full((), 1, ntl.int64) << bit)
@@ -92,6 +92,15 @@ def _shortlist(logits: Tile, maxima: Tile, top_k: Tile, peak: Tile, shortlist: T
     place = ntl.where(chosen > 0, rank - 1, ntl.sum(chosen, 0) + group - rank)
     shortlist.source[peak.offsets(0), place // _LEVELS, place % _LEVELS] = ntl.where(chosen > 0, group, _NO_GROUP)
     peak.store(ntl.max(x, 0))
+
+
+def _measured(keys: Tile, amounts: Tile, level: Tile, step: Tile, digit: int = 0, bit: int = 1) -> Tile:
+    """What each 8 neighbours add to each level, with an axis for each bit of its digit. It all stays within threads."""
+    if bit < _LEVELS:
+        low = _measured(keys, amounts, level, step, digit, 2 * bit)
+        return ntl.join(low, _measured(keys, amounts, level, step, digit + bit, 2 * bit))
+    kept = keys >= _levels(level, ntl.full((), digit, ntl.int32), step)
+    return ntl.sum(ntl.reshape(ntl.where(kept, amounts, 0.0), (_PART // 8, 8)), 1)
 
 
 def _round(
@@ -116,10 +125,8 @@ def _round(
     if ntl.min(listed, 0) < _NO_GROUP:
         x, present = _values(logits.source[peak.offsets(0), _places(listed)])
         amounts = ntl.where(present, ntl.where(stage < 0, 1.0, _weights(x, peak, temperature)), 0.0)
-        keys = ordered(x)
-        for digit in range(_LEVELS):  # a tile of all the levels would spill out of the registers
-            total = ntl.sum(amounts, 0, where=keys >= _levels(level, ntl.cast(digit, ntl.int32), new_step))
-            found = ntl.where(ntl.arange(0, _LEVELS) == digit, total, found)
+        measured = _measured(ordered(x), amounts, level, new_step)
+        found = ntl.reshape(ntl.sum(measured, 0), (_LEVELS,))
     new_base.store(level)
     new_sums.store(found)
 
@@ -155,7 +162,7 @@ def _draw(
     x, present = _values(logits.source[out.offsets(0), places])
     weights = ntl.where(present & (ordered(x) >= _levels(base, digit, step)), _weights(x, peak, temperature), 0.0)
     drawn = _spin(weights, (within >> 8).to(ntl.float32) * unit)
-    out.store(ntl.sum(places, 0, where=ntl.arange(0, _PART) == drawn))
+    out.store(ntl.sum(ntl.reshape(places, (_PART,)), 0, where=ntl.arange(0, _PART) == drawn))
 
 
 @functools.cache

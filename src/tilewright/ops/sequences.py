@@ -315,7 +315,7 @@ def _decode_tiling(width: int, itemsize: int, group: Any, programs: Any) -> Tili
     if programs <= HOPPER_MULTIPROCESSORS and int(target.architecture) in (90, 100):
         # Each program has a multiprocessor to itself and waits for memory, so it asks for much at once.
         return Tiling(16, min(2**14 // width, 256), 8, 3)
-    return Tiling(16, min(2**13 // width, 128), 4, 3)
+    return Tiling(16, min(2**13 // width, 128), 4, 2)
 
 
 @operator
