@@ -94,8 +94,13 @@ def width_of(size: int) -> int:
     return max(int(triton.next_power_of_2(size)), 16)
 
 
-def tilings(sizes: Sequence[int], itemsize: int, length: Any, rows: Any, masked: bool = False) -> list[Tiling]:
-    """For sequences of `length` queries, and `rows` queries in all the heads of all of them. The default is first."""
+def tilings(
+    sizes: Sequence[int], itemsize: int, length: Any, rows: Any, masked: bool = False, lean: bool = False
+) -> list[Tiling]:
+    """For sequences of `length` queries, and `rows` queries in all the heads of all of them. The default is first.
+
+    A `lean` kernel has no addresses, window or cap to hold in registers.
+    """
     target, width = host.target(), width_of(max(sizes))
     if target.backend == "cpu":
         return [Tiling(16 if length <= 16 else 64, 64)]
@@ -110,7 +115,7 @@ def tilings(sizes: Sequence[int], itemsize: int, length: Any, rows: Any, masked:
         return [small]
     # With 4 warps, two programs share a multiprocessor, and one's softmax overlaps the other's products.
     if width == 128:
-        return [small, Tiling(128, 64, 4, 2), Tiling(128, 128, 8, 3)]
+        return [*[Tiling(128, 64, 4, 2)] * lean, small, Tiling(128, 128, 8, 3)]
     return [Tiling(128, 64, 4, 3), Tiling(64, 128, 4, 3), small]
 
 

@@ -175,7 +175,8 @@ def scaled_dot_product_attention(
     suits = suits and every(tensor.data_ptr() % 16 == 0 for tensor in (query, key, value))
     way = pick(_WAYS, *(("tma", "generic") if suits else ("generic", "tma")))
     if out.numel() > 0:
-        options = tilings(sizes, query.itemsize, length, math.prod(query.shape[:-1]), mask is not None)
+        lean = way == "tma" and rules.cap is None and rules.left is None
+        options = tilings(sizes, query.itemsize, length, math.prod(query.shape[:-1]), mask is not None, lean)
         schedule = "descriptors" if way == "tma" else "pointers"
         launch(query[raised], key, value, out[raised], mask, rules, host.choose("tiling", options), schedule)
     return out

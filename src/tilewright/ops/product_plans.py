@@ -8,7 +8,7 @@ from typing import Any
 
 from triton import cdiv
 
-from ..plan.dtypes import float32, int8, int32
+from ..plan.dtypes import float32, int8, int32, int64
 from ..trace import host
 from ..trace.layouts import every
 from ..trace.numbers import holds
@@ -97,9 +97,9 @@ def by_parts(p: Product, tiles: Tiles, schedule: str, parts: Any) -> None:
     kernels.summed(form)(sums, p.out, *epilogue)
 
 
-def _is_aligned(matrix: Any) -> Any:
-    """Whether TMA can read each matrix of the batch."""
-    *outer, row, column = ((step > 0) & (step * matrix.itemsize % 16 == 0) for step in matrix.stride())
+def _is_aligned(matrix: Any, pitch: int = 16) -> Any:
+    """Whether TMA can read each matrix of the batch, and its lines are a multiple of `pitch` bytes apart."""
+    *outer, row, column = ((step > 0) & (step * matrix.itemsize % pitch == 0) for step in matrix.stride())
     lines = (row & (matrix.stride(-1) == 1)) | (column & (matrix.stride(-2) == 1))
     return lines & (matrix.data_ptr() % 16 == 0) & every(outer)
 
@@ -108,13 +108,20 @@ def _packed(matrix: Any) -> Any:
     """A row-major copy whose rows start at multiples of 64 elements."""
     *outer, columns = matrix.shape
     packed = host.empty((*outer, cdiv(columns, 64) * 64), matrix.element)[..., :columns]
-    kernels.packing(matrix.ndim, *((4, 512) if matrix.stride(-1) == 1 else (32, 32)))(matrix, packed)
+    if matrix.stride(-1) != 1:
+        kernels.packing(matrix.ndim, 32, 32)(matrix, packed)
+    elif _is_aligned(matrix) & (columns * matrix.itemsize % 8 == 0):  # Triton would move one element at a time
+        kernels.packing(matrix.ndim, 4, 256)(matrix.view(int64), packed.view(int64))
+    else:
+        kernels.packing(matrix.ndim, 4, 512)(matrix, packed)
     return packed
 
 
-def _for_tma(matrix: Any, worth_a_copy: Any) -> Any:
+def _for_tma(matrix: Any, worth_a_copy: Any, reads: Any) -> Any:
+    """TMA is slow on lines that straddle sectors of the cache, so a matrix that it reads often is copied even then."""
     distinct = every(step != 0 for step in matrix.stride())  # or else a copy would be larger than the original
-    if holds(_is_aligned(matrix), f"TMA can read {matrix.memory.name}") or not worth_a_copy & distinct:
+    aligned = _is_aligned(matrix, 32) | (_is_aligned(matrix) & (reads < 2048))
+    if holds(aligned, f"TMA can read {matrix.memory.name}") or not worth_a_copy & distinct:
         return matrix
     return _packed(matrix.mT).mT if matrix.stride(-2) == 1 else _packed(matrix)
 
@@ -132,7 +139,7 @@ def _on_cpu(p: Product) -> None:
 def _with_descriptors(p: Product, tiles: Tiles, parts: Any = None) -> None:
     batch, m, n, k = p.sizes
     large = (batch * m * n * k >= _WORTH_PACKING) & (host.min(m, n) >= 64)
-    p = replace(p, left=_for_tma(p.left, large), right=_for_tma(p.right, large))
+    p = replace(p, left=_for_tma(p.left, large, n), right=_for_tma(p.right, large, m))
     if parts is not None:
         return by_parts(p, tiles, "descriptors", parts)
     if tiles.rows < 64 and product_tiles.has_large_tiles():  # Hopper's own products have at least 64 rows
