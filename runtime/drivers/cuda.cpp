@@ -86,7 +86,11 @@ const char* enter(tw_scope* scope) {
     if (result == 0 && device == scope->device) return scope->context = current, nullptr;
     if (result != kNoContext && result != kDestroyedContext) TW_TRY(checked("cuCtxGetDevice", result));
     std::atomic<void*>& primary = primary_contexts[scope->device];
-    if (!(scope->context = primary.load(std::memory_order_acquire))) {
+    unsigned flags;
+    int active = 0;  // it is not after cudaDeviceReset
+    if ((scope->context = primary.load(std::memory_order_acquire)))
+      TW_TRY(CU(cuDevicePrimaryCtxGetState, scope->device, &flags, &active));
+    if (!active) {
       TW_TRY(CU(cuDevicePrimaryCtxRetain, &scope->context, scope->device));
       primary.store(scope->context, std::memory_order_release);
     }

@@ -61,6 +61,7 @@ struct LaunchConfig {
   X(cuDeviceGetName, char*, int, int)                                                                       \
   X(cuDeviceGetAttribute, int*, int, int)                                                                   \
   X(cuDevicePrimaryCtxRetain, void**, int)                                                                  \
+  X(cuDevicePrimaryCtxGetState, int, unsigned*, int*)                                                       \
   X(cuCtxGetCurrent, void**)                                                                                \
   X(cuCtxGetDevice, int*)                                                                                   \
   X(cuCtxPushCurrent_v2, void*)                                                                             \

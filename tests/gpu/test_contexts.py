@@ -86,3 +86,25 @@ def test_a_kernel_with_100_kb_of_shared_memory_runs_in_a_second_context(tmp_path
     tw.save(tmp_path / "ops.twb", [matmul])
     binaries = Contents.unpack((tmp_path / "ops.twb").read_bytes()).binaries.values()
     assert min(binary.metadata.shared_bytes for binary in binaries) >= 100_000
+
+
+def test_a_thread_with_no_context_can_call_after_the_device_is_reset(tmp_path):
+    source = """
+        import ctypes, sample_kernels, tilewright as tw, numpy as np
+        from gpu import c_api, driver
+
+        add = tw.function(sample_kernels.add_into)
+        for _ in range(2):
+            with driver.new_context() as other:
+                with driver.inside(other):  # pinned memory that every context can use
+                    address = driver.made_by("cuMemHostAlloc", ctypes.c_size_t(400), 3).value
+                host = np.ctypeslib.as_array((ctypes.c_float * 100).from_address(address))
+                x = object.__new__(driver.Array)
+                host[:], x.tensor = 1, c_api.describe(address, host.shape, host.dtype)
+                add(x, x, x)
+                with driver.inside(driver.primary_context()):
+                    driver.cu("cuCtxSynchronize")
+                print(host.sum())
+            driver.cu("cuDevicePrimaryCtxReset_v2", 0)
+    """
+    assert run_python(tmp_path / "reset.py", source)[0].split() == ["200.0"] * 2

@@ -78,6 +78,14 @@ def test_a_thread_with_no_context_uses_the_primary_one_and_is_left_without(cuda)
     assert [entry.context for entry in calls if entry.call == "cuLaunchKernel"] == [primary] * 2
 
 
+def test_the_primary_context_is_revived_after_a_reset(cuda):
+    x, y, total = vectors(cuda)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(add, x, y).result()
+        assert cuda._library.cuDevicePrimaryCtxReset_v2(0) == 0
+        assert_array_equal(pool.submit(add, x, y).result().host, total)
+
+
 def test_a_current_context_that_was_destroyed_is_passed_over(cuda):
     x, y, total = vectors(cuda)
     add(x, y)

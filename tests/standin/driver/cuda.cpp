@@ -10,6 +10,7 @@ namespace {
 
 bool initialised;
 Context* primary[kDevices];
+bool was_reset[kDevices];
 std::deque<const char*> libraries;
 thread_local std::vector<Context*> stack;
 
@@ -139,6 +140,21 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   if (!primary[device]) primary[device] = new_context(device);
   call.entry += field("context", primary[device]);
   *context = CUcontext(primary[device]);
+  was_reset[device] = false;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  CALL;
+  NEED(is_device(device));
+  *flags = 0;
+  *active = primary[device] && !was_reset[device];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+  CALL;
+  was_reset[device] = true;
   return CUDA_SUCCESS;
 }
 
@@ -158,6 +174,8 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 CUresult cuCtxPushCurrent(CUcontext context) {
   CALL;
   NEED(contexts.find(context));
+  for (int device = 0; device < kDevices; ++device)
+    NEED(contexts.find(context) != primary[device] || !was_reset[device]);
   stack.push_back(contexts.find(context));
   return CUDA_SUCCESS;
 }
