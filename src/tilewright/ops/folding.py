@@ -26,9 +26,8 @@ from .dimensions import cdiv, merged, on_cpu, side, viewed
 from .promotion import converted, limits, working
 
 _STEPS = Symbol("steps")  # the tiles in a stretch
-_TILE, _COLUMNS_TILE, _COLUMNS = 4096, 2048, 256  # with an inner dimension, a tile is the second, and at most that wide
-_PROGRAMS = 8  # for each multiprocessor, when the reduced dimension is split
-_STAGES = 3
+_TILE = 4096
+_COLUMNS_TILE, _COLUMNS = 2048, 256  # a tile with an inner dimension, and its greatest width
 _NO_INDEX = 2**63 - 1
 
 
@@ -55,18 +54,23 @@ def _arrangement(*tensors: Any, roles: str, outer: int, tile: tuple[int, ...], s
 class Walk:
     """How programs cover some tensors. The first is the input, and the others have its shape or size 1 in `dims`."""
 
-    def __init__(self, tensors: Sequence[TracedTensor], dims: Sequence[int], is_last: bool = False) -> None:
+    def __init__(
+        self, tensors: Sequence[TracedTensor], dims: Sequence[int], is_last: bool = False, sums: bool = False
+    ) -> None:
         kept = merged(tensors, [dim for dim in range(tensors[0].ndim) if dim not in dims])
         reduced = merged(tensors[:1], dims)
         self.length = math.prod(size for size, _ in reduced)
         inner = []
         if (kept[-1][0] > 1) & (kept[-1][1][0] != 0) & (abs(kept[-1][1][0]) < abs(reduced[-1][1][0])):
             kept, inner = kept[:-1] or [(1, (0,) * len(tensors))], kept[-1:]
-        self._kept, self._inner, self.has_inner = kept, inner, bool(inner)
+        self._kept, self._inner = kept, inner
         self._outer_sizes, self._inner_sizes = ([size for size, _ in runs] for runs in (kept, inner))
+        # A sum over columns is fastest in few programs that each load several tiles of 8 KB ahead.
+        streams = sums and bool(inner) and tensors[0].itemsize in (2, 4) and host.target().backend == "cuda"
+        self.stages, crowd, wider = (4, 4, 4 // tensors[0].itemsize) if streams else (1, 8, 1)
         # Partial results are few, and narrow tiles share them among more programs.
-        columns = [side(size, 16 if is_last and not on_cpu() else _COLUMNS) for size in self._inner_sizes]
-        size = _COLUMNS_TILE if columns else _TILE
+        columns = [side(size, 16 if is_last and not on_cpu() else _COLUMNS * wider) for size in self._inner_sizes]
+        size, self._warps = (_COLUMNS_TILE * wider, 4) if columns else (_TILE, 8)
         along = side(self.length, size // math.prod(columns))
         self._tile = (size // along // math.prod(columns), along, *columns)
         own = [(size, steps * len(tensors)) for size, steps in reduced]
@@ -77,7 +81,7 @@ class Walk:
         programs = cdiv(math.prod(self._outer_sizes), self._tile[0])
         programs = math.prod(map(cdiv, self._inner_sizes, columns), start=programs)
         self.is_split = not is_last and bool((programs < 2 * host.multiprocessors()) & (tiles > 8))
-        wanted = cdiv(_PROGRAMS * host.multiprocessors(), host.max(programs, 1)) if self.is_split else 1
+        wanted = cdiv(crowd * host.multiprocessors(), host.max(programs, 1)) if self.is_split else 1
         self._steps = host.max(cdiv(tiles, host.max(wanted, 1)), 2 if self.is_split else 1)
         self._stretches = cdiv(tiles, self._steps)
 
@@ -102,8 +106,7 @@ class Walk:
             for value, role in zip(arguments, roles, strict=True)
         ]
         arrangement = functools.partial(_arrangement, roles=roles, outer=len(self._kept), tile=self._tile)
-        warps = math.prod(self._tile) // 512
-        kernel = make(arrangement, application, declared, kernel_name=name, num_warps=warps, num_stages=1)
+        kernel = make(arrangement, application, declared, kernel_name=name, num_warps=self._warps, num_stages=1)
         kernel(*(value for value in arguments if value is not None), steps=self._steps)
 
 
@@ -178,14 +181,14 @@ _APPLICATIONS: dict[str, Any] = {"sum": _sum, "max": _extreme, "min": _extreme, 
 
 def _launch(fold: Fold, walk: Walk, divisor: Any, out: TracedTensor) -> None:
     application = functools.partial(_APPLICATIONS[fold.kind], fold)
-    if fold.kind == "sum" and walk.has_inner and walk.input.itemsize <= 4 and host.target().backend == "cuda":
-        application = functools.partial(application, stages=_STAGES)  # its small programs need loads ahead of use
+    if walk.stages > 1:
+        application = functools.partial(application, stages=walk.stages)
     walk.launch(fold.kind, application, "wnr", walk.input, divisor, out, dtype=fold.dtype)
 
 
 def reduce(fold: Fold, x: TracedTensor, dims: Sequence[int], out: TracedTensor, divisor: Any = None) -> None:
     """`out` has size 1 in `dims`. Neither tensor is empty."""
-    walk = Walk([x, out], dims)
+    walk = Walk([x, out], dims, sums=fold.kind == "sum")
     if walk.is_split:
         _launch(fold, walk, None, partial := walk.partial(fold.dtype))
         fold, walk = fold.of_partials, walk.over(partial, walk.view(1))
