@@ -49,7 +49,8 @@ def report_device_time(peer, names):
             arguments, start = (*inputs, torch.full_like(expected, torch.nan)), time.perf_counter()
             kernel(*arguments, **keywords)
             first[tool] = time.perf_counter() - start
-            torch.testing.assert_close(arguments[-1], expected, rtol=0, atol=0.02 * expected.abs().max().item())
+            error = (arguments[-1] - expected).abs().max() / expected.abs().max()
+            assert error <= 0.02, f"{name} under {tool} is off by {error:.3g} of its largest value"
             samplers[tool] = device_sampler(lambda f=kernel, x=arguments, k=keywords: f(*x, **k))
         times = interleaved(samplers, 25)
         cells = (

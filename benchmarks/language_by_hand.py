@@ -67,12 +67,12 @@ def matmul(a, b, c):
 @triton.jit
 def attention_kernel(q, k, v, out, length):
     start = tl.program_id(0) * 128
-    scaled = (q.load([start, 0]) * 0.12751743).to(tl.bfloat16)
+    queries = q.load([start, 0])
     largest, weight = tl.full((128,), float("-inf"), tl.float32), tl.zeros((128,), tl.float32)
     total = tl.zeros((128, 128), tl.float32)
     first = start // length * length
     for at in range(first, first + length, 128):
-        scores = tl.dot(scaled, k.load([at, 0]).T)
+        scores = tl.dot(queries, k.load([at, 0]).T) * 0.12751743
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         weights = tl.exp2(scores - new_largest[:, None])
         shrink = tl.exp2(largest - new_largest)

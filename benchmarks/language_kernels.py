@@ -110,12 +110,12 @@ def attention_arrangement(
 
 
 def attention_application(q, k, v, out):
-    scaled = (q * 0.12751743).to(ntl.bfloat16)  # log2(e) over the square root of 128
+    queries = q  # scaling these in place of the scores would meet the fault of ptxas 12 in docs/backends.md
     largest = ntl.full((q.shape[-2],), float("-inf"), dtype=ntl.float32)
     weight = ntl.zeros((q.shape[-2],), dtype=ntl.float32)
     total = ntl.zeros((q.shape[-2], q.shape[-1]), dtype=ntl.float32)
     for i in range(k.shape[0]):
-        scores = ntl.dot(scaled, ntl.trans(k[i]))
+        scores = ntl.dot(queries, ntl.trans(k[i])) * 0.12751743  # log2(e) over the square root of 128
         new_largest = ntl.maximum(largest, ntl.max(scores, 1))
         weights = ntl.exp2(scores - new_largest[:, None])
         shrink = ntl.exp2(largest - new_largest)

@@ -21,7 +21,7 @@ from tilewright import _native
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import descriptor_kernels
 from gpu import hopper
-from kernels import add_into, add_kernel
+from sample_kernels import add_into, add_kernel
 
 SIZE, CALLS, ROUNDS, THREADS, PLANS = 4096, 300, 61, 8, 200
 ROOM = 1 << 15  # for sizes that never repeat

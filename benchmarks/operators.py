@@ -1,6 +1,7 @@
 """The operator library beside PyTorch, cuBLAS, cuDNN, torch.compile and Liger, on a GPU and with no tuning.
 
-Usage: operators.py [module of operator_cases ...]. RESULTS_JSON names a file for the figures.
+Usage: operators.py [module of operator_cases ...]. RESULTS_JSON names a file for the figures, which plot.py draws.
+The module `rows` needs `pip install liger-kernel`.
 """
 
 import importlib
@@ -61,7 +62,7 @@ def row(result: dict[str, Any]) -> list[str]:
         f"{flops:.0f} TFLOP/s" if flops else f"{moved:.2f} TB/s",
         ", ".join(f"{name} {time * 1e6:.1f}" for name, time in peers),
         ", ".join(f"{speeds[key]:.2f}× {key} (≥ {least:.2g})" for key, least in wanted),
-        "yes" if all(speeds[key] >= least for key, least in wanted) else "**no**",
+        ("yes" if all(speeds[key] >= least for key, least in wanted) else "**no**") if wanted else "",
     ]
 
 

@@ -17,6 +17,7 @@ from .plan.dtypes import DTYPES, find_dtype, unpack_dtype
 from .plan.values import TensorInfo, dense_strides
 
 Sizes = tuple[int, ...]
+_LARGE_RESULT = 2**22  # bytes
 
 
 class Adapter:
@@ -48,6 +49,16 @@ class Adapter:
         raise ArgumentError(f"cannot return a view of a {type(base).__name__}; return a whole tensor")
 
 
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    """Faulting in small pages takes longer than most kernels. NumPy asks for its own arrays; PyTorch does not."""
+    import ctypes
+    import mmap
+
+    skipped = -address % mmap.PAGESIZE
+    whole_pages = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole_pages), mmap.MADV_HUGEPAGE)
+
+
 class _Torch(Adapter):
     # Results come from PyTorch itself. One that wraps the exchange API's memory could not be resized, and its
     # record_stream() would silently do nothing.
@@ -71,7 +82,10 @@ class _Torch(Adapter):
         if like.is_cuda and self._empty_cuda and like.get_device() == self._current_device():
             return self._empty_cuda(shape, strides, self._dtypes[dtype])
         if like.is_cpu and self._empty_cpu:
-            return self._empty_cpu(shape, strides, self._dtypes[dtype])
+            result = self._empty_cpu(shape, strides, self._dtypes[dtype])
+            if result.nbytes >= _LARGE_RESULT:
+                _ask_for_huge_pages(result.data_ptr(), result.nbytes)
+            return result
         return like.new_empty_strided(shape, strides, dtype=self._dtypes[dtype])
 
     def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
