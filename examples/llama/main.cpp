@@ -18,7 +18,8 @@ namespace tw = tilewright;
 namespace {
 
 constexpr char kUsage[] =
-    "usage: llama BUNDLE CHECKPOINT_FOLDER [--device cpu|cuda] [--new-tokens N] [--temperature T] [--top-k K]\n"
+    "usage: llama BUNDLE CHECKPOINT_FOLDER [--device cpu|cuda] [--new-tokens N] [--temperature T] [--top-k "
+    "K]\n"
     "             [--top-p P] [--seed S] < prompts\n";
 constexpr int64_t kPage = 16;
 
@@ -80,13 +81,15 @@ void load(const tw::Function& fill, const tw::Result& views, const std::filesyst
     require(end - start == uint64_t(view.numel()) * dtype->second.bits / 8,
             name + " has another size than in the model that the bundle was made for");
     const std::string bytes = read(8 + length + start, end - start);
-    fill(view, Array(bytes.data(), bytes.size(), dtype->second, entry.at("shape").get<Ints>(), view.device()));
+    fill(view,
+         Array(bytes.data(), bytes.size(), dtype->second, entry.at("shape").get<Ints>(), view.device()));
   }
 }
 
 void load_all(const tw::Function& fill, const tw::Result& views, const std::string& folder) {
   std::set<std::string> missing;
-  for (uint32_t at = 0; at < views.value().count; at += 2) missing.insert(views.value().as.items[at].as.string);
+  for (uint32_t at = 0; at < views.value().count; at += 2)
+    missing.insert(views.value().as.items[at].as.string);
   for (const auto& file : std::filesystem::directory_iterator(folder))
     if (file.path().extension() == ".safetensors") load(fill, views, file.path(), missing);
   if (!missing.empty()) throw std::runtime_error("the checkpoint lacks " + *missing.begin());
@@ -121,7 +124,8 @@ void run(const std::string& bundle_path, const std::string& folder, const Option
   const tw::Result made = bundle["allocate"](Array({0}, device), used * kPage), model = made[0];
   load_all(bundle["load"], made[1], folder);
   for (int64_t id : ids)
-    require(0 <= id && id < model["model.embed_tokens"].tensor().size(0), "no token has the id " + std::to_string(id));
+    require(0 <= id && id < model["model.embed_tokens"].tensor().size(0),
+            "no token has the id " + std::to_string(id));
 
   const tw::Function decode = bundle["decode"], pick = bundle["pick"];
   const auto emit = [&](const tw::Result& logits) {
@@ -132,11 +136,12 @@ void run(const std::string& bundle_path, const std::string& folder, const Option
     return Clock::now();
   };
   const Array prompts(ids, device), bounds(starts, device);
-  const auto start = Clock::now(), first = emit(bundle["prefill"](model.value(), table, lengths, prompts, bounds));
+  const auto start = Clock::now(),
+             first = emit(bundle["prefill"](model.value(), table, lengths, prompts, bounds));
   for (int64_t done = 1; done < new_tokens; ++done) emit(decode(model.value(), table, lengths, tokens));
   const std::chrono::duration<double> waited = first - start, rest = Clock::now() - first;
-  std::cerr << "first token after " << waited.count() << " s, then " << batch * (new_tokens - 1) / rest.count()
-            << " tokens/s\n";
+  std::cerr << "first token after " << waited.count() << " s, then "
+            << batch * (new_tokens - 1) / rest.count() << " tokens/s\n";
 }
 
 }  // namespace
