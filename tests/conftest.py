@@ -30,6 +30,12 @@ def device(request):
 
 
 @pytest.fixture
+def untuned(monkeypatch):
+    """Every choice takes its default."""
+    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+
+
+@pytest.fixture
 def cold_cache(tmp_path, monkeypatch):
     """An empty cache folder, for this process and its children."""
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))

@@ -12,10 +12,7 @@ import tilewright as tw
 import tilewright.language as ntl
 from tilewright import Tensor
 
-
-@pytest.fixture(autouse=True)
-def defaults(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 @pytest.mark.parametrize(

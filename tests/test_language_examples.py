@@ -13,9 +13,7 @@ import tilewright as tw
 kernels = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/language/kernels.py")))
 
 
-@pytest.fixture(autouse=True)
-def defaults(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 def normal(*shape, dtype=np.float16):

@@ -12,10 +12,7 @@ import tilewright as tw
 import tilewright.language as ntl
 from tilewright import Tensor
 
-
-@pytest.fixture(autouse=True)
-def defaults(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 def test_a_kernel_nests_in_host_code_is_tuned_and_is_prepared_for_every_backend(device, tmp_path, monkeypatch):

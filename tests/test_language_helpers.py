@@ -17,9 +17,7 @@ from tilewright import Symbol, Tensor
 SCALE = 3
 
 
-@pytest.fixture(autouse=True)
-def defaults(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 def scaled(x, factor=2, *, shift=0):

@@ -10,10 +10,7 @@ import tilewright as tw
 import tilewright.language as ntl
 from tilewright import Tensor
 
-
-@pytest.fixture(autouse=True)
-def defaults(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 def test_a_scatter_and_a_histogram_ignore_the_padding_of_a_ragged_tile(device):

@@ -5,10 +5,7 @@ from ops.images import DTYPES, LAYOUTS, assert_like_pytorch, assert_near, drawn,
 import tilewright as tw
 from tilewright import ops
 
-
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 CASES = [

@@ -5,10 +5,7 @@ from ops.images import DTYPES, assert_near, drawn, exact, varied
 import tilewright as tw
 from tilewright import ops
 
-
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 def routed(logits, topk, renormalize, bias, scoring, groups=1, kept=1):

@@ -15,9 +15,7 @@ ROWS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 @pytest.mark.parametrize("row", ROWS, ids=str)

@@ -11,10 +11,7 @@ import tilewright as tw
 import tilewright.language as ntl
 from tilewright import ops
 
-
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 @tw.elementwise

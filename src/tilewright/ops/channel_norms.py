@@ -18,8 +18,9 @@ from ..trace import host, layouts
 from ..trace.numbers import is_integer, is_number
 from . import checks
 from .checks import Tile
+from .dimensions import tile_for
 from .registry import operator
-from .windows import allocate, has_channels_last, tile_for
+from .windows import allocate, has_channels_last
 
 _SHAPE = ("batch", "channels", "length")
 

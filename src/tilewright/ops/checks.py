@@ -9,7 +9,7 @@ from ..errors import RefusedError
 from ..plan.dtypes import DataType, bfloat16, float16, float32
 from ..trace import host
 from ..trace.layouts import every
-from ..trace.numbers import holds, select
+from ..trace.numbers import holds, is_number, select
 from ..trace.tensor import TracedTensor
 
 Tile = Any  # a parameter or a value in an application
@@ -112,3 +112,9 @@ def output(
     shape("out", out, sizes)
     writable("out", out, inputs, in_place)
     return out
+
+
+def number(name: str, value: Any) -> Any:
+    if not is_number(value):
+        raise RefusedError(f"{name} must be a number, not a {value.__class__.__name__}")
+    return value

@@ -16,9 +16,10 @@ from ..trace import host, layouts
 from ..trace.numbers import is_integer
 from . import checks
 from .checks import Tile
-from .mapping import assign
+from .dimensions import on_cpu, tile_for
+from .mapping import assign, packed
 from .registry import operator, with_tma
-from .windows import Sizes, Window, batched, channels_to_end, each, has_channels_last, packed, result_for, tile_for
+from .windows import Sizes, Window, batched, channels_to_end, each, has_channels_last, result_for
 
 _LEAST_SIDE = 16  # of a tile in `dot`
 
@@ -110,7 +111,7 @@ def _kernel(windows: tuple[Window, ...], filter: tuple[int, ...], biased: bool, 
 def _matrix_tiles(pixels: Any, groups: Any, filters: Any, taps: int, depth: int, itemsize: int, plain: bool) -> _Tiles:
     """It is `plain` if the input is a matrix as it stands."""
     widest = tile_for(filters, 128, _LEAST_SIDE)
-    if host.target().backend == "cpu":
+    if on_cpu():
         return _Tiles(64, 0, min(widest, 64), tile_for(depth, 64, _LEAST_SIDE))
     step, narrow = tile_for(depth, 64 if itemsize == 2 else 16, _LEAST_SIDE), min(widest, 64)
     deepest, hopper = 4 if host.target().backend == "cuda" else 2, with_tma(host.target()) and itemsize == 2

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import triton
+
 from ..errors import RefusedError
 from ..trace import host
 from ..trace.layouts import every, same
@@ -16,10 +18,6 @@ Run = tuple[Any, tuple[Any, ...]]  # a size, and each tensor's stride
 
 def on_cpu() -> bool:
     return host.target().backend == "cpu"
-
-
-def cdiv(a: Any, b: Any) -> Any:
-    return (a + b - 1) // b
 
 
 def side(size: Any, largest: int) -> int:
@@ -78,3 +76,13 @@ def merged(tensors: Sequence[TracedTensor], dims: Iterable[int], reorder: bool =
 def viewed(tensors: Sequence[TracedTensor], runs: Sequence[Run]) -> list[TracedTensor]:
     sizes = tuple(size for size, _ in runs)
     return [tensor._with(sizes, tuple(steps[at] for _, steps in runs)) for at, tensor in enumerate(tensors)]
+
+
+def tile_for(size: Any, most: int, least: int = 1) -> int:
+    return int(triton.next_power_of_2(host.max(host.min(size, most), least)))
+
+
+def along(tensor: TracedTensor, dim: Any) -> TracedTensor:
+    """With `dim` last. As in PyTorch, a 0-D tensor counts as one row of one element."""
+    rank, last = tensor.ndim, dimension(dim, tensor.ndim)
+    return tensor.permute([*range(last), *range(last + 1, rank), last]) if tensor.ndim else tensor[None]

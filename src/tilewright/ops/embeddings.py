@@ -17,16 +17,13 @@ from ..trace import host
 from ..trace.numbers import is_integer
 from . import checks
 from .checks import FLOATS, Tile
+from .dimensions import tile_for
 from .registry import operator
 
 _INDICES = (int64, int32)
 _GROUPS = Symbol("groups")
 _ELEMENTS = 2048  # of a tile; with fewer, Hopper cannot start programs as fast as it can copy
 _PAIRS = 1024
-
-
-def _columns(width: Any) -> int:
-    return int(triton.next_power_of_2(host.min(host.max(width, 16), _ELEMENTS)))
 
 
 @functools.cache
@@ -56,7 +53,7 @@ def embedding(input: Any, weight: Any, padding_idx: Any = None, *, out: Any = No
     checks.tensor("weight", weight, 2)
     out = checks.output(out, (*input.shape, weight.shape[1]), weight.element, (input, weight))
     to, indices = (out, input) if input.ndim else (out[None], input[None])
-    _lookup(indices.ndim, _columns(weight.shape[1]))(to, indices, weight)
+    _lookup(indices.ndim, tile_for(weight.shape[1], _ELEMENTS, 16))(to, indices, weight)
     return out
 
 
@@ -142,7 +139,7 @@ def rotary_embedding(
     pairs, heads = int(triton.next_power_of_2(half)), [tensor.shape[positions.ndim] for tensor in tensors]
     most = _PAIRS // pairs
     groups = triton.cdiv(host.max(*heads, 1), most)
-    shares = (host.min(host.max(triton.cdiv(count, host.max(groups, 1)), 1), most) for count in heads)
-    kernel = _rotary(positions.ndim, bool(is_neox), pairs, tuple(int(triton.next_power_of_2(n)) for n in shares))
+    shares = tuple(tile_for(triton.cdiv(count, host.max(groups, 1)), most) for count in heads)
+    kernel = _rotary(positions.ndim, bool(is_neox), pairs, shares)
     kernel(positions, cos_sin_cache.unflatten(1, (2, half)), *tensors, groups=groups)
     return query, key

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from triton import cdiv
+
 from .. import language as ntl
 from ..arrange.algebra import Symbol
 from ..arrange.kernel import make
@@ -22,7 +24,7 @@ from ..trace import host
 from ..trace.tensor import TracedTensor
 from . import scalars
 from .checks import Tile
-from .dimensions import cdiv, merged, on_cpu, side, viewed
+from .dimensions import merged, on_cpu, side, viewed
 from .promotion import converted, limits, working
 
 _STEPS = Symbol("steps")  # the tiles in a stretch

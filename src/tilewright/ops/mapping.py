@@ -14,6 +14,7 @@ from ..errors import ArgumentError, RefusedError
 from ..functions import Function
 from ..plan.dtypes import DTYPES, DataType, as_dtype, float32, float64, int64
 from ..plan.values import dense_strides
+from ..trace import host
 from ..trace.layouts import every
 from ..trace.numbers import holds, is_integer
 from ..trace.tensor import TracedTensor
@@ -177,6 +178,11 @@ def assign(out: TracedTensor, value: Any) -> Any:
         bits = DTYPES[f"uint{out.element.bits}"]
         run("copy", _same, [(value.view(bits), ())], out.view(bits))
     return out
+
+
+def packed(x: Any) -> Any:
+    """`contiguous`, by the copy that is fast when it transposes."""
+    return x if x.is_contiguous() else assign(host.empty(x.shape, x.element), x)
 
 
 def elementwise(function: Callable[..., Any] | None = None, *, to_float: bool = False, dtype: Any = None) -> Any:

@@ -12,8 +12,8 @@ from ..plan.dtypes import DataType, int32, int64
 from ..trace import host
 from ..trace.tensor import TracedTensor
 from .checks import Tile
+from .dimensions import tile_for
 from .promotion import converted, working
-from .windows import tile_for
 
 RUN = 4096  # the most of a row that one program searches
 _FOR_A_WARP = 512

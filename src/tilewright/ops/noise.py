@@ -13,7 +13,7 @@ from ..trace import host
 from ..trace.numbers import is_integer, is_number
 from . import checks
 from .checks import Tile
-from .mapping import assign
+from .mapping import assign, packed
 from .promotion import working
 from .registry import operator
 
@@ -47,7 +47,7 @@ def _drop(input: Any, p: Any, seed: Any, numbers: tuple[Any, Any, Any], out: Any
     real = working(input.element)
     tensors = (Tensor(1), *(Tensor(0, dtype=dtype) for dtype in (int64, float64, real, real, real)), Tensor(1))
     kernel = make(_arrangement, _application, tensors, kernel_name="dropout", num_warps=4, num_stages=1)
-    x = input if input.is_contiguous() else assign(host.empty(input.shape, input.element), input)
+    x = packed(input)
     target = out if out.is_contiguous() else host.empty(out.shape, out.element)
     kernel(x.view(-1), seed, p * 2.0**31, *numbers, target.view(-1))
     return out if target is out else assign(out, target)

@@ -110,7 +110,7 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
     """`input / sqrt(mean(input²) + eps) * weight`, over the last dimensions, whose sizes are `normalized_shape`.
     `eps` is float32's by default. `out` may be `input`.
     """
-    eps = _FLOAT32_EPSILON if eps is None else rows.number("eps", eps) * 1.0
+    eps = _FLOAT32_EPSILON if eps is None else checks.number("eps", eps) * 1.0
 
     def run(x: Any, weight: Any, to: Any) -> None:
         rows.reduce_rows("rms_norm", _SQUARES, _rms_application, (x, None), weight, eps, to)
@@ -129,7 +129,7 @@ def fused_add_rms_norm(input: Any, residual: Any, weight: Any, epsilon: float, *
     checks.writable("residual", residual, (input, weight, out))
     if out is None:
         checks.writable("input", out := input, [weight])
-    eps = rows.number("epsilon", epsilon) * 1.0
+    eps = checks.number("epsilon", epsilon) * 1.0
 
     def run(x: Any, weight: Any, to: Any) -> None:
         rows.reduce_rows("fused_add_rms_norm", _SQUARES, _rms_application, (x, residual), weight, eps, to)
@@ -147,6 +147,6 @@ def layer_norm(
 
     def run(x: Any, weight: Any, bias: Any, to: Any) -> None:
         application = _late_layer_application if x.numel() >= 2**23 else _layer_application
-        rows.reduce_rows("layer_norm", _MOMENTS, application, (x,), weight, bias, rows.number("eps", eps) * 1.0, to)
+        rows.reduce_rows("layer_norm", _MOMENTS, application, (x,), weight, bias, checks.number("eps", eps) * 1.0, to)
 
     return _normalize(input, normalized_shape, out, run, weight=weight, bias=bias)

@@ -17,8 +17,8 @@ from ..trace.numbers import is_integer, is_number
 from ..trace.tensor import TracedTensor
 from . import checks, narrowing, ranking
 from .checks import Tile
-from .dimensions import dimension, merged, viewed
-from .mapping import assign
+from .dimensions import along, dimension, merged, viewed
+from .mapping import assign, packed
 from .promotion import working
 from .ranking import index_in
 from .registry import operator
@@ -28,15 +28,11 @@ _BLOCK = 1024
 _INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 
 
-def _moved_last(tensor: TracedTensor, dim: int) -> TracedTensor:
-    return tensor.permute(*(at for at in range(tensor.ndim) if at != dim), dim) if tensor.ndim else tensor[None]
-
-
 def _rows(input: TracedTensor, dim: int | None) -> Any:
     """A matrix with a row for each line along `dim`, or with one row of everything."""
-    x = input if dim is None else _moved_last(input, dim)
+    x = input if dim is None else along(input, dim)
     if dim is None or x.ndim > 2:
-        x = x if x.is_contiguous() else assign(host.empty(x.shape, x.element), x)
+        x = packed(x)
         length = x.numel() if dim is None else x.shape[-1]
         return x._with((1 if dim is None else math.prod(x.shape[:-1]), length), (length, 1))
     return x if x.ndim == 2 else x[None]
@@ -75,7 +71,7 @@ def _take(x: Tile, order: Tile, values: Tile, indices: Tile) -> None:
 def _sorted(input: Any, dim: int, keep: Any, descending: bool, values: Any, indices: Any) -> None:
     if indices.numel() != 0:
         x = _rows(input, dim)
-        outputs = (None if one is None else _moved_last(one, dim) for one in (values, indices))
+        outputs = (None if one is None else along(one, dim) for one in (values, indices))
         _launch("take_in_order", _take, [x, ranking.order(x, keep, descending)], *outputs)
 
 

@@ -14,6 +14,7 @@ from ..trace.layouts import every
 from ..trace.numbers import holds
 from . import product_kernels as kernels
 from . import product_tiles
+from .dimensions import on_cpu
 from .product_kernels import Form, Tiles
 from .registry import anywhere, on_gpus, pick, with_tma
 
@@ -69,7 +70,7 @@ class Product:
 
 def few_vectors(matrix: Any, count: Any) -> bool:
     """Whether the matrix is best streamed past so many vectors, one at a time."""
-    most = 4 if host.target().backend == "cpu" else 1
+    most = 4 if on_cpu() else 1
     return holds((count <= most) & (matrix.stride(-1) == 1), "a row-major matrix multiplies few vectors")
 
 
@@ -160,7 +161,7 @@ def multiply(p: Product) -> None:
     streamed = p.transposed() if few_vectors(p.right, m) else p if few_vectors(p.left, n) else None
     if streamed and pick(WAYS, "matrix_vector", *WAYS) == "matrix_vector":
         return by_vectors(streamed)
-    if host.target().backend == "cpu":
+    if on_cpu():
         return _on_cpu(p) if pick(WAYS, "pointers", *WAYS) == "pointers" else by_vectors(p)
 
     tiles, parts = product_tiles.for_gpu(batch, m, n, k, p.left.itemsize, p.precision)

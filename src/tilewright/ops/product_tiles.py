@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from ..trace import host
 from ..trace.numbers import holds
+from .dimensions import on_cpu, tile_for
 from .product_kernels import Tiles
 from .registry import HOPPER_MULTIPROCESSORS
 
@@ -79,7 +80,7 @@ def _tables(itemsize: int, precision: str) -> tuple[dict[Tiles, int], Tiles]:
 def for_gpu(batch: Any, m: Any, n: Any, k: Any, itemsize: int, precision: str) -> tuple[Tiles, Any]:
     """The tiles, and the number of parts of K, or None if it is not to be split."""
     # One pin settles the choices of all the products in a model, where guards on M would multiply its plans.
-    m = int(next_power_of_2(host.min(host.max(m, 16), 2**14)))
+    m = tile_for(m, 2**14, 16)
     table, thin = _tables(itemsize, precision)
     tiles = thin if m <= thin.rows else None
     parts = _parts(tiles or list(table)[-1], batch, m, n, k)
@@ -103,7 +104,7 @@ def for_cpu(n: Any) -> Tiles:
 
 
 def for_vectors(k: Any) -> Tiles:
-    if host.target().backend == "cpu":
+    if on_cpu():
         return Tiles(4, 1, 16)
     depth = next((depth for depth in (128, 1024) if k <= depth), 2048)
     return Tiles(min(8192 // depth, 32), 1, depth)

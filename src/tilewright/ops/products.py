@@ -11,7 +11,7 @@ from ..errors import RefusedError
 from ..plan.dtypes import DTYPES, as_dtype, bfloat16, float32, int8
 from ..trace import host
 from ..trace.layouts import every, view_strides
-from ..trace.numbers import is_number, select
+from ..trace.numbers import select
 from . import checks
 from .product_kernels import ACTIVATIONS
 from .product_plans import WAYS, Product, by_vectors, few_vectors, multiply
@@ -40,12 +40,6 @@ def _check_broadcast(name: str, value: Any, sizes: tuple[Any, ...], dtypes: Any)
     pairs = zip(value.shape[::-1], sizes[::-1], strict=False)
     if value.ndim > len(sizes) or not every((size == wanted) | (size == 1) for size, wanted in pairs):
         raise RefusedError(f"{name} has the shape {value.shape}, which does not broadcast to {sizes}")
-
-
-def _check_numbers(**numbers: Any) -> None:
-    for name, value in numbers.items():
-        if not is_number(value):
-            raise RefusedError(f"{name} must be a number, not a {value.__class__.__name__}")
 
 
 def _precision(a: Any, allow_tf32: bool) -> str:
@@ -94,7 +88,8 @@ def _scaled_sum(names: str, c: Any, a: Any, b: Any, beta: Any, alpha: Any, allow
     addend, factors = names.split(maxsplit=1)
     right = b.mT if b.ndim > 1 else b[None]
     _check_depth(factors, a, b, a.shape[-1], right.shape[-1])
-    _check_numbers(alpha=alpha, beta=beta)
+    checks.number("alpha", alpha)
+    checks.number("beta", beta)
     if not every(m == n for m, n in zip(a.shape[:-2], right.shape[:-2], strict=True)):
         raise RefusedError(f"the batches of {factors.replace(' ', ' and ')} differ ({a.shape} and {b.shape})")
     sizes = *a.shape[:-1], *b.shape[-1:] * (b.ndim > 1)
@@ -204,7 +199,7 @@ def linear(
 def _check_norm(input: Any, norm_weight: Any, eps: Any) -> None:
     checks.tensor("norm_weight", norm_weight, dtypes=checks.FLOATS)
     checks.shape("norm_weight", norm_weight, input.shape[-1:])
-    _check_numbers(eps=eps)
+    checks.number("eps", eps)
 
 
 def _fuses(product: Product) -> bool:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from triton import cdiv
+
 from .. import language as ntl
 from ..arrange.kernel import make
 from ..arrange.tensor import Tensor
@@ -17,9 +19,8 @@ from ..plan.dtypes import DataType, int32, int64
 from ..trace import host
 from ..trace.tensor import TracedTensor
 from .checks import Tile
-from .dimensions import cdiv, on_cpu
+from .dimensions import on_cpu, tile_for
 from .narrowing import narrowed, ordinal
-from .windows import tile_for
 
 _LAST = 2**63 - 1  # the key of padding
 _LAST_INDEX = 2**31 - 1

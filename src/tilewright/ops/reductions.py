@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from triton import cdiv
+
 from .. import language as ntl
 from ..arrange.kernel import make
 from ..arrange.tensor import Tensor
@@ -17,7 +19,7 @@ from ..trace.tensor import TracedTensor
 from . import checks, folding
 from .arithmetic import maximum, minimum
 from .checks import Tile
-from .dimensions import cdiv, dimension
+from .dimensions import dimension
 from .folding import Fold
 from .mapping import assign
 from .promotion import boolean, floating, working

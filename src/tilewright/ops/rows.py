@@ -19,14 +19,13 @@ from .. import language as ntl
 from ..arrange.algebra import Symbol
 from ..arrange.kernel import Kernel, make
 from ..arrange.tensor import Tensor
-from ..errors import RefusedError
 from ..plan.dtypes import DataType, float32
 from ..trace import host
 from ..trace.layouts import every
 from ..trace.numbers import holds, is_number
 from ..trace.tensor import TracedTensor
 from .checks import Tile
-from .dimensions import dimension, on_cpu
+from .dimensions import on_cpu, tile_for
 from .registry import anywhere, pick
 
 WAYS = {"whole": anywhere, "split": anywhere}
@@ -55,18 +54,6 @@ def statistics(reduction: Reduction, values: Tile, mask: Tile, parts: Tile) -> A
 
 def spread(statistic: Tile) -> Tile:
     return ntl.expand_dims(statistic, -1)
-
-
-def number(name: str, value: Any) -> Any:
-    if not is_number(value):
-        raise RefusedError(f"{name} must be a number, not a {value.__class__.__name__}")
-    return value
-
-
-def along(tensor: TracedTensor, dim: Any) -> TracedTensor:
-    """With `dim` last. As in PyTorch, a 0-D tensor counts as one row of one element."""
-    rank, last = tensor.ndim, dimension(dim, tensor.ndim)
-    return tensor.permute([*range(last), *range(last + 1, rank), last]) if tensor.ndim else tensor[None]
 
 
 def _merged(operands: Sequence[Any]) -> list[Any]:
@@ -167,7 +154,7 @@ def _least_rows(x: TracedTensor) -> int:
 
 
 def _tile(x: TracedTensor, least_rows: int, most: int) -> tuple[int, int]:
-    columns = int(triton.next_power_of_2(host.min(host.max(x.shape[-1], 16), most // least_rows)))
+    columns = tile_for(x.shape[-1], most // least_rows, 16)
     return max((256 if on_cpu() else 1024) // columns, least_rows), columns
 
 

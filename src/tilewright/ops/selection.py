@@ -9,6 +9,7 @@ from ..errors import RefusedError
 from ..plan.dtypes import int64
 from . import checks, rows
 from .checks import Tile
+from .dimensions import along
 from .registry import operator_with
 
 
@@ -54,7 +55,7 @@ def argmax(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = Non
     elements wins, and NaN is greater than all.
     """
     checks.tensor("input", input)
-    x = input.flatten() if dim is None else rows.along(input, dim)
+    x = input.flatten() if dim is None else along(input, dim)
     if x.shape[-1] == 0:
         raise RefusedError(f"there is no greatest of no elements: input has the shape {input.shape}")
     shape = list(x.shape[:-1])

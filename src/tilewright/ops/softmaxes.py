@@ -11,6 +11,7 @@ from ..errors import RefusedError
 from ..plan.dtypes import as_dtype, float32
 from . import checks, rows
 from .checks import FLOATS, Tile
+from .dimensions import along
 from .registry import operator_with
 
 
@@ -58,7 +59,7 @@ def _along(name: str, application: Any, input: Any, dim: int, dtype: Any, out: A
         raise RefusedError(f"dtype must be {' or '.join(map(str, FLOATS))}, but is {result}")
     out = checks.output(out, input.shape, result, in_place=[input])
     x = input if result is float32 else input.to(result)
-    x, to = (rows.along(tensor, dim) for tensor in (x, out))
+    x, to = (along(tensor, dim) for tensor in (x, out))
     rows.reduce_rows(name, _WEIGHTS, application, (x, None), to)
     return out
 

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import triton
-
 from ..errors import RefusedError
 from ..trace import host
 from ..trace.numbers import holds, is_integer
 from . import checks
-from .mapping import assign
 
 Sizes = int | Sequence[int]  # one for all spatial dimensions, or one for each
 
@@ -56,11 +53,6 @@ def channels_to_end(x: Any) -> Any:
     return x.permute(0, *range(2, x.ndim), 1)
 
 
-def packed(x: Any) -> Any:
-    """`contiguous`, by the copy that is fast when it transposes."""
-    return x if x.is_contiguous() else assign(host.empty(x.shape, x.element), x)
-
-
 def allocate(shape: Sequence[Any], dtype: Any, channels_last: bool) -> Any:
     if not channels_last:
         return host.empty(tuple(shape), dtype)
@@ -73,7 +65,3 @@ def result_for(input: Any, out: Any, shape: Sequence[Any], channels_last: bool, 
     if out is not None:
         return checks.output(out, shape[lacks:], input.element, (input, *inputs))
     return allocate(shape, input.element, channels_last)[(0,) * lacks]
-
-
-def tile_for(size: Any, most: int, least: int = 1) -> int:
-    return int(triton.next_power_of_2(host.max(host.min(size, most), least)))
