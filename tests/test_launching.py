@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from signatures import SCALARS, scalars_kernel
 
 import tilewright as tw
+from tilewright import arrays
 
 add, add_into = tw.function(kernels.add), tw.function(kernels.add_into)
 
@@ -185,6 +186,15 @@ def test_a_pytorch_tensor_whose_memory_is_not_its_value_is_refused(device, torch
     cause = {"sparse": "not a dense tensor", "fake": "FakeTensor"}.get(kind, kind)
     with pytest.raises(tw.ArgumentError, match=f"add: y .*{cause}"):
         add(plain, unusual)
+
+
+def test_negation_is_read_from_the_tensor_and_asked_for_where_its_place_is_unknown(device, torch, monkeypatch):
+    assert arrays._negation_flag() != arrays._UNKNOWN_FLAG, "this PyTorch takes the slower way"
+    monkeypatch.setattr(arrays, "_negation_flag", lambda: arrays._UNKNOWN_FLAG)
+    plain = torch.ones(3000, device=device.name).as_subclass(type("NewToUs", (torch.Tensor,), {}))
+    assert add(plain, plain).tolist() == [2] * 3000
+    with pytest.raises(tw.ArgumentError, match="negated"):
+        add(plain, torch.complex(plain, plain).conj().imag)
 
 
 def test_a_parameter_is_accepted_where_gradients_are_off(device, torch):

@@ -51,10 +51,12 @@ const Library* library_of(PyObject* object) {
         buffer || !nb::cast<bool>(adapter.attr("exchange")) ? nullptr : exchange_api(type);
     PyObject* empty =
         exchange && nb::cast<bool>(adapter.attr("generic")) ? nullptr : optional(adapter, "empty");
+    const nb::object flag = adapter.attr("negation");
     library = new Library{exchange,
                           buffer,
                           optional(adapter, "requires_grad"),
                           optional(adapter, "is_negative"),
+                          {nb::cast<size_t>(flag[0]), nb::cast<size_t>(flag[1]), nb::cast<uint64_t>(flag[2])},
                           adapter.inc_ref().ptr(),
                           empty};
   }

@@ -8,11 +8,23 @@
 
 namespace tw::python {
 
+// A bit in an object that the array points to. Offsets are in bytes.
+struct Flag {
+  bool may_be_set(PyObject* array) const {
+    if (!mask) return true;
+    const char* inner = *reinterpret_cast<char**>(reinterpret_cast<char*>(array) + pointer);
+    return !inner || *reinterpret_cast<const uint64_t*>(inner + word) & mask;
+  }
+  size_t pointer, word;
+  uint64_t mask;  // 0 where its place is not known
+};
+
 struct Library {
   const DLPackExchangeAPI* exchange;  // null where the type has none
   bool buffer;                        // it has the buffer protocol
   // PyTorch's descriptors for two things that DLPack cannot tell; otherwise null.
   PyObject *requires_grad, *is_negative;
+  Flag negation;              // spares the call of `is_negative`
   PyObject *adapter, *empty;  // `empty` is null where results come from the exchange API
 };
 

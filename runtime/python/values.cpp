@@ -55,7 +55,8 @@ void check_torch_tensor(PyObject* object, const Library& library) {
     throw Unusable{
         "needs gradients, which a call would lose. Detach it, call under torch.no_grad(), or call from a "
         "torch.autograd.Function."};
-  if (steal(PyObject_Vectorcall(library.is_negative, &object, 1, nullptr)).ptr() == Py_True)
+  if (library.negation.may_be_set(object) &&
+      steal(PyObject_Vectorcall(library.is_negative, &object, 1, nullptr)).ptr() == Py_True)
     throw Unusable{"is a lazily negated view. Call resolve_neg() on it."};
 }
 

@@ -1,60 +1,82 @@
 #include "manifest.h"
 
-#include <istream>
+#include <nlohmann/json.hpp>
+#include <vector>
 
 namespace tw {
 namespace {
 
-constexpr int kMaxDepth = 64;
-constexpr size_t kMaxItems = 1 << 20;
+constexpr size_t kMaxDepth = 64, kMaxItems = 1 << 20;
 
-// Before parsing, which spends up to 80 bytes on each bracket or comma.
-void check_shape(std::string_view source) {
-  size_t items[kMaxDepth + 1] = {};
-  int depth = 0;
-  for (size_t at = 0; at < source.size(); ++at) {
-    const char next = source[at];
-    if (next == '"') {
-      for (++at; at < source.size() && source[at] != '"'; ++at) at += source[at] == '\\';
-    } else if (next == '[' || next == '{') {
-      expect(++depth <= kMaxDepth, "it nests more than ", kMaxDepth, " deep");
-      items[depth] = 1;
-    } else if (next == ']' || next == '}') {
-      depth -= depth > 0;
-    } else if (next == ',') {
-      expect(++items[depth] <= kMaxItems, "a list or an object has more than ", kMaxItems, " items");
-    }
+// Takes the parser's events. Values wait on a stack until their container ends.
+class Builder {
+ public:
+  explicit Builder(std::pmr::memory_resource& arena) : arena_(arena) {}
+  const Json& root() const { return values_[0]; }
+
+  bool null() { return add({Json::kNull, 0, {0}}); }
+  bool boolean(bool value) { return add({Json::kBool, 0, {value}}); }
+  bool number_integer(int64_t value) { return add({Json::kInteger, 0, {value}}); }
+  bool number_unsigned(uint64_t value) {
+    return add({value > INT64_MAX ? Json::kReal : Json::kInteger, 0, {int64_t(value)}});
   }
-}
-
-// The library's destructor allocates unless a container is empty, and so would end a process that has run out
-// of memory.
-void take_apart(Json& json) {
-  if (!json.is_structured()) return;
-  for (Json& item : json) take_apart(item);
-  json.clear();
-}
-
-struct TextBuffer : std::streambuf {
-  explicit TextBuffer(std::string_view source) {
-    char* start = const_cast<char*>(source.data());
-    setg(start, start, start + source.size());
+  bool number_float(double, const std::string&) { return add({Json::kReal, 0, {0}}); }
+  bool string(const std::string& value) {
+    Json json{Json::kString, uint32_t(value.size()), {0}};
+    json.characters = keep(value.data(), value.size());
+    return add(json);
   }
-  std::string_view rest() const { return {gptr(), size_t(egptr() - gptr())}; }
+  bool key(const std::string& name) { return string(name); }
+  bool binary(const std::vector<uint8_t>&) { return null(); }  // text never has one
+  bool start_array(size_t) { return start(kMaxItems); }
+  bool start_object(size_t) { return start(2 * kMaxItems); }
+  bool end_array() { return finish(Json::kList); }
+  bool end_object() { return finish(Json::kObject); }
+  bool parse_error(size_t, const std::string&, const std::exception& error) {
+    return expect(false, error.what()), false;
+  }
+
+ private:
+  template <class T>
+  const T* keep(const T* first, size_t count) {
+    if (!count) return nullptr;
+    T* kept = static_cast<T*>(arena_.allocate(count * sizeof(T), alignof(T)));
+    return std::uninitialized_copy_n(first, count, kept), kept;
+  }
+  bool add(const Json& value) {
+    expect(values_.size() < open_[depth_].full, "a list or an object has more than ", kMaxItems, " items");
+    values_.push_back(value);
+    return true;
+  }
+  bool start(size_t most) {
+    expect(depth_ < kMaxDepth, "it nests more than ", kMaxDepth, " deep");
+    open_[++depth_] = {values_.size(), values_.size() + most};
+    return true;
+  }
+  bool finish(Json::Kind kind) {
+    const size_t first = open_[depth_--].first;
+    Json json{kind, uint32_t(values_.size() - first), {0}};
+    json.items = keep(values_.data() + first, json.size);
+    values_.resize(first);
+    return add(json);
+  }
+
+  std::pmr::memory_resource& arena_;
+  std::vector<Json> values_;
+  struct {
+    size_t first, full;  // sizes of the stack
+  } open_[kMaxDepth + 1] = {{0, 1}};
+  size_t depth_ = 0;
 };
 
 }  // namespace
 
-// With a delegate and a stream, what has been parsed when an exception comes is in `root_`, for the
-// destructor.
-Manifest::Manifest(std::string_view source) : Manifest() {
-  check_shape(source);
-  TextBuffer buffer(source);
-  std::istream stream(&buffer);
-  stream >> root_;
-  expect(buffer.rest().find_first_not_of(" \t\r\n") == std::string_view::npos, "there is text after its end");
+Manifest::Manifest(std::string_view source) {
+  // The parser would take one for the end.
+  expect(source.find('\0') == std::string_view::npos, "it has a null byte");
+  Builder builder(arena_);
+  nlohmann::json::sax_parse(source.data(), source.data() + source.size(), &builder);
+  root_ = builder.root();
 }
-
-Manifest::~Manifest() { take_apart(root_); }
 
 }  // namespace tw

@@ -1,7 +1,8 @@
-// Parses a manifest, with a bound on what a hostile one can cost.
+// Parses a manifest into one arena. The JSON library's own tree allocates for every value, which takes
+// several times as long as the parsing.
 #pragma once
 
-#include <string_view>
+#include <memory_resource>
 
 #include "json.h"
 
@@ -10,11 +11,10 @@ namespace tw {
 class Manifest {
  public:
   explicit Manifest(std::string_view source);
-  ~Manifest();
   const Json& root() const { return root_; }
 
  private:
-  Manifest() = default;
+  std::pmr::monotonic_buffer_resource arena_;
   Json root_;
 };
 

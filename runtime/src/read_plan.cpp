@@ -15,7 +15,7 @@ tw_tensor_map_info read_tensor_map(const Json& json) {
   map.element_type = integer_at(json, "element_type", 0, 15);
   map.element_bytes = integer_at(json, "element_bytes", 1, 8);
   map.swizzle = integer_at(json, "swizzle", 0, 15);
-  map.fill_nan = json.at("fill_nan").get<bool>();
+  map.fill_nan = flag_at(json, "fill_nan");
   return map;
 }
 
@@ -45,14 +45,14 @@ uint32_t read_parameter(const Json& json, Binary& binary) {
       {"fp64", Parameter::kFloat64, 8},
       {"tensor_map", Parameter::kTensorMap, 128},
   };
-  const std::string& name = text(json.at("type"));
+  const std::string name = text_at(json, "type");
   const auto type =
       std::find_if(std::begin(kTypes), std::end(kTypes), [&](auto& t) { return name == t.name; });
   expect(type != std::end(kTypes), "unknown parameter type '", name, "'");
   const bool implied = type->kind == Parameter::kNull || type->kind == Parameter::kScratch;
   binary.parameters.push_back(
       {type->kind, implied ? 0 : index_below(json.at("operand"), "an operand", kMaxOperands),
-       uint32_t(binary.maps.size()), type->low, type->high, implied ? "" : text(json.at("name"))});
+       uint32_t(binary.maps.size()), type->low, type->high, implied ? "" : text_at(json, "name")});
   if (type->kind == Parameter::kTensorMap) binary.maps.push_back(read_tensor_map(json.at("map")));
   return type->bytes;
 }
@@ -83,7 +83,7 @@ struct PlanReader {
   Register reg(const Json& json) const { return index_below(json, "a register", registers); }
 
   Layout layout(const Json& json) const {
-    Layout out{dtype_named(text(json.at("dtype"))), {}, {}};
+    Layout out{dtype_named(text_at(json, "dtype")), {}, {}};
     for (const Json& size : list_at(json, "shape", TW_MAX_RANK)) out.shape.push_back(reg(size));
     for (const Json& stride : list_at(json, "strides", TW_MAX_RANK)) out.strides.push_back(reg(stride));
     expect(out.shape.size() == out.strides.size(), "a tensor's shape and strides differ in length");
@@ -91,7 +91,7 @@ struct PlanReader {
   }
 
   Launch launch(const Json& json) const {
-    Launch out{text(json.at("kernel")), {}, {}, {}};
+    Launch out{text_at(json, "kernel"), {}, {}, {}};
     for (size_t axis = 0; axis < 3; ++axis) out.grid[axis] = reg(list_at(json, "grid", 3).at(axis));
     for (const Json& operand : list_at(json, "operands", kMaxOperands)) {
       const auto kind = Operand::Kind(one_of(operand.at(0), {"pointer", "int", "float"}));
@@ -101,12 +101,12 @@ struct PlanReader {
           {kind, uint8_t(index_below(operand.at(2), "properties", 8)), memory, reg(operand.at(1))});
     }
     for (const Json& variant : list_at(json, "variants")) {
-      const auto binary = binaries.find(text(variant.at("binary")));
+      const auto binary = binaries.find(text(variant.at("binary"), "a binary's id"));
       expect(binary != binaries.end(), "a launch of ", out.kernel, " names a binary that is not there");
       expect(binary->second->target == target, "a plan for ", target, " has a binary for ",
              binary->second->target);
       check_fit(*binary->second, out.operands);
-      out.variants.push_back({binary->second, {}, variant.at("prepared").get<bool>()});
+      out.variants.push_back({binary->second, {}, flag_at(variant, "prepared")});
       for (const Json& needs : list_at(variant, "needs"))
         out.variants.back().needs.push_back(uint8_t(index_below(needs, "properties", 8)));
       expect(out.variants.back().needs.size() == out.operands.size(),
@@ -120,21 +120,21 @@ struct PlanReader {
     out.kind = kind_of(json);
     expect(out.kind != TW_DEFAULT && depth <= kMaxNesting, "a result is malformed");
     if (out.kind >= TW_BOOL && out.kind <= TW_FLOAT) out.value = reg(json.at("register"));
-    if (out.kind == TW_STRING) out.text = text(json.at("value"));
-    if (out.kind == TW_DTYPE) out.layout.dtype = dtype_named(text(json.at("value")));
+    if (out.kind == TW_STRING) out.text = text_at(json, "value");
+    if (out.kind == TW_DTYPE) out.layout.dtype = dtype_named(text_at(json, "value"));
     if (out.kind == TW_TENSOR) {
       out.memory = index_below(json.at("memory"), "a memory", memories);
-      out.view = json.contains("offset");
+      out.view = json.find("offset");
       if (out.view) out.value = reg(json.at("offset")), out.layout = layout(json);
     }
     if (out.kind >= TW_TUPLE) {
       const auto& items = list_at(json, "items", kMaxValues - plan.results.size());
       out.first = uint32_t(plan.results.size());
-      out.count = uint32_t(items.size());
+      out.count = items.size;
       expect(out.kind != TW_DICT || out.count % 2 == 0, "a dict has a key without a value");
       plan.results.resize(out.first + out.count);
-      for (size_t index = 0; index < items.size(); ++index)
-        result(items[index], out.first + index, depth + 1);
+      for (size_t index = 0; index < items.size; ++index)
+        result(items.at(index), out.first + index, depth + 1);
     }
     plan.results[at] = std::move(out);
   }
@@ -155,7 +155,7 @@ std::string_view Section::code_of(const Json& binary) {
 
 Binary read_binary(const Json& json, Section& section) {
   Binary binary{};
-  binary.target = text(json.at("target"));
+  binary.target = text_at(json, "target");
   binary.scratch_bytes = integer_at(json, "scratch_bytes", 0, INT32_MAX);
   binary.least_driver = integer_at(json, "least_driver", 0, INT32_MAX);
   binary.work = integer_at(json, "work", 0, INT32_MAX);
@@ -169,10 +169,10 @@ Binary read_binary(const Json& json, Section& section) {
   info.threads = integer_at(json, "threads", 1, 1 << 16);
   info.shared_bytes = integer_at(json, "shared_bytes", 0, INT32_MAX);
   info.cluster = integer_at(json, "cluster", 1, 16);
-  info.cooperative = json.at("cooperative").get<bool>();
-  info.dependent = json.at("dependent").get<bool>();
+  info.cooperative = flag_at(json, "cooperative");
+  info.dependent = flag_at(json, "dependent");
   binary.image =
-      &Image::share(binary.target, section.code_of(json), text(json.at("symbol")), info, parameter_bytes);
+      &Image::share(binary.target, section.code_of(json), text_at(json, "symbol"), info, parameter_bytes);
   return binary;
 }
 
@@ -180,18 +180,18 @@ Program read_program(const Json& json, size_t inputs) {
   Program program;
   for (const Json& line : list_at(json, "code", kMaxInstructions)) {
     Instruction instruction{};
-    const int operands = find_operation(text(line.at(0)), instruction.operation);
-    expect(operands >= 0, "unknown operation '", text(line[0]), "'");
-    expect(line.size() == size_t(std::max(operands, 1)) + 1, text(line[0]),
-           " has the wrong number of operands");
+    const std::string_view name = text(line.at(0), "an operation");
+    const int operands = find_operation(name, instruction.operation);
+    expect(operands >= 0, "unknown operation '", name, "'");
+    expect(line.size == size_t(std::max(operands, 1)) + 1, name, " has the wrong number of operands");
     if (operands == 0) {
-      const auto value = uint64_t(integer(line[1], "a constant"));
+      const auto value = uint64_t(integer(line.at(1), "a constant"));
       instruction.a = uint32_t(value), instruction.b = uint32_t(value >> 32);
     }
     // An instruction reads earlier registers only, so there can be no cycle.
     Register* fields[] = {&instruction.a, &instruction.b, &instruction.c};
     for (size_t index = 0; index < size_t(operands); ++index)
-      *fields[index] = index_below(line[index + 1], "a register", inputs + program.size());
+      *fields[index] = index_below(line.at(index + 1), "a register", inputs + program.size());
     program.push_back(instruction);
   }
   return program;
@@ -202,7 +202,7 @@ Plan read_plan(const Json& json, const std::string& target, const Arguments& lik
   plan.program = read_program(json, like.registers.size());
   const auto& buffers = list_at(json, "buffers", kMaxValues);
   const PlanReader reader{target, binaries, plan, like.registers.size() + plan.program.size(),
-                          like.tensors.size() + buffers.size()};
+                          like.tensors.size() + buffers.size};
   for (const Json& buffer : buffers) plan.buffers.push_back(reader.layout(buffer));
   plan.workspace = reader.reg(json.at("workspace"));
   for (const Json& launch : list_at(json, "launches", kMaxLaunches)) {
@@ -211,7 +211,7 @@ Plan read_plan(const Json& json, const std::string& target, const Arguments& lik
   }
   plan.results.resize(1);
   reader.result(json.at("result"), 0, 0);
-  plan.provisional = json.at("provisional").get<bool>();
+  plan.provisional = flag_at(json, "provisional");
   return plan;
 }
 

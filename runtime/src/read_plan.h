@@ -9,7 +9,7 @@
 
 namespace tw {
 
-using Binaries = std::map<std::string, const Binary*>;
+using Binaries = std::map<std::string_view, const Binary*>;
 
 // The bytes of a bundle's binaries. No byte is copied twice, however many entries name it.
 class Section {

@@ -18,16 +18,16 @@ constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10, kMaxNameBytes =
 tw_value read_value(const Json& json, ValueStore& store) {
   static int64_t no_elements[TW_MAX_RANK];
   tw_value value = tw_of_kind(kind_of(json));
-  if (value.kind == TW_BOOL) value.as.integer = json.at("value").get<bool>();
+  if (value.kind == TW_BOOL) value.as.integer = flag_at(json, "value");
   if (value.kind >= TW_INT && value.kind <= TW_FLOAT)
-    value.as.integer = json.contains("value") ? integer(json["value"], "a number's bits") : -1;
-  if (value.kind == TW_STRING) value.as.string = store.keep(text(json.at("value")));
-  if (value.kind == TW_DTYPE) value.as.dtype = dtype_named(text(json.at("value")));
+    value.as.integer = json.find("value") ? integer(json.at("value"), "a number's bits") : -1;
+  if (value.kind == TW_STRING) value.as.string = store.keep(text_at(json, "value"));
+  if (value.kind == TW_DTYPE) value.as.dtype = dtype_named(text_at(json, "value"));
   if (value.kind == TW_TENSOR)
     value.as.tensor = store.keep(DLTensor{no_elements,
                                           {kDLCPU, 0},
                                           int32_t(integer_at(json, "rank", 0, TW_MAX_RANK)),
-                                          dtype_named(text(json.at("dtype"))),
+                                          dtype_named(text_at(json, "dtype")),
                                           no_elements,
                                           nullptr,
                                           0});
@@ -42,14 +42,14 @@ tw_value read_value(const Json& json, ValueStore& store) {
 
 std::shared_ptr<const Interface> read_interface(const Json& json) {
   auto interface = std::make_shared<Interface>();
-  interface->name = text(json.at("name"));
+  interface->name = text_at(json, "name");
   // Only Python reads the doc and the kinds, and it relies on this check.
-  text(json.at("doc"));
-  std::set<std::string_view> names;
+  text_at(json, "doc");
+  std::set<std::string> names;
   for (const Json& parameter : list_at(json, "parameters", kMaxParameters)) {
     one_of(parameter.at("kind"),
            {"positional_only", "positional_or_keyword", "var_positional", "keyword_only", "var_keyword"});
-    const std::string& name = text(parameter.at("name"));
+    const std::string name = text_at(parameter, "name");
     // Each tree's description repeats the names.
     expect(name.size() <= kMaxNameBytes, "a parameter's name is longer than ", kMaxNameBytes, " bytes");
     expect(names.insert(name).second, "two parameters are named '", name, "'");
@@ -62,7 +62,7 @@ std::shared_ptr<const Interface> read_interface(const Json& json) {
 
 std::shared_ptr<const Guard> read_guard(const Json& json, size_t inputs) {
   Guard guard{Guard::Kind(one_of(json.at("kind"), {"condition", "int", "float", "preference"})),
-              read_program(json, inputs), 0, text(json.at("text")), text(json.at("origin"))};
+              read_program(json, inputs), 0, text_at(json, "text"), text_at(json, "origin")};
   guard.result = index_below(json.at("result"), "a register", inputs + guard.program.size());
   return std::make_shared<const Guard>(std::move(guard));
 }
@@ -75,7 +75,7 @@ void read_tree(const Json& json, const Binaries& binaries, tw_function& function
   expect(examples.size() == function.interface->parameters.size(),
          "a signature does not match its parameters");
   const Arguments like(function.interface->parameters, examples.data());
-  const std::string& target = text(json.at("target"));
+  const std::string target = text_at(json, "target");
 
   std::vector<std::shared_ptr<const Guard>> guards;
   for (const Json& guard : list_at(json, "guards"))
@@ -85,16 +85,25 @@ void read_tree(const Json& json, const Binaries& binaries, tw_function& function
     Path& path = paths.emplace_back();
     for (const Json& step : list_at(entry, "steps", kMaxGuards)) {
       path.steps.push_back({guards[index_below(step.at(0), "a guard", guards.size())], std::nullopt});
-      if (!step.at(1).is_null() || path.steps.back().guard->kind != Guard::kPreference)
-        path.steps.back().value = integer(step[1], "an edge");
+      if (step.at(1).kind != Json::kNull || path.steps.back().guard->kind != Guard::kPreference)
+        path.steps.back().value = integer(step.at(1), "an edge");
     }
-    if (entry.contains("plan")) {
-      path.plan = std::make_unique<Plan>(read_plan(entry["plan"], target, like, binaries));
+    if (entry.find("plan")) {
+      path.plan = std::make_unique<Plan>(read_plan(entry.at("plan"), target, like, binaries));
     } else {
-      path.refusal = {text(entry.at("refusal").at("type")), text(entry["refusal"].at("message"))};
+      path.refusal = {text_at(entry.at("refusal"), "type"), text_at(entry.at("refusal"), "message")};
     }
   }
   function.graft(target, like, std::move(paths));
+}
+
+// Values that the reader can tell apart add different text.
+void spell(const Json& json, std::string& out) {
+  out += std::to_string(json.kind) + ":" +
+         std::to_string(json.kind < Json::kString ? json.number : json.size) + ":";
+  if (json.kind == Json::kString) out += text(json, "a value");
+  if (json.kind < Json::kList) return;
+  for (const Json& item : json) spell(item, out);
 }
 
 // The JIT grafts one plan at a time. With a copy of the binary each, a large tree would crowd the processor's
@@ -105,7 +114,7 @@ const Binary* shared_binary(const Json& json, Section& section) {
   Binary binary = read_binary(json, section);
   std::pair key(binary.image, std::string());
   for (const char* field : {"parameters", "writes", "scratch_bytes", "least_driver", "work"})
-    key.second += json.at(field).dump() + ",";
+    spell(json.at(field), key.second);
   std::lock_guard lock(mutex);
   return &known.try_emplace(std::move(key), std::move(binary)).first->second;
 }
@@ -114,27 +123,24 @@ const Binary* shared_binary(const Json& json, Section& section) {
 template <class Choose>
 void read(std::string_view bytes, Choose choose) {
   const Sections sections = open_container(bytes);
-  try {
-    const Manifest parsed(sections.manifest);
-    const Json& manifest = parsed.root();
-    for (const Json& needed : list_at(manifest, "requires"))
-      if (std::find(std::begin(kCapabilities), std::end(kCapabilities), text(needed)) ==
-          std::end(kCapabilities))
-        fail(TW_ERROR_BUNDLE, "the bundle needs the capability '", text(needed),
-             "', which this runtime lacks. Use a newer Tilewright.");
-    Binaries binaries;
-    Section section(sections.binaries);
-    for (const auto& [id, binary] : manifest.at("binaries").get_ref<const Json::object_t&>())
-      binaries[id] = shared_binary(binary, section);
-    for (const Json& entry : list_at(manifest, "functions")) {
-      tw_function& function = choose(entry);
-      for (const Json& tree : list_at(entry, "trees"))
-        read_tree(tree, binaries, function.configured(text(tree.at("configuration")), true));
-    }
-  } catch (const Json::exception& error) {
-    expect(false, error.what());
-  } catch (const std::out_of_range&) {
-    expect(false, "a list is too short");
+  const Manifest parsed(sections.manifest);
+  const Json& manifest = parsed.root();
+  for (const Json& needed : list_at(manifest, "requires")) {
+    const std::string_view name = text(needed, "a capability");
+    if (std::find(std::begin(kCapabilities), std::end(kCapabilities), name) == std::end(kCapabilities))
+      fail(TW_ERROR_BUNDLE, "the bundle needs the capability '", name,
+           "', which this runtime lacks. Use a newer Tilewright.");
+  }
+  Binaries binaries;
+  Section section(sections.binaries);
+  const Json& entries = manifest.at("binaries");
+  expect(entries.kind == Json::kObject, "binaries is not an object");
+  for (const Json* field = entries.begin(); field != entries.end(); field += 2)
+    binaries[text(field[0], "an id")] = shared_binary(field[1], section);
+  for (const Json& entry : list_at(manifest, "functions")) {
+    tw_function& function = choose(entry);
+    for (const Json& tree : list_at(entry, "trees"))
+      read_tree(tree, binaries, function.configured(text_at(tree, "configuration"), true));
   }
 }
 
@@ -144,8 +150,8 @@ std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes) {
   auto bundle = std::make_unique<tw_bundle>();
   try {
     read(bytes, [&](const Json& entry) -> tw_function& {
-      auto& function = bundle->functions[text(entry.at("name"))];
-      expect(!function, "two functions are named '", text(entry["name"]), "'");
+      auto& function = bundle->functions[text_at(entry, "name")];
+      expect(!function, "two functions are named '", text_at(entry, "name"), "'");
       return *(function = std::make_unique<tw_function>(read_interface(entry)));
     });
   } catch (const Error& error) {

@@ -80,13 +80,13 @@ def test_a_vast_file_is_refused_by_its_header(tmp_path):
     assert "past the limit" in capped(path)
 
 
-def test_a_vast_list_is_refused_before_it_is_parsed(tmp_path):
+def test_a_vast_list_is_refused_before_it_is_stored(tmp_path):
     (tmp_path / "list.twb").write_bytes(seal(TEXT.replace(b'"code":[', b'"code":[' + b"[]," * 8_000_000, 1), BINARIES))
     assert "more than 1048576 items" in capped(tmp_path / "list.twb")
 
 
 def test_running_out_of_memory_while_parsing_is_an_error(tmp_path):
-    note = b",".join([b"[" + b"{}," * 1_000_000 + b"0]"] * 8)
+    note = b",".join([b"[" + b"0," * 1_000_000 + b"0]"] * 16)
     (tmp_path / "full.twb").write_bytes(seal(b'{"note":[' + note + b"]," + TEXT[1:], BINARIES))
     assert capped(tmp_path / "full.twb").startswith("MemoryError")
 
