@@ -29,7 +29,9 @@ set_source_files_properties(${readers} PROPERTIES UNITY_GROUP readers)
 target_include_directories(tilewright PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_include_directories(tilewright SYSTEM PUBLIC "$<BUILD_INTERFACE:${DLPACK_INCLUDE_DIR}>"
                                              PRIVATE "${JSON_INCLUDE_DIR}")
-target_compile_options(tilewright PRIVATE -Wall -Wextra -fno-semantic-interposition -ffp-contract=off)
+# Loops here run a few times, so setting up vectors costs more than it saves.
+target_compile_options(tilewright PRIVATE -Wall -Wextra -fno-semantic-interposition -ffp-contract=off
+                                          -fno-tree-vectorize -fno-plt)
 target_link_libraries(tilewright PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # Its worker threads and loaded kernels outlive any dlclose.
 target_link_options(tilewright PRIVATE -Wl,-z,nodelete)

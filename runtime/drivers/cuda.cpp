@@ -130,9 +130,6 @@ const char* load(const tw_scope* scope, const tw_kernel_info* kernel, void** lib
 const char* launch(const tw_scope* scope, const tw_launch_info* launch) {
   const tw_kernel_info& kernel = *launch->kernel;
   const uint32_t* grid = launch->grid;
-  if (kernel.cluster == 1 && !kernel.cooperative && !kernel.dependent)
-    return CU(cuLaunchKernel, launch->handle, grid[0], grid[1], grid[2], kernel.threads, 1, 1,
-              kernel.shared_bytes, scope->stream, launch->parameters, nullptr);
   LaunchAttribute attributes[4];
   unsigned count = 0;
   if (kernel.cooperative) attributes[count++] = {kCooperative, {1}};

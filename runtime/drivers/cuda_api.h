@@ -74,8 +74,6 @@ struct LaunchConfig {
   X(cuKernelGetAttribute, int*, int, void*, int)                                                            \
   X(cuKernelSetAttribute, int, int, void*, int)                                                             \
   X(cuKernelSetCacheConfig, void*, int, int)                                                                \
-  X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,     \
-    void**, void**)                                                                                         \
   X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)                                           \
   X(cuMemAllocAsync, void**, size_t, void*)                                                                 \
   X(cuMemFreeAsync, void*, void*)                                                                           \

@@ -50,6 +50,10 @@ nb::object allocate_array(const Array& like, const DLTensor& wanted) {
   }
   const nb::object shape = to_tuple(wanted.shape, wanted.ndim), dtype = pack(wanted.dtype);
   const nb::object strides = to_tuple(wanted.strides, wanted.ndim);
+  if (library.empty_on_gpu && wanted.device.device_type == kDLCUDA &&
+      PyLong_AsLong(call_python(library.current_gpu).ptr()) == wanted.device.device_id)
+    if (PyObject* known = PyDict_GetItem(library.dtypes, dtype.ptr()))
+      return call_python(library.empty_on_gpu, shape, strides, known);
   PyObject* row_major = is_row_major(wanted) ? Py_True : Py_False;
   return call_python(library.empty, like.object, shape, strides, dtype, row_major);
 }

@@ -58,7 +58,10 @@ const Library* library_of(PyObject* object) {
                           optional(adapter, "is_negative"),
                           {nb::cast<size_t>(flag[0]), nb::cast<size_t>(flag[1]), nb::cast<uint64_t>(flag[2])},
                           adapter.inc_ref().ptr(),
-                          empty};
+                          empty,
+                          optional(adapter, "empty_on_gpu"),
+                          optional(adapter, "current_gpu"),
+                          optional(adapter, "dtypes")};
   }
   type.inc_ref();
   known.push_back({Py_TYPE(object), library});

@@ -26,6 +26,9 @@ struct Library {
   PyObject *requires_grad, *is_negative;
   Flag negation;              // spares the call of `is_negative`
   PyObject *adapter, *empty;  // `empty` is null where results come from the exchange API
+  // Null, or a way to a result on a GPU that runs no Python: a function of a shape, strides and a dtype, one
+  // that names the only device which that serves, and the dtypes by their packed form.
+  PyObject *empty_on_gpu, *current_gpu, *dtypes;
 };
 
 // Null for an object that is not an array. Libraries are never freed.

@@ -74,7 +74,7 @@ void add_session(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def(nb::init<int, int, uintptr_t>())
       .def_prop_ro("index", [](Self self) { return self.device.location.device_id; })
-      .def_prop_ro("target", [](Self self) { return self.device.targets[0].text; })
+      .def_prop_ro("target", [](Self self) { return *self.device.targets[0]; })
       .def_prop_ro("model", [](Self self) { return std::string(self.device.info.model); })
       .def_prop_ro("multiprocessors", [](Self self) { return self.device.info.multiprocessors; })
       .def_prop_ro("cache_bytes", [](Self self) { return self.device.info.cache_bytes; })

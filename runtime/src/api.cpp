@@ -67,6 +67,8 @@ tw_status tw_call(tw_function* function, const tw_value* arguments, size_t count
                   const tw_allocator* allocator, tw_results** results) {
   if (results) *results = nullptr;
   return guarded(function, __func__, [&] {
+    if (allocator && !(allocator->allocate && allocator->release))
+      tw::fail(TW_ERROR_ARGUMENT, function->interface->name, ": the allocator lacks a callback");
     std::unique_ptr<tw_results> kept(results ? new tw_results : nullptr);
     tw::call(*function, arguments, count, {stream, allocator, nullptr}, kept.get());
     if (results) *results = kept.release();

@@ -108,7 +108,7 @@ void Arguments::add(const tw_value& value, int depth) {
     case TW_TUPLE:
     case TW_LIST:
     case TW_DICT:
-      if (depth >= kMaxNesting) refuse(value, join("nests more than ", kMaxNesting, " deep"));
+      if (depth >= kMaxNesting) refuse(value, "nests more than ", kMaxNesting, " deep");
       if (value.count && !value.as.items) refuse(value, "has null items");
       sign(value.kind | uint64_t(value.count) << 8);
       for (uint32_t index = 0; index < value.count; ++index) {
@@ -119,7 +119,7 @@ void Arguments::add(const tw_value& value, int depth) {
       }
       return;
     default:
-      refuse(value, join("has the invalid kind ", value.kind));
+      refuse(value, "has the invalid kind ", value.kind);
   }
 }
 
@@ -127,8 +127,7 @@ inline void Arguments::add_tensor(const tw_value& value) {
   if (!value.as.tensor) refuse(value, "is a null tensor");
   const DLTensor& tensor = *value.as.tensor;
   const int rank = tensor.ndim;
-  if (uint32_t(rank) > TW_MAX_RANK)
-    refuse(value, join("has ", rank, " dimensions; the limit is ", TW_MAX_RANK));
+  if (uint32_t(rank) > TW_MAX_RANK) refuse(value, "has ", rank, " dimensions; the limit is ", TW_MAX_RANK);
   if (rank && !tensor.shape) refuse(value, "has a null shape");
   sign(value.kind | uint64_t(rank) << 8 | uint64_t(bit_cast<uint32_t>(tensor.dtype)) << 32);
   tensors.push({&value, registers.size()});
@@ -140,13 +139,13 @@ inline void Arguments::add_tensor(const tw_value& value) {
   for (int dim = rank - 1; dim >= 0; --dim) {
     const int64_t size = out[1 + dim] = tensor.shape[dim];
     out[1 + rank + dim] = tensor.strides ? tensor.strides[dim] : elements;
-    if (size < 0) refuse(value, join("has the negative size ", size));
+    if (size < 0) refuse(value, "has the negative size ", size);
     if (__builtin_mul_overflow(elements, size, &elements)) refuse(value, "has more than 2**63 elements");
   }
   if (elements == 0) return;
   if (!tensor.data) refuse(value, "has no memory");
   if (tensor.dtype.bits >= 16 && address & (tensor.dtype.bits / 8u - 1))
-    refuse(value, join("is not aligned to its elements of ", tensor.dtype.bits / 8, " bytes"));
+    refuse(value, "is not aligned to its elements of ", tensor.dtype.bits / 8, " bytes");
 }
 
 bool Arguments::normalise_strides() {
@@ -176,10 +175,6 @@ std::string Arguments::name_of(const tw_value* wanted) const {
   for (size_t index = 0; index < names.size(); ++index)
     if (find(values[index], wanted, 0, path)) return names[index] + path;
   return "an argument";
-}
-
-void Arguments::refuse(const tw_value& value, const std::string& cause) const {
-  fail(TW_ERROR_ARGUMENT, name_of(&value), " ", cause);
 }
 
 }  // namespace tw

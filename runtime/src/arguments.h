@@ -44,7 +44,10 @@ struct TW_API Arguments {
   void add(const tw_value& value, int depth);
   void add_tensor(const tw_value& value);
   void sign(uint64_t word);
-  [[noreturn]] void refuse(const tw_value& value, const std::string& cause) const;
+  template <class... Parts>
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse(const tw_value& value, Parts... cause) const {
+    fail(TW_ERROR_ARGUMENT, name_of(&value), " ", cause...);
+  }
   size_t count_ = 0;
 };
 

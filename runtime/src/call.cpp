@@ -12,7 +12,9 @@ const tw_value* with_defaults(const Interface& interface, const tw_value* values
   if (count > wanted) fail(TW_ERROR_ARGUMENT, "takes ", wanted, " arguments but was given ", count);
   if (count && !values) fail(TW_ERROR_ARGUMENT, "the arguments are a null pointer");
   const auto is_default = [](const tw_value& value) { return value.kind == TW_DEFAULT; };
-  if (count == wanted && std::none_of(values, values + count, is_default)) return values;
+  size_t given = 0;
+  while (given < count && !is_default(values[given])) ++given;
+  if (given == wanted) return values;
   for (size_t index = 0; index < wanted; ++index) {
     completed.push(index < count && !is_default(values[index]) ? values[index] : interface.defaults[index]);
     if (is_default(completed[index])) fail(TW_ERROR_ARGUMENT, interface.parameters[index], " is missing");
@@ -30,16 +32,16 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
   return text;
 }
 
-[[noreturn]] void explain_miss(const tw_function& function, const Arguments& arguments, const Device& device,
-                               const DeadEnd& end, const Launch* unsuited) {
+[[noreturn, gnu::cold]] void explain_miss(const tw_function& function, const Arguments& arguments,
+                                          const Device& device, const DeadEnd& end, const Launch* unsuited) {
   if (end.refusal)
     throw Error(TW_ERROR_REFUSED, join(end.refusal->message, " (", arguments.describe(), ")"),
-                end.refusal->type);
+                std::string(end.refusal->type));
   std::set<std::string> targets, signatures;
   function.trees.for_each([&](uint64_t, const Tree* tree) {
-    targets.insert(tree->target);
-    for (const TargetName& target : device.targets)
-      if (target.text == tree->target) signatures.insert("(" + tree->description + ")");
+    targets.insert(*tree->target);
+    for (const std::string* target : device.targets)
+      if (target == tree->target) signatures.insert("(" + tree->description + ")");
   });
   std::string cause;
   if (unsuited) {
@@ -54,8 +56,8 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
   } else {
     cause = "It has no plans.";
   }
-  fail(TW_ERROR_NO_PLAN, "no plan for (", arguments.describe(), ") on ", device.targets[0].text, ".\n  ",
-       cause, " Prepare it for these arguments and save it again.");
+  fail(TW_ERROR_NO_PLAN, "no plan for (", arguments.describe(), ") on ", *device.targets[0], ".\n  ", cause,
+       " Prepare it for these arguments and save it again.");
 }
 
 void dispatch(tw_function& function, const tw_value* values, size_t count, const Host& host,
@@ -69,7 +71,7 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
 
   Execution execution(arguments, device);
   DeadEnd end;
-  const auto search = [&](const TargetName& target, bool exact) {
+  const auto search = [&](const std::string* target, bool exact) {
     const Tree* tree = function.find(target, arguments);
     return tree && tree->walk(arguments, exact, end, [&](const Plan& plan) {
       if (exact && plan.provisional && !Scope(device, host.stream).capturing()) return false;
@@ -86,7 +88,7 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
   end = {};
   execution.unsuited = nullptr;
   do {
-    for (const TargetName& target : device.targets)
+    for (const std::string* target : device.targets)
       if (search(target, false)) return execution.run(host, results);
   } while (!end.refusal && arguments.normalise_strides());
   explain_miss(function, arguments, device, end, execution.unsuited);
@@ -98,7 +100,8 @@ const Device& device_of(const Arguments& arguments) {
   if (!arguments.tensors.size())
     fail(TW_ERROR_ARGUMENT, "no argument is a tensor, so there is no device to run on");
   const tw_value* first = arguments.tensors[0].value;
-  for (const Arguments::Tensor& tensor : arguments.tensors) {
+  for (size_t index = 1; index < arguments.tensors.size(); ++index) {
+    const Arguments::Tensor& tensor = arguments.tensors[index];
     const DLDevice& here = tensor.value->as.tensor->device;
     if (std::memcmp(&here, &first->as.tensor->device, sizeof here) != 0)
       fail(TW_ERROR_ARGUMENT, arguments.name_of(tensor.value), " is on ", name_of(here), " but ",

@@ -9,6 +9,7 @@
 
 #include "../drivers/drivers.h"
 #include "checksum.h"
+#include "intern.h"
 
 namespace tw {
 namespace {
@@ -54,7 +55,7 @@ int32_t type_of(const DLDevice& location) {
   auto device = std::make_unique<Device>(Device{driver, location, {}, {}, 0});
   check(driver->describe(id, &device->info));
   std::istringstream targets(device->info.targets);
-  for (std::string target; targets >> target;) device->targets.emplace_back(target);
+  for (std::string target; targets >> target;) device->targets.push_back(&intern(target));
   if (device->targets.empty()) fail(TW_ERROR_DEVICE, "the driver names no target for ", name_of(location));
   device->model_id = crc32(device->info.model);
   family.devices[id].store(device.get(), std::memory_order_release);
@@ -62,8 +63,6 @@ int32_t type_of(const DLDevice& location) {
 }
 
 }  // namespace
-
-TargetName::TargetName(std::string name) : text(std::move(name)), hash(std::hash<std::string>()(text)) {}
 
 const Device& device_at(DLDevice location) {
   const int32_t type = type_of(location);

@@ -9,18 +9,12 @@
 
 namespace tw {
 
-struct TargetName {
-  explicit TargetName(std::string name);
-  std::string text;
-  uint64_t hash;
-};
-
 struct Device {
   const tw_driver* driver;
   DLDevice location;
   tw_device_info info;
-  std::vector<TargetName> targets;
-  int64_t model_id;  // the CRC-32 of the model's name
+  std::vector<const std::string*> targets;  // interned
+  int64_t model_id;                         // the CRC-32 of the model's name
 };
 
 // Devices live until the process ends.

@@ -24,8 +24,9 @@ std::string join(const Parts&... parts) {
   return text.str();
 }
 
+// The parts are copies, so that a caller that does not fail can keep its values in registers.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(tw_status status, const Parts&... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(tw_status status, Parts... parts) {
   throw Error(status, join(parts...));
 }
 

@@ -39,7 +39,9 @@ class Execution {
   };
 
   void check_step(Step& step);
-  void encode_maps(const Step& step, const tw_driver& driver);
+  void allocate_and_launch(const Scope& scope, const Host& host, tw_results* kept);
+  void launch_all(const Scope& scope, const Host& host, tw_results* kept, uint64_t workspace);
+  void encode_maps(Step& step, const tw_driver& driver);
   void launch(Step& step, const Scope& scope, uint64_t workspace);
 
   Arguments& arguments_;
@@ -49,6 +51,7 @@ class Execution {
   Scratch<int64_t, 64> operands_;  // a pointer into new memory holds its offset until that is allocated
   Scratch<TensorMap, 4> maps_;
   int64_t workspace_bytes_ = 0;
+  bool brief_ = true;  // no launch may block
 };
 
 }  // namespace tw

@@ -1,5 +1,7 @@
 #include "function.h"
 
+#include "intern.h"
+
 namespace tw {
 namespace {
 
@@ -46,21 +48,21 @@ MissHandler miss_handler() { return installed_handler.load(std::memory_order_acq
 
 }  // namespace tw
 
-void tw_function::graft(const std::string& target, const tw::Arguments& like, std::vector<tw::Path> paths) {
+void tw_function::graft(const std::string& target, const tw::Arguments& like, size_t count,
+                        const std::function<tw::Path(size_t, tw::Arena&)>& read) {
+  const std::string* name = &tw::intern(target);
   std::lock_guard lock(mutex_);
-  if (plans_ + paths.size() > tw::kMaxPlans)
+  if (plans_ + count > tw::kMaxPlans)
     tw::fail(TW_ERROR_LIMIT, interface->name, " has reached the limit of ", tw::kMaxPlans, " plans");
-  const tw::TargetName name(target);
   auto* tree = const_cast<tw::Tree*>(find(name, like));
   if (!tree) {
     tree = &owned_trees_.emplace_back();
-    tree->target = target;
+    tree->target = name;
     tree->description = like.describe(false);
-    tree->signature.assign(like.signature.begin(), like.signature.end());
-    trees.insert(name.hash ^ like.hash, tree);
+    tree->signature = {arena_.copy(like.signature.begin(), like.signature.size()), like.signature.size()};
+    trees.insert(key_of(name, like), tree);
   }
-  plans_ += paths.size();
-  for (tw::Path& path : paths) tree->graft(std::move(path));
+  for (size_t index = 0; index < count; ++index, ++plans_) tree->graft(read(index, arena_), arena_);
   ++generation;
 }
 

@@ -40,13 +40,16 @@ struct TW_API tw_function {
   explicit tw_function(std::shared_ptr<const tw::Interface> declared, void* traced_by = nullptr)
       : interface(std::move(declared)), owner(traced_by) {}
 
-  // `like` gives the signature.
-  void graft(const std::string& target, const tw::Arguments& like, std::vector<tw::Path> paths);
-  const tw::Tree* find(const tw::TargetName& target, const tw::Arguments& arguments) const {
-    return trees.find(target.hash ^ arguments.hash, [&](const tw::Tree& tree) {
-      return std::equal(tree.signature.begin(), tree.signature.end(), arguments.signature.begin(),
-                        arguments.signature.end()) &&
-             tree.target == target.text;
+  // Adds `count` paths, which `read` builds in the arena that it is given. `like` gives the signature.
+  void graft(const std::string& target, const tw::Arguments& like, size_t count,
+             const std::function<tw::Path(size_t, tw::Arena&)>& read);
+  const tw::Tree* find(const std::string* target, const tw::Arguments& arguments) const {
+    return trees.find(key_of(target, arguments), [&](const tw::Tree& tree) {
+      if (tree.target != target || tree.signature.size() != arguments.signature.size()) return false;
+      const uint64_t* given = arguments.signature.begin();
+      for (const uint64_t word : tree.signature)
+        if (word != *given++) return false;
+      return true;
     });
   }
   // Fails for a configuration that has no plans, unless `create` is set or the JIT can make them.
@@ -59,8 +62,13 @@ struct TW_API tw_function {
   std::atomic<uint64_t> generation{0};
 
  private:
+  static uint64_t key_of(const std::string* target, const tw::Arguments& arguments) {
+    return reinterpret_cast<uintptr_t>(target) ^ arguments.hash;
+  }
+
   std::mutex mutex_;
   size_t plans_ = 0;
+  tw::Arena arena_;
   std::deque<tw::Tree> owned_trees_;
   std::map<std::string, std::unique_ptr<tw_function>> configurations_;
 };

@@ -2,18 +2,8 @@
 
 #include <map>
 #include <tuple>
-#include <unordered_map>
 
 namespace tw {
-
-std::string_view keep_code(std::string_view bytes) {
-  static std::mutex mutex;
-  static auto& kept = *new std::unordered_map<std::string_view, std::unique_ptr<std::string>>;
-  auto copy = std::make_unique<std::string>(bytes);
-  const std::string_view code = *copy;
-  std::lock_guard lock(mutex);
-  return kept.try_emplace(code, std::move(copy)).first->first;
-}
 
 Image& Image::share(const std::string& target, std::string_view code, const std::string& symbol,
                     const tw_kernel_info& info, const std::vector<uint32_t>& parameter_bytes) {

@@ -11,12 +11,9 @@
 
 namespace tw {
 
-// A copy that lasts until the process ends. Equal bytes give the same one.
-std::string_view keep_code(std::string_view bytes);
-
 class Image {
  public:
-  // `code` comes from `keep_code`. `info` gives the launch settings; its pointers are set here. Targets share
+  // `code` comes from `intern`. `info` gives the launch settings; its pointers are set here. Targets share
   // no image, since their drivers may differ.
   static Image& share(const std::string& target, std::string_view code, const std::string& symbol,
                       const tw_kernel_info& info, const std::vector<uint32_t>& parameter_bytes);

@@ -11,7 +11,7 @@ constexpr size_t kMaxDepth = 64, kMaxItems = 1 << 20;
 // Takes the parser's events. Values wait on a stack until their container ends.
 class Builder {
  public:
-  explicit Builder(std::pmr::memory_resource& arena) : arena_(arena) {}
+  explicit Builder(Arena& arena) : arena_(arena) {}
   const Json& root() const { return values_[0]; }
 
   bool null() { return add({Json::kNull, 0, {0}}); }
@@ -23,7 +23,7 @@ class Builder {
   bool number_float(double, const std::string&) { return add({Json::kReal, 0, {0}}); }
   bool string(const std::string& value) {
     Json json{Json::kString, uint32_t(value.size()), {0}};
-    json.characters = keep(value.data(), value.size());
+    json.characters = arena_.copy(value.data(), value.size());
     return add(json);
   }
   bool key(const std::string& name) { return string(name); }
@@ -37,12 +37,6 @@ class Builder {
   }
 
  private:
-  template <class T>
-  const T* keep(const T* first, size_t count) {
-    if (!count) return nullptr;
-    T* kept = static_cast<T*>(arena_.allocate(count * sizeof(T), alignof(T)));
-    return std::uninitialized_copy_n(first, count, kept), kept;
-  }
   bool add(const Json& value) {
     expect(values_.size() < open_[depth_].full, "a list or an object has more than ", kMaxItems, " items");
     values_.push_back(value);
@@ -56,12 +50,12 @@ class Builder {
   bool finish(Json::Kind kind) {
     const size_t first = open_[depth_--].first;
     Json json{kind, uint32_t(values_.size() - first), {0}};
-    json.items = keep(values_.data() + first, json.size);
+    json.items = arena_.copy(values_.data() + first, json.size);
     values_.resize(first);
     return add(json);
   }
 
-  std::pmr::memory_resource& arena_;
+  Arena& arena_;
   std::vector<Json> values_;
   struct {
     size_t first, full;  // sizes of the stack

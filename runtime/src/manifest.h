@@ -2,8 +2,7 @@
 // several times as long as the parsing.
 #pragma once
 
-#include <memory_resource>
-
+#include "arena.h"
 #include "json.h"
 
 namespace tw {
@@ -14,7 +13,7 @@ class Manifest {
   const Json& root() const { return root_; }
 
  private:
-  std::pmr::monotonic_buffer_resource arena_;
+  Arena arena_;
   Json root_;
 };
 

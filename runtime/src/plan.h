@@ -1,7 +1,7 @@
-// What the reader makes of a plan. Every index in here has been checked.
+// What the reader makes of a plan. Every index in here has been checked. A plan lies in its function's arena,
+// in one piece, so that a call which finds it out of the processor's cache fetches it all at once.
 #pragma once
 
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -13,85 +13,103 @@ namespace tw {
 // Memories are numbered: the tensor arguments, then the result buffers, then the workspace.
 using Memory = uint32_t;
 
+constexpr uint32_t kMaxOperands = 1 << 10;
+
 // A value that a launch offers to its binaries.
 struct Operand {
   enum Kind : uint8_t { kPointer, kInteger, kReal } kind;
   uint8_t watched;  // the properties on which the JIT specialises
   Memory memory;
   Register value;  // for a pointer, its offset in bytes
+  Register base;   // for a pointer into an argument, that one's address; otherwise 0
 };
 
-// What a binary may assume of an operand.
+// What a binary may assume of an operand. Those of a launch's operands are packed into words, lowest first.
 enum Property : uint8_t { kMultipleOf16 = 1, kOne = 2, kFits32Bits = 4 };
+constexpr size_t kPropertyBits = 4, kOperandsInWord = 64 / kPropertyBits;
 
 struct Parameter {
+  // Those up to kFloat64 are passed as their operands hold them.
   enum Kind : uint8_t {
     kPointer,
     kInteger,
+    kFloat64,
+    kNull,
+    kFloat32,
     kFloat16,
     kBfloat16,
-    kFloat32,
-    kFloat64,
     kTensorMap,
-    kScratch,
-    kNull
+    kScratch
   };
   Kind kind;
+  uint16_t map;  // for a tensor map, its index in the binary
   uint32_t operand;
-  uint32_t map;       // for a tensor map, its index in the binary
-  int64_t low, high;  // for an integer, the values that it can hold
+};
+
+// The values that an integer parameter of under 64 bits can hold.
+struct Range {
+  uint32_t operand;
+  int64_t low, high;
+  std::string name;
+};
+
+// Address, shape and strides are filled in for each call, from the operands that start at this one.
+struct Descriptor {
+  uint32_t operand;
+  tw_tensor_map_info map;
   std::string name;
 };
 
 struct Binary {
   Image* image;
-  std::string target;
   std::vector<Parameter> parameters;
-  // Address, shape and strides are filled in for each call, from the operands that start at the parameter's.
-  std::vector<tw_tensor_map_info> maps;
+  std::vector<Range> ranges;
+  std::vector<Descriptor> descriptors;
   std::vector<uint32_t> writes;  // operands
   int64_t scratch_bytes;         // for each block
   int64_t least_driver;
   int64_t work;  // roughly the operations of one program; 0 if there is no known bound
+  std::string target;
 };
 
 struct Variant {
   const Binary* binary;
-  std::vector<uint8_t> needs;  // properties, for each operand
-  bool prepared;               // the JIT accepts it even where a more specialised binary could be made
+  const uint64_t* needs;  // packed properties
+  bool prepared;          // the JIT accepts it even where a more specialised binary could be made
 };
 
 struct Launch {
-  std::string kernel;
+  std::string_view kernel;
   Register grid[3];
-  std::vector<Operand> operands;
-  std::vector<Variant> variants;  // most specialised first
+  Span<Operand> operands;
+  Span<Variant> variants;  // most specialised first
 };
 
 struct Layout {
   DLDataType dtype;
-  std::vector<Register> shape, strides;
+  int32_t rank;
+  const Register* sizes;  // the shape, and then the strides
 };
 
 // A node of the returned value. The items of a container are neighbours.
 struct Result {
   tw_kind kind = TW_NONE;
+  bool view = false;   // otherwise a tensor is its memory as passed or allocated
   Register value = 0;  // a number, or a view's offset in bytes
-  std::string text;
   uint32_t first = 0, count = 0;
   Memory memory = 0;
-  bool view = false;  // otherwise a tensor is its memory as passed or allocated
+  std::string_view text;
   Layout layout{};
 };
 
 struct Plan {
   Program program;
-  std::vector<Layout> buffers;
-  Register workspace;  // its size in bytes
-  std::vector<Launch> launches;
-  std::vector<Result> results;  // the root first
-  size_t operand_count = 0;
-  bool provisional;  // its choices were made untimed, during a graph capture
+  Span<Layout> buffers;
+  Span<Launch> launches;
+  Span<Result> results;                  // the root first
+  Register workspace;                    // its size in bytes
+  uint32_t operand_count, tensor_count;  // of all launches, and of all results
+  bool provisional;                      // its choices were made untimed, during a graph capture
 };
 
 }  // namespace tw

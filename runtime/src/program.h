@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <cstring>
 #include <string_view>
-#include <vector>
+
+#include "arena.h"
 
 namespace tw {
 
@@ -36,7 +37,7 @@ struct Instruction {
 };
 
 // The call's inputs are the first registers, and each instruction sets the next.
-using Program = std::vector<Instruction>;
+using Program = Span<Instruction>;
 
 // Returns null, or what went wrong.
 const char* evaluate(const Program& program, int64_t* registers, size_t inputs);

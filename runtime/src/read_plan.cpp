@@ -1,11 +1,12 @@
 #include "read_plan.h"
 
 #include "dtypes.h"
+#include "intern.h"
 
 namespace tw {
 namespace {
 
-constexpr uint32_t kMaxInstructions = 1 << 20, kMaxLaunches = 1 << 14, kMaxOperands = 1 << 10;
+constexpr uint32_t kMaxInstructions = 1 << 20, kMaxLaunches = 1 << 14;
 
 tw_tensor_map_info read_tensor_map(const Json& json) {
   tw_tensor_map_info map{};
@@ -50,14 +51,18 @@ uint32_t read_parameter(const Json& json, Binary& binary) {
       std::find_if(std::begin(kTypes), std::end(kTypes), [&](auto& t) { return name == t.name; });
   expect(type != std::end(kTypes), "unknown parameter type '", name, "'");
   const bool implied = type->kind == Parameter::kNull || type->kind == Parameter::kScratch;
+  const uint32_t operand = implied ? 0 : index_below(json.at("operand"), "an operand", kMaxOperands);
+  const std::string label = implied ? "" : text_at(json, "name");
+  const bool unused = type->kind == Parameter::kScratch && !binary.scratch_bytes;
   binary.parameters.push_back(
-      {type->kind, implied ? 0 : index_below(json.at("operand"), "an operand", kMaxOperands),
-       uint32_t(binary.maps.size()), type->low, type->high, implied ? "" : text_at(json, "name")});
-  if (type->kind == Parameter::kTensorMap) binary.maps.push_back(read_tensor_map(json.at("map")));
+      {unused ? Parameter::kNull : type->kind, uint16_t(binary.descriptors.size()), operand});
+  if (type->high < INT64_MAX) binary.ranges.push_back({operand, type->low, type->high, label});
+  if (type->kind == Parameter::kTensorMap)
+    binary.descriptors.push_back({operand, read_tensor_map(json.at("map")), label});
   return type->bytes;
 }
 
-void check_fit(const Binary& binary, const std::vector<Operand>& operands) {
+void check_fit(const Binary& binary, Span<Operand> operands) {
   const auto need = [&](size_t index, Operand::Kind kind) {
     expect(index < operands.size() && operands[index].kind == kind, "a parameter of ",
            binary.image->info().symbol, " does not match its operand");
@@ -69,58 +74,77 @@ void check_fit(const Binary& binary, const std::vector<Operand>& operands) {
     need(parameter.operand, map || parameter.kind == Parameter::kPointer ? Operand::kPointer
                             : parameter.kind == Parameter::kInteger      ? Operand::kInteger
                                                                          : Operand::kReal);
-    for (uint32_t next = 1; map && next <= 2 * binary.maps[parameter.map].rank; ++next)
+    for (uint32_t next = 1; map && next <= 2 * binary.descriptors[parameter.map].map.rank; ++next)
       need(parameter.operand + next, Operand::kInteger);
   }
 }
 
 struct PlanReader {
   const std::string& target;
+  const Arguments& like;
   const Binaries& binaries;
-  Plan& plan;
+  Arena& arena;
   size_t registers, memories;
+  std::vector<Result> results = std::vector<Result>(1);
 
   Register reg(const Json& json) const { return index_below(json, "a register", registers); }
 
   Layout layout(const Json& json) const {
-    Layout out{dtype_named(text_at(json, "dtype")), {}, {}};
-    for (const Json& size : list_at(json, "shape", TW_MAX_RANK)) out.shape.push_back(reg(size));
-    for (const Json& stride : list_at(json, "strides", TW_MAX_RANK)) out.strides.push_back(reg(stride));
-    expect(out.shape.size() == out.strides.size(), "a tensor's shape and strides differ in length");
+    const Json &shape = list_at(json, "shape", TW_MAX_RANK), &strides = list_at(json, "strides", TW_MAX_RANK);
+    expect(shape.size == strides.size, "a tensor's shape and strides differ in length");
+    Register sizes[2 * TW_MAX_RANK];
+    for (size_t dim = 0; dim < shape.size; ++dim)
+      sizes[dim] = reg(shape.at(dim)), sizes[shape.size + dim] = reg(strides.at(dim));
+    return {dtype_named(text_at(json, "dtype")), int32_t(shape.size), arena.copy(sizes, 2 * shape.size)};
+  }
+
+  Operand operand(const Json& json) const {
+    Operand out{Operand::Kind(one_of(json.at(0), {"pointer", "int", "float"})),
+                uint8_t(index_below(json.at(2), "properties", 8)), 0, reg(json.at(1)), 0};
+    if (out.kind != Operand::kPointer) return out;
+    out.memory = index_below(json.at(3), "a memory", memories + 1);
+    if (out.memory < like.tensors.size()) out.base = Register(like.tensors[out.memory].first_register);
     return out;
+  }
+
+  Variant variant(const Json& json, const Launch& launch) const {
+    const auto binary = binaries.find(text(json.at("binary"), "a binary's id"));
+    expect(binary != binaries.end(), "a launch of ", launch.kernel, " names a binary that is not there");
+    expect(binary->second->target == target, "a plan for ", target, " has a binary for ",
+           binary->second->target);
+    check_fit(*binary->second, launch.operands);
+    const Json& needs = list_at(json, "needs");
+    expect(needs.size == launch.operands.size(), "a variant's needs do not match its operands");
+    std::vector<uint64_t> words((needs.size + kOperandsInWord - 1) / kOperandsInWord);
+    for (size_t index = 0; index < needs.size; ++index)
+      words[index / kOperandsInWord] |= uint64_t(index_below(needs.at(index), "properties", 8))
+                                        << index % kOperandsInWord * kPropertyBits;
+    return {binary->second, arena.keep(words).begin(), flag_at(json, "prepared")};
+  }
+
+  template <class Read>
+  auto each(const Json& list, Read read) const {
+    std::vector<decltype(read(list))> values;
+    values.reserve(list.size);
+    for (const Json& item : list) values.push_back(read(item));
+    return arena.keep(values);
   }
 
   Launch launch(const Json& json) const {
-    Launch out{text_at(json, "kernel"), {}, {}, {}};
+    Launch out{arena.keep(text_at(json, "kernel")), {}, {}, {}};
     for (size_t axis = 0; axis < 3; ++axis) out.grid[axis] = reg(list_at(json, "grid", 3).at(axis));
-    for (const Json& operand : list_at(json, "operands", kMaxOperands)) {
-      const auto kind = Operand::Kind(one_of(operand.at(0), {"pointer", "int", "float"}));
-      const Memory memory =
-          kind == Operand::kPointer ? index_below(operand.at(3), "a memory", memories + 1) : 0;
-      out.operands.push_back(
-          {kind, uint8_t(index_below(operand.at(2), "properties", 8)), memory, reg(operand.at(1))});
-    }
-    for (const Json& variant : list_at(json, "variants")) {
-      const auto binary = binaries.find(text(variant.at("binary"), "a binary's id"));
-      expect(binary != binaries.end(), "a launch of ", out.kernel, " names a binary that is not there");
-      expect(binary->second->target == target, "a plan for ", target, " has a binary for ",
-             binary->second->target);
-      check_fit(*binary->second, out.operands);
-      out.variants.push_back({binary->second, {}, flag_at(variant, "prepared")});
-      for (const Json& needs : list_at(variant, "needs"))
-        out.variants.back().needs.push_back(uint8_t(index_below(needs, "properties", 8)));
-      expect(out.variants.back().needs.size() == out.operands.size(),
-             "a variant's needs do not match its operands");
-    }
+    out.operands =
+        each(list_at(json, "operands", kMaxOperands), [&](const Json& item) { return operand(item); });
+    out.variants = each(list_at(json, "variants"), [&](const Json& item) { return variant(item, out); });
     return out;
   }
 
-  void result(const Json& json, size_t at, int depth) const {
+  void result(const Json& json, size_t at, int depth) {
     Result out;
     out.kind = kind_of(json);
     expect(out.kind != TW_DEFAULT && depth <= kMaxNesting, "a result is malformed");
     if (out.kind >= TW_BOOL && out.kind <= TW_FLOAT) out.value = reg(json.at("register"));
-    if (out.kind == TW_STRING) out.text = text_at(json, "value");
+    if (out.kind == TW_STRING) out.text = arena.keep(text_at(json, "value"));
     if (out.kind == TW_DTYPE) out.layout.dtype = dtype_named(text_at(json, "value"));
     if (out.kind == TW_TENSOR) {
       out.memory = index_below(json.at("memory"), "a memory", memories);
@@ -128,15 +152,15 @@ struct PlanReader {
       if (out.view) out.value = reg(json.at("offset")), out.layout = layout(json);
     }
     if (out.kind >= TW_TUPLE) {
-      const auto& items = list_at(json, "items", kMaxValues - plan.results.size());
-      out.first = uint32_t(plan.results.size());
+      const auto& items = list_at(json, "items", kMaxValues - results.size());
+      out.first = uint32_t(results.size());
       out.count = items.size;
       expect(out.kind != TW_DICT || out.count % 2 == 0, "a dict has a key without a value");
-      plan.results.resize(out.first + out.count);
+      results.resize(out.first + out.count);
       for (size_t index = 0; index < items.size; ++index)
         result(items.at(index), out.first + index, depth + 1);
     }
-    plan.results[at] = std::move(out);
+    results[at] = out;
   }
 };
 
@@ -150,7 +174,7 @@ std::string_view Section::code_of(const Json& binary) {
     if (start == offset && code.size() == size) return code;
     expect(start + code.size() <= offset, "two binaries overlap");
   }
-  return kept_[offset] = keep_code(bytes_.substr(offset, size));
+  return kept_[offset] = intern(bytes_.substr(offset, size));
 }
 
 Binary read_binary(const Json& json, Section& section) {
@@ -176,8 +200,8 @@ Binary read_binary(const Json& json, Section& section) {
   return binary;
 }
 
-Program read_program(const Json& json, size_t inputs) {
-  Program program;
+std::vector<Instruction> read_program(const Json& json, size_t inputs) {
+  std::vector<Instruction> program;
   for (const Json& line : list_at(json, "code", kMaxInstructions)) {
     Instruction instruction{};
     const std::string_view name = text(line.at(0), "an operation");
@@ -197,22 +221,27 @@ Program read_program(const Json& json, size_t inputs) {
   return program;
 }
 
-Plan read_plan(const Json& json, const std::string& target, const Arguments& like, const Binaries& binaries) {
+const Plan* read_plan(const Json& json, const std::string& target, const Arguments& like,
+                      const Binaries& binaries, Arena& arena) {
   Plan plan{};
-  plan.program = read_program(json, like.registers.size());
-  const auto& buffers = list_at(json, "buffers", kMaxValues);
-  const PlanReader reader{target, binaries, plan, like.registers.size() + plan.program.size(),
-                          like.tensors.size() + buffers.size};
-  for (const Json& buffer : buffers) plan.buffers.push_back(reader.layout(buffer));
+  plan.program = arena.keep(read_program(json, like.registers.size()));
+  const Json& buffers = list_at(json, "buffers", kMaxValues);
+  PlanReader reader{target,
+                    like,
+                    binaries,
+                    arena,
+                    like.registers.size() + plan.program.size(),
+                    like.tensors.size() + buffers.size};
+  plan.buffers = reader.each(buffers, [&](const Json& item) { return reader.layout(item); });
   plan.workspace = reader.reg(json.at("workspace"));
-  for (const Json& launch : list_at(json, "launches", kMaxLaunches)) {
-    plan.launches.push_back(reader.launch(launch));
-    plan.operand_count += plan.launches.back().operands.size();
-  }
-  plan.results.resize(1);
+  plan.launches = reader.each(list_at(json, "launches", kMaxLaunches),
+                              [&](const Json& item) { return reader.launch(item); });
+  for (const Launch& launch : plan.launches) plan.operand_count += uint32_t(launch.operands.size());
   reader.result(json.at("result"), 0, 0);
+  plan.results = arena.keep(reader.results);
+  for (const Result& result : plan.results) plan.tensor_count += result.kind == TW_TENSOR;
   plan.provisional = flag_at(json, "provisional");
-  return plan;
+  return arena.copy(&plan, 1);
 }
 
 }  // namespace tw

@@ -15,7 +15,7 @@ using Binaries = std::map<std::string_view, const Binary*>;
 class Section {
  public:
   explicit Section(std::string_view bytes) : bytes_(bytes) {}
-  // The code of a binary, as `keep_code` gives it.
+  // The code of a binary, as `intern` gives it.
   std::string_view code_of(const Json& binary);
 
  private:
@@ -24,7 +24,8 @@ class Section {
 };
 
 Binary read_binary(const Json& json, Section& section);
-Program read_program(const Json& json, size_t inputs);
-Plan read_plan(const Json& json, const std::string& target, const Arguments& like, const Binaries& binaries);
+std::vector<Instruction> read_program(const Json& json, size_t inputs);
+const Plan* read_plan(const Json& json, const std::string& target, const Arguments& like,
+                      const Binaries& binaries, Arena& arena);
 
 }  // namespace tw

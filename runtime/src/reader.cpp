@@ -80,21 +80,24 @@ void read_tree(const Json& json, const Binaries& binaries, tw_function& function
   std::vector<std::shared_ptr<const Guard>> guards;
   for (const Json& guard : list_at(json, "guards"))
     guards.push_back(read_guard(guard, like.registers.size()));
-  std::vector<Path> paths;
-  for (const Json& entry : list_at(json, "paths", kMaxPlans)) {
-    Path& path = paths.emplace_back();
+  const Json& paths = list_at(json, "paths", kMaxPlans);
+  function.graft(target, like, paths.size, [&](size_t index, Arena& arena) {
+    const Json& entry = paths.at(index);
+    Path path;
     for (const Json& step : list_at(entry, "steps", kMaxGuards)) {
       path.steps.push_back({guards[index_below(step.at(0), "a guard", guards.size())], std::nullopt});
       if (step.at(1).kind != Json::kNull || path.steps.back().guard->kind != Guard::kPreference)
         path.steps.back().value = integer(step.at(1), "an edge");
     }
-    if (entry.find("plan")) {
-      path.plan = std::make_unique<Plan>(read_plan(entry.at("plan"), target, like, binaries));
+    if (const Json* plan = entry.find("plan")) {
+      path.plan = read_plan(*plan, target, like, binaries, arena);
     } else {
-      path.refusal = {text_at(entry.at("refusal"), "type"), text_at(entry.at("refusal"), "message")};
+      const Json& refused = entry.at("refusal");
+      const Refusal refusal{arena.keep(text_at(refused, "type")), arena.keep(text_at(refused, "message"))};
+      path.refusal = arena.copy(&refusal, 1);
     }
-  }
-  function.graft(target, like, std::move(paths));
+    return path;
+  });
 }
 
 // Values that the reader can tell apart add different text.

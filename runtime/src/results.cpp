@@ -6,9 +6,7 @@ void Heap::bind(const Scope& scope, const Device& device, const tw_allocator* al
   device_ = &device;
   stream_ = scope.stream;
   context_ = scope.context;
-  if (!allocator) return;
-  if (!allocator->allocate || !allocator->release) fail(TW_ERROR_ARGUMENT, "the allocator lacks a callback");
-  allocator_ = *allocator;
+  if (allocator) allocator_ = *allocator;
 }
 
 Heap::Block Heap::allocate(const Scope& scope, const DLTensor& wanted, int64_t bytes, bool is_result) const {
@@ -35,28 +33,26 @@ void Heap::release(const Block& block, const Scope* scope) const noexcept {
 }
 
 void ResultTensor::lay_out(const Layout& layout, const int64_t* registers, DLDevice device) {
-  tensor = {nullptr, device, int32_t(layout.shape.size()), layout.dtype, shape, strides, 0};
-  for (size_t dim = 0; dim < layout.shape.size(); ++dim) {
-    shape[dim] = registers[layout.shape[dim]];
-    strides[dim] = registers[layout.strides[dim]];
+  tensor = {nullptr, device, layout.rank, layout.dtype, shape, strides, 0};
+  for (int32_t dim = 0; dim < layout.rank; ++dim) {
+    shape[dim] = registers[layout.sizes[dim]];
+    strides[dim] = registers[layout.sizes[layout.rank + dim]];
     if (shape[dim] < 0) fail(TW_ERROR_LIMIT, "a result would have the negative size ", shape[dim]);
   }
 }
 
 }  // namespace tw
 
-void tw_results::fill(const tw::Plan& plan, const tw::Arguments& arguments, const uint64_t* addresses,
-                      DLDevice device) {
+void tw_results::fill(const tw::Plan& plan, const tw::Arguments& arguments, DLDevice device) {
   const int64_t* registers = arguments.registers.begin();
   values.resize(plan.results.size());
   // Values point into `tensors`, which must not move.
-  tensors.reserve(size_t(std::count_if(plan.results.begin(), plan.results.end(),
-                                       [](const tw::Result& result) { return result.kind == TW_TENSOR; })));
+  tensors.reserve(plan.tensor_count);
   tw_value* value = values.begin();
   for (const tw::Result& result : plan.results) {
     tw_value& out = *value++ = tw_items(result.kind, values.begin() + result.first, result.count);
     if (result.kind >= TW_BOOL && result.kind <= TW_FLOAT) out.as.integer = registers[result.value];
-    if (result.kind == TW_STRING) out.as.string = store.keep(result.text);
+    if (result.kind == TW_STRING) out.as.string = store.keep(std::string(result.text));
     if (result.kind == TW_DTYPE) out.as.dtype = result.layout.dtype;
     if (result.kind != TW_TENSOR) continue;
 
@@ -73,10 +69,13 @@ void tw_results::fill(const tw::Plan& plan, const tw::Arguments& arguments, cons
     } else {
       const int32_t rank = tensor.argument->ndim;
       tensor.tensor = {nullptr, device, rank, tensor.argument->dtype, tensor.shape, tensor.strides, 0};
-      std::copy_n(registers + argument->first_register + 1, rank, tensor.shape);
-      std::copy_n(registers + argument->first_register + 1 + rank, rank, tensor.strides);
+      const int64_t* sizes = registers + argument->first_register + 1;
+      for (int32_t dim = 0; dim < rank; ++dim)
+        tensor.shape[dim] = sizes[dim], tensor.strides[dim] = sizes[rank + dim];
     }
-    tensor.tensor.data = reinterpret_cast<void*>(addresses[result.memory] + uint64_t(tensor.offset));
+    const uint64_t start = argument ? uint64_t(registers[argument->first_register])
+                                    : reinterpret_cast<uintptr_t>(tensor.buffer->data);
+    tensor.tensor.data = reinterpret_cast<void*>(start + uint64_t(tensor.offset));
     out.flags = argument ? argument->value->flags : 0;
     out.as.tensor = &tensor.tensor;
   }

@@ -42,8 +42,8 @@ struct TW_API tw_results {
   ~tw_results() {
     for (const tw::Heap::Block& block : buffers) heap.release(block, nullptr);
   }
-  // `addresses` has one for each memory.
-  void fill(const tw::Plan& plan, const tw::Arguments& arguments, const uint64_t* addresses, DLDevice device);
+  // The plan's buffers have been allocated.
+  void fill(const tw::Plan& plan, const tw::Arguments& arguments, DLDevice device);
 
   tw::Heap heap;
   tw::Scratch<tw::Heap::Block, 4> buffers;

@@ -1,24 +1,8 @@
 #include "tree.h"
 
 namespace tw {
-namespace {
 
-decltype(Leaf::parts) parts_of(const Plan* plan) {
-  if (!plan || plan->launches.empty()) return {};
-  const Launch& first = plan->launches[0];
-  return {plan,
-          &plan->provisional,
-          plan->program.data(),
-          plan->results.data(),
-          first.grid,
-          first.operands.data(),
-          first.variants.data(),
-          first.variants.empty() ? nullptr : first.variants[0].needs.data()};
-}
-
-}  // namespace
-
-void Tree::graft(Path path) {
+void Tree::graft(const Path& path, Arena& arena) {
   Node* node = &root_;
   for (const Path::Step& step : path.steps) {
     const auto asks_the_same = [&](const Guard& other) {
@@ -29,22 +13,27 @@ void Tree::graft(Path path) {
     std::atomic<Question*>* link = &node->question;
     while (link->load() && !asks_the_same(*link->load()->guard)) link = &link->load()->next;
     if (!link->load()) {
-      questions_.emplace_back().guard = step.guard;
-      link->store(&questions_.back(), std::memory_order_release);
+      Question& fresh = questions_.emplace_back();
+      fresh.guard = step.guard;
+      fresh.program = arena.keep(step.guard->program);
+      fresh.result = step.guard->result;
+      fresh.preference = step.guard->kind == Guard::kPreference;
+      link->store(&fresh, std::memory_order_release);
     }
     Question& question = *link->load();
-    node = step.value ? question.edges.find(uint64_t(*step.value)) : question.otherwise.load();
+    node = step.value ? question.edge(*step.value) : question.otherwise.load();
     if (node) continue;
-    node = &nodes_.emplace_back();
+    node = arena.make<Node>();
     if (step.value) {
-      question.edges.insert(uint64_t(*step.value), node);
+      const auto value = uint64_t(*step.value);
+      question.edges.insert(value, node);
+      if (value < 2) question.truth[value].store(node, std::memory_order_release);
     } else {
       question.otherwise.store(node, std::memory_order_release);
     }
   }
-  leaves_.push_back(
-      {parts_of(path.plan.get()), std::move(path.plan), std::move(path.refusal), node->leaf.load()});
-  node->leaf.store(&leaves_.back(), std::memory_order_release);
+  const Leaf leaf{path.plan, path.refusal, node->leaf.load()};
+  node->leaf.store(arena.copy(&leaf, 1), std::memory_order_release);
 }
 
 std::string wanted_by(const Question& question, int64_t value) {

@@ -1,10 +1,8 @@
 // A function's plans for one target and signature, under the questions that its host code asked.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <deque>
-#include <memory_resource>
 #include <optional>
 
 #include "arguments.h"
@@ -15,13 +13,13 @@ namespace tw {
 struct Guard {
   // A preference selects a tuned plan, and any of its edges leads to right results.
   enum Kind : uint8_t { kCondition, kInteger, kReal, kPreference } kind;
-  Program program;
+  std::vector<Instruction> program;
   Register result;
   std::string text, origin;
 };
 
 struct Refusal {
-  std::string type, message;
+  std::string_view type, message;
 };
 
 // One run of the host code. A step with no value is a preference's default.
@@ -31,18 +29,20 @@ struct Path {
     std::optional<int64_t> value;
   };
   std::vector<Step> steps;
-  std::unique_ptr<const Plan> plan;
-  std::optional<Refusal> refusal;
+  const Plan* plan = nullptr;
+  const Refusal* refusal = nullptr;
 };
 
 struct Question;
 
 struct Leaf {
-  // Where the parts of the plan lie. A plan that has left the cache is then fetched all at once, and not
-  // pointer by pointer.
-  std::array<const void*, 8> parts;
-  std::unique_ptr<const Plan> plan;
-  std::optional<Refusal> refusal;
+  // The plan lies just before its leaf.
+  void prefetch_plan() const {
+    for (uintptr_t line = 1; line <= 7; ++line)
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(this) - 64 * line));
+  }
+  const Plan* plan;
+  const Refusal* refusal;
   const Leaf* older;
 };
 
@@ -54,10 +54,18 @@ struct Node {
 };
 
 struct Question {
-  std::shared_ptr<const Guard> guard;
-  Table<Node> edges;
-  std::atomic<Node*> otherwise{nullptr};
+  Node* edge(int64_t value) const {
+    return uint64_t(value) < 2 ? truth[value].load(std::memory_order_acquire) : edges.find(uint64_t(value));
+  }
+  // These three are the guard's, kept where a walk reads them.
+  Program program;
+  Register result;
+  bool preference;
+  std::atomic<Node*> truth[2] = {};  // the edges for 0 and 1 once more, which spares a condition the table
   std::atomic<Question*> next{nullptr};
+  std::atomic<Node*> otherwise{nullptr};
+  Table<Node> edges;
+  std::shared_ptr<const Guard> guard;
 };
 
 // Where a walk ended, when it found no plan.
@@ -71,26 +79,24 @@ struct DeadEnd {
 class Tree {
  public:
   // The caller excludes other grafts. Walks may go on meanwhile.
-  void graft(Path path);
+  void graft(const Path& path, Arena& arena);
 
   // Offers `accept` each plan whose guards hold until it takes one. An `exact` walk treats preferences as it
   // does other guards, so that the JIT gets to tune a new bucket.
   template <class Accept>
-  bool walk(Arguments& arguments, bool exact, DeadEnd& end, Accept accept) const;
+  bool walk(Arguments& arguments, bool exact, DeadEnd& end, const Accept& accept) const;
 
-  std::string target, description;
-  std::vector<uint64_t> signature;
+  const std::string* target;  // interned
+  Span<uint64_t> signature;
+  std::string description;
 
  private:
   Node root_;
-  std::pmr::monotonic_buffer_resource arena_;  // keeps what a walk reads on few pages
-  std::pmr::deque<Node> nodes_{&arena_};
-  std::pmr::deque<Question> questions_{&arena_};
-  std::pmr::deque<Leaf> leaves_{&arena_};
+  std::deque<Question> questions_;
 };
 
 template <class Accept>
-bool Tree::walk(Arguments& arguments, bool exact, DeadEnd& end, Accept accept) const {
+bool Tree::walk(Arguments& arguments, bool exact, DeadEnd& end, const Accept& accept) const {
   // With `others`, a place stands for the question's edges other than the node.
   struct Place {
     const Node* node;
@@ -99,30 +105,27 @@ bool Tree::walk(Arguments& arguments, bool exact, DeadEnd& end, Accept accept) c
     bool others;
   };
   Scratch<Place, 16> later;
-  for (later.push({&root_, nullptr, 0, false}); later.size();) {
-    auto [node, question, depth, others] = later.pop();
-    if (others) {
+  for (Place place{&root_, nullptr, 0, false};; place = later.pop()) {
+    auto [node, question, depth, others] = place;
+    if (others)
       question->edges.for_each([&, taken = node, below = depth](uint64_t, const Node* edge) {
         if (edge != taken) later.push({edge, nullptr, below, false});
       });
-      continue;
-    }
-    for (;; ++depth) {
+    for (; !others; ++depth) {
       if (node) {
         for (const Leaf* leaf = node->leaf.load(std::memory_order_acquire); leaf; leaf = leaf->older) {
-          for (const void* part : leaf->parts) __builtin_prefetch(part);
+          leaf->prefetch_plan();
           if (leaf->plan && accept(*leaf->plan)) return true;
-          if (leaf->refusal && !end.refusal) end.refusal = &*leaf->refusal;
+          if (!end.refusal) end.refusal = leaf->refusal;
         }
         question = node->question.load(std::memory_order_acquire);
       }
       if (!question) break;
       if (const Question* next = question->next.load(std::memory_order_acquire))
         later.push({nullptr, next, depth, false});
-      const Guard& guard = *question->guard;
-      const int64_t value = evaluate_for(guard.program, arguments)[guard.result];
-      node = question->edges.find(uint64_t(value));
-      if (guard.kind == Guard::kPreference && !exact) {
+      const int64_t value = evaluate_for(question->program, arguments)[question->result];
+      node = question->edge(value);
+      if (question->preference && !exact) {
         later.push({node, question, depth + 1, true});
         if (const Node* otherwise = question->otherwise.load(std::memory_order_acquire))
           later.push({otherwise, nullptr, depth + 1, false});
@@ -131,8 +134,8 @@ bool Tree::walk(Arguments& arguments, bool exact, DeadEnd& end, Accept accept) c
       }
       if (!node) break;
     }
+    if (!later.size()) return false;
   }
-  return false;
 }
 
 // "x.shape[1] <= 8192 (kernels.py:14)": what the call lacked to pass the question.

@@ -27,9 +27,13 @@ class Adapter:
     buffer = False  # read it through the buffer protocol
     exchange = True  # read it through DLPack's C exchange API, where the type has one
     generic = True  # take results from that API too
+    # PyTorch has these, as `Library` in library.h describes them.
     requires_grad: object = None
     is_negative: object = None
     negation = _UNKNOWN_FLAG
+    empty_on_gpu: object = None
+    current_gpu: object = None
+    dtypes: Any = None
 
     def export(self, array: Any) -> tuple[object, int | None]:
         """A DLPack capsule, and the true dtype if the capsule's is a stand-in."""
@@ -100,27 +104,25 @@ class _Torch(Adapter):
         self.requires_grad = torch.Tensor.requires_grad
         self.is_negative, self.negation = torch.Tensor.is_neg, _negation_flag()
         self.gradients_enabled = torch.is_grad_enabled
-        self._dtypes = {dtype.packed: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}
+        self.dtypes = {dtype.packed: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}
         # The allocators of torch.compile's generated code skip the dispatcher, which is most of the cost. They are
         # private, so they may be absent, and they know nothing of subclasses or of devices but the current one.
         shortcuts = getattr(torch._C._dynamo, "guards", None) if kind in (torch.Tensor, torch.nn.Parameter) else None
         self._empty_cpu = getattr(shortcuts, "_empty_strided_cpu", None)
-        self._empty_cuda = getattr(shortcuts, "_empty_strided_cuda", None)
-        self._current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+        self.empty_on_gpu = getattr(shortcuts, "_empty_strided_cuda", None)
+        self.current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
     def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: int, row_major: bool) -> Any:
-        if like.is_cuda and self._empty_cuda and like.get_device() == self._current_device():
-            return self._empty_cuda(shape, strides, self._dtypes[dtype])
         if like.is_cpu and self._empty_cpu:
-            result = self._empty_cpu(shape, strides, self._dtypes[dtype])
+            result = self._empty_cpu(shape, strides, self.dtypes[dtype])
             if result.nbytes >= _LARGE_RESULT:
                 _ask_for_huge_pages(result.data_ptr(), result.nbytes)
             return result
-        return like.new_empty_strided(shape, strides, dtype=self._dtypes[dtype])
+        return like.new_empty_strided(shape, strides, dtype=self.dtypes[dtype])
 
     def view(self, base: Any, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Any:
         start = base.storage_offset() + offset // base.element_size()
-        return base.as_strided(shape, strides, start).view(self._dtypes[dtype])
+        return base.as_strided(shape, strides, start).view(self.dtypes[dtype])
 
 
 @functools.cache

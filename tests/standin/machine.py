@@ -102,5 +102,5 @@ class Machine:
             self._library.standin_capture(c_void_p(stream), 0)
 
 
-CUDA = Machine("cuda", "libcuda.so.1", 2, "cuda:90", "cuLibraryLoadData", "cuLaunchKernel")
+CUDA = Machine("cuda", "libcuda.so.1", 2, "cuda:90", "cuLibraryLoadData", "cuLaunchKernelEx")
 HIP = Machine("hip", "libamdhip64.so.7", 10, "hip:gfx942", "hipModuleLoadData", "hipModuleLaunchKernel")

@@ -75,7 +75,7 @@ def test_a_thread_with_no_context_uses_the_primary_one_and_is_left_without(cuda)
         assert pool.submit(first_call).result() == (0, 0)
     calls = cuda.journal()
     (primary,) = [entry.context for entry in calls if entry.call == "cuDevicePrimaryCtxRetain"]
-    assert [entry.context for entry in calls if entry.call == "cuLaunchKernel"] == [primary] * 2
+    assert [entry.context for entry in calls if entry.call == "cuLaunchKernelEx"] == [primary] * 2
 
 
 def test_the_primary_context_is_revived_after_a_reset(cuda):
@@ -113,7 +113,7 @@ def test_a_stream_decides_the_context_and_carries_all_the_work(cuda):
         assert_array_equal(call(add_twice.handle, x, y, stream=stream), total + y.host)
         assert cuda.thread_state() == (other, 1)
     work = [entry for entry in cuda.journal() if hasattr(entry, "stream")]
-    assert [entry.call for entry in work] == ["cuMemAllocAsync"] * 2 + ["cuLaunchKernel"] * 2 + ["cuMemFreeAsync"] * 2
+    assert [entry.call for entry in work] == ["cuMemAllocAsync"] * 2 + ["cuLaunchKernelEx"] * 2 + ["cuMemFreeAsync"] * 2
     assert {(entry.stream, entry.context) for entry in work} == {(stream, own)}
     assert work[4].address == work[1].address, "the workspace goes first, before the call returns"
 
@@ -188,7 +188,7 @@ def test_a_warm_call_asks_the_driver_only_where_it_is(cuda):
         add(x, y)
         cuda.journal()
         add(x, y)
-    assert [entry.call for entry in cuda.journal()] == ["cuCtxGetCurrent", "cuCtxGetDevice", "cuLaunchKernel"]
+    assert [entry.call for entry in cuda.journal()] == ["cuCtxGetCurrent", "cuCtxGetDevice", "cuLaunchKernelEx"]
 
 
 def test_each_device_gets_code_for_its_own_capability(cuda):

@@ -264,15 +264,6 @@ CUresult cuKernelSetCacheConfig(CUkernel kernel, CUfunc_cache, CUdevice device) 
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction kernel, unsigned x, unsigned y, unsigned z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream,
-                        void** parameters, void** extra) {
-  CALL;
-  NEED(!extra);
-  return verdict(
-      call, launch(call, {kernel, {x, y, z}, {block_x, block_y, block_z}, shared, stream, parameters}, 1));
-}
-
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** parameters, void** extra) {
   CALL;
   NEED(!extra);
