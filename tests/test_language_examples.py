@@ -9,6 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
+import tilewright.language as ntl
 
 kernels = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/language/kernels.py")))
 
@@ -109,6 +110,22 @@ def test_causal_grouped_query_attention_with_any_head_size(device, size):
     scores = q.astype("d") @ k.repeat(2, 1).swapaxes(2, 3) / size**0.5
     expected = softmax(np.where(np.tri(150), scores, -np.inf)) @ v.repeat(2, 1)
     close(run(device, kernels.causal_attention(2), q, k, v, np.zeros_like(q)), expected)
+
+
+@pytest.mark.parametrize("schedule", ["descriptors", "persistent"])
+def test_a_tile_that_is_loaded_ahead_of_the_loop_works_under_each_schedule(device, schedule):
+    def application(a, b, c):
+        first, total = a[0], ntl.zeros(c.shape, ntl.float32)
+        for step in range(b.shape[0]):
+            total += ntl.dot(first, b[step])
+        c = total
+
+    kernel = tw.make(kernels.matmul_arrangement, application, (tw.Tensor(2),) * 3, schedule=schedule)
+    kernel = kernel.configured(BLOCK_M=128, BLOCK_N=128, BLOCK_K=64)
+    a, b = normal(256, 192), normal(192, 128)
+    expected = a[:, :64].astype("d") @ b.astype("d").reshape(3, 64, 128).sum(0)
+    close(run(device, kernel, a, b, np.zeros((256, 128), "f")), expected, 1e-4)
+    kernel.prepare(*(tw.Spec(x.shape, "float16") for x in (a, b, expected)), targets="cuda:90")
 
 
 def test_paged_decoding_ignores_unused_slots(device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,12 @@ class _Printer:
 
     # ---- The grid
 
+    def _may_flatten(self) -> bool:
+        """Triton fails to flatten a loop over a tile that a descriptor loaded ahead of it, as attention's queries."""
+        uses, boxed = self._schedule.body.uses, dict(self._variant.descriptors)
+        ahead = itertools.takewhile(lambda use: not use.inside, uses)
+        return not any(use.action == "load" and use.access.parameter in boxed for use in ahead)
+
     def prologue(self) -> tuple[list[str], bool]:
         """The lines that find the program's place, and whether the first of them opens a loop."""
         index, grid = self.index, self._schedule.grid
@@ -67,7 +74,8 @@ class _Printer:
         lines = [f"{flat} = tl.program_id(0){'.to(tl.int64)' * index.wide}"]
         if self._variant.persistent:
             count = " * ".join(map(index.factor, grid))
-            lines = [f"for {flat} in tl.range(tl.program_id(0), {count}, tl.num_programs(0), flatten=True):"]
+            flatten = ", flatten=True" * self._may_flatten()
+            lines = [f"for {flat} in tl.range(tl.program_id(0), {count}, tl.num_programs(0){flatten}):"]
         axes, rest = list(range(len(grid))), flat
         if self._schedule.grouped_axes():
             rows, columns = map(index.factor, grid[-2:])
