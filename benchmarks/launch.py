@@ -23,7 +23,7 @@ import descriptor_kernels
 from gpu import hopper
 from sample_kernels import add_into, add_kernel
 
-SIZE, CALLS, ROUNDS, THREADS, PLANS = 4096, 300, 61, 8, 200
+SIZE, CALLS, ROUNDS, THREADS, PLANS = 4096, 300, 151, 8, 200
 ROOM = 1 << 15  # for sizes that never repeat
 BARE, BARE_STREAM, BARE_THREADS = (f"`cuLaunchKernel` from C{how}" for how in ("", ", own stream", ", 8 threads"))
 PYTHON, C = "Python, `out`", "C"

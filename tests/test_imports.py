@@ -9,7 +9,19 @@ PACKAGE = Path(tilewright.__file__).parent
 # Each part may import those before it. The second line is the pipeline.
 ORDER = [
     *("errors", "log", "_native"),
-    *("plan", "arrays", "call", "store", "backends", "trace", "tune", "paths", "explain", "functions"),
+    *(
+        "plan",
+        "torch_shortcut",
+        "arrays",
+        "call",
+        "store",
+        "backends",
+        "trace",
+        "tune",
+        "paths",
+        "explain",
+        "functions",
+    ),
     *("arrange", "language", "debugging", "visualization", "ops", "torch_shapes", "torch", "cli", "__main__"),
 ]
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from signatures import SCALARS, scalars_kernel
 
 import tilewright as tw
-from tilewright import arrays
+from tilewright import torch_shortcut
 
 add, add_into = tw.function(kernels.add), tw.function(kernels.add_into)
 
@@ -188,13 +188,21 @@ def test_a_pytorch_tensor_whose_memory_is_not_its_value_is_refused(device, torch
         add(plain, unusual)
 
 
-def test_negation_is_read_from_the_tensor_and_asked_for_where_its_place_is_unknown(device, torch, monkeypatch):
-    assert arrays._negation_flag() != arrays._UNKNOWN_FLAG, "this PyTorch takes the slower way"
-    monkeypatch.setattr(arrays, "_negation_flag", lambda: arrays._UNKNOWN_FLAG)
-    plain = torch.ones(3000, device=device.name).as_subclass(type("NewToUs", (torch.Tensor,), {}))
-    assert add(plain, plain).tolist() == [2] * 3000
-    with pytest.raises(tw.ArgumentError, match="negated"):
-        add(plain, torch.complex(plain, plain).conj().imag)
+@pytest.mark.parametrize("found", [True, False])
+def test_pytorch_tensors_read_alike_with_and_without_the_shortcut(device, torch, monkeypatch, found):
+    assert torch_shortcut.find(), "this PyTorch takes the slower way"
+    if not found:
+        monkeypatch.setattr(torch_shortcut, "find", lambda: None)
+    kind = type("NewToTheExtension", (torch.Tensor,), {})
+    x = torch.arange(6000.0, device=device.name)[1::2].as_subclass(kind)
+    assert add(x, x).tolist() == list(range(2, 12000, 4))
+    weight = x.detach().requires_grad_()
+    for unusual, cause in ((torch.complex(x, x).conj().imag, "negated"), (weight[:], "gradients")):
+        with pytest.raises(tw.ArgumentError, match=cause):
+            add(x, unusual.as_subclass(kind))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert add(weight, x + 1).tolist() == list(range(3, 12000, 4))
 
 
 def test_a_parameter_is_accepted_where_gradients_are_off(device, torch):

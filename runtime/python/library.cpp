@@ -1,5 +1,6 @@
 #include "library.h"
 
+#include <cstring>
 #include <vector>
 
 namespace tw::python {
@@ -18,6 +19,14 @@ const DLPackExchangeAPI* exchange_api(nb::handle type) {
 PyObject* optional(nb::handle adapter, const char* name) {
   nb::object value = adapter.attr(name);
   return value.is_none() ? nullptr : value.release().ptr();
+}
+
+TorchShortcut shortcut_of(nb::handle adapter) {
+  TorchShortcut shortcut{};
+  nb::bytes found;
+  if (nb::try_cast(adapter.attr("shortcut"), found) && found.size() == sizeof shortcut)
+    std::memcpy(&shortcut, found.c_str(), sizeof shortcut);
+  return shortcut;
 }
 
 }  // namespace
@@ -51,12 +60,11 @@ const Library* library_of(PyObject* object) {
         buffer || !nb::cast<bool>(adapter.attr("exchange")) ? nullptr : exchange_api(type);
     PyObject* empty =
         exchange && nb::cast<bool>(adapter.attr("generic")) ? nullptr : optional(adapter, "empty");
-    const nb::object flag = adapter.attr("negation");
     library = new Library{exchange,
                           buffer,
                           optional(adapter, "requires_grad"),
                           optional(adapter, "is_negative"),
-                          {nb::cast<size_t>(flag[0]), nb::cast<size_t>(flag[1]), nb::cast<uint64_t>(flag[2])},
+                          shortcut_of(adapter),
                           adapter.inc_ref().ptr(),
                           empty,
                           optional(adapter, "empty_on_gpu"),

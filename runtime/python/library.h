@@ -4,27 +4,16 @@
 #include <string>
 
 #include "calling.h"
-#include "tilewright.h"
+#include "torch_shortcut.h"
 
 namespace tw::python {
-
-// A bit in an object that the array points to. Offsets are in bytes.
-struct Flag {
-  bool may_be_set(PyObject* array) const {
-    if (!mask) return true;
-    const char* inner = *reinterpret_cast<char**>(reinterpret_cast<char*>(array) + pointer);
-    return !inner || *reinterpret_cast<const uint64_t*>(inner + word) & mask;
-  }
-  size_t pointer, word;
-  uint64_t mask;  // 0 where its place is not known
-};
 
 struct Library {
   const DLPackExchangeAPI* exchange;  // null where the type has none
   bool buffer;                        // it has the buffer protocol
   // PyTorch's descriptors for two things that DLPack cannot tell; otherwise null.
   PyObject *requires_grad, *is_negative;
-  Flag negation;              // spares the call of `is_negative`
+  TorchShortcut shortcut;
   PyObject *adapter, *empty;  // `empty` is null where results come from the exchange API
   // Null, or a way to a result on a GPU that runs no Python: a function of a shape, strides and a dtype, one
   // that names the only device which that serves, and the dtypes by their packed form.

@@ -55,9 +55,15 @@ void check_torch_tensor(PyObject* object, const Library& library) {
     throw Unusable{
         "needs gradients, which a call would lose. Detach it, call under torch.no_grad(), or call from a "
         "torch.autograd.Function."};
-  if (library.negation.may_be_set(object) &&
-      steal(PyObject_Vectorcall(library.is_negative, &object, 1, nullptr)).ptr() == Py_True)
+  if (steal(PyObject_Vectorcall(library.is_negative, &object, 1, nullptr)).ptr() == Py_True)
     throw Unusable{"is a lazily negated view. Call resolve_neg() on it."};
+}
+
+void read_exchanged(Array& array, bool checked) {
+  const Library& library = *array.library;
+  if (checked && library.requires_grad) check_torch_tensor(array.object, library);
+  if (library.exchange->dltensor_from_py_object_no_sync(array.object, &array.tensor) != 0)
+    refuse_unreadable();
 }
 
 }  // namespace
@@ -118,8 +124,7 @@ tw_value Importer::convert_array(PyObject* object, const Library& library, bool 
   array.buffer.obj = nullptr;
   tw_value value = tw_tensor(&array.tensor);
   if (library.exchange) {
-    if (checked && library.requires_grad) check_torch_tensor(object, library);
-    if (library.exchange->dltensor_from_py_object_no_sync(object, &array.tensor) != 0) refuse_unreadable();
+    if (!library.shortcut.read(object, array.tensor)) read_exchanged(array, checked);
   } else if (!library.buffer || !read_buffer(array, value)) {
     read_capsule(array, value);
   }

@@ -18,7 +18,6 @@ from .plan.values import TensorInfo, dense_strides
 
 Sizes = tuple[int, ...]
 _LARGE_RESULT = 2**22  # bytes
-_UNKNOWN_FLAG = 0, 0, 0
 
 
 class Adapter:
@@ -30,7 +29,7 @@ class Adapter:
     # PyTorch has these, as `Library` in library.h describes them.
     requires_grad: object = None
     is_negative: object = None
-    negation = _UNKNOWN_FLAG
+    shortcut: bytes | None = None
     empty_on_gpu: object = None
     current_gpu: object = None
     dtypes: Any = None
@@ -65,34 +64,6 @@ def _ask_for_huge_pages(address: int, size: int) -> None:
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole_pages), mmap.MADV_HUGEPAGE)
 
 
-@functools.cache
-def _negation_flag() -> tuple[int, int, int]:
-    """Where a tensor keeps its bit for lazy negation, as `Flag` in library.h takes it.
-
-    `is_neg()` gives up the GIL and takes it back, for each tensor of each call. The layout is private, so it is found
-    by looking in tensors for the values that PyTorch reports. If they are not there, `is_neg()` is always asked.
-    """
-    import ctypes
-
-    import torch
-
-    def offset(value: int, address: int, size: int) -> int:
-        return next(at for at in range(0, size, 8) if ctypes.c_uint64.from_address(address + at).value == value)
-
-    try:
-        plain = torch.empty(1, device="cpu")
-        tensors = plain, plain._neg_view()
-        keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in tensors]
-        ((pointer, word),) = {
-            (offset(tensor._cdata, id(tensor), torch.Tensor.__basicsize__), offset(key, tensor._cdata, 192))
-            for tensor, key in zip(tensors, keys, strict=True)
-        }
-    except Exception:  # a PyTorch that lacks these names, or lays tensors out otherwise
-        return _UNKNOWN_FLAG
-    mask = keys[0] ^ keys[1]
-    return (pointer, word, mask) if mask.bit_count() == 1 and mask & keys[1] else _UNKNOWN_FLAG
-
-
 class _Torch(Adapter):
     # Results come from PyTorch itself. One that wraps the exchange API's memory could not be resized, and its
     # record_stream() would silently do nothing.
@@ -101,8 +72,11 @@ class _Torch(Adapter):
     def __init__(self, kind: type) -> None:
         import torch
 
+        from . import torch_shortcut
+
         self.requires_grad = torch.Tensor.requires_grad
-        self.is_negative, self.negation = torch.Tensor.is_neg, _negation_flag()
+        self.is_negative = torch.Tensor.is_neg
+        self.shortcut = torch_shortcut.find()
         self.gradients_enabled = torch.is_grad_enabled
         self.dtypes = {dtype.packed: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}
         # The allocators of torch.compile's generated code skip the dispatcher, which is most of the cost. They are
