@@ -190,3 +190,20 @@ def test_an_enum_of_tritons_reaches_the_kernel_as_itself(device):
         out = ntl.maximum(x, float("nan"), propagate_nan=ntl.PropagateNan.ALL)
 
     assert np.isnan(run(device, tw.make(tiled, application, (Tensor(1), Tensor(1))), X, zeros(19))).all()
+
+
+def test_a_combiner_may_be_annotated_or_a_lambda_and_use_its_closure(device):
+    def larger(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        found = ntl.maximum(a, b)
+        return found
+
+    def scanning(step):
+        def application(x, out):
+            out = ntl.associative_scan(x, 0, larger) + ntl.associative_scan(x, 0, lambda a, b: a + b + step)
+
+        return tw.make(lambda x, out: (x.tile((16,)), out.tile((16,))), application, (Tensor(1), Tensor(1)))
+
+    x = np.float32([3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7, 9, 3])
+    for step in (1, 2):
+        expected = np.maximum.accumulate(x) + x.cumsum() + step * np.arange(16)
+        np.testing.assert_array_equal(run(device, scanning(step), x, zeros(16)), expected)

@@ -6,8 +6,9 @@ from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_char_p, c_int, c_uint32, c_
 import numpy as np
 import pytest
 from abuse.manifests import RELEASED
+from c_library import Tensor
 from numpy.testing import assert_array_equal
-from standin.foreign import ForeignArray, Tensor
+from standin.foreign import ForeignArray
 
 import tilewright as tw
 

@@ -9,6 +9,7 @@ from threading import Barrier
 import ml_dtypes
 import numpy as np
 import sample_kernels as kernels
+from c_library import opened
 from gpu import c_api, driver
 from gpu.functions import add_twice, whole_numbers
 
@@ -38,7 +39,7 @@ def run(path, rounds):
             driver.Array(left) as x,
             driver.Array(right) as y,
             driver.Array(left) as out,
-            c_api.opened(path, "add_into") as reopened,
+            opened(path, "add_into") as reopened,
         ):
             together.wait()
             for call in (

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import sample_kernels as kernels
 import torch
+from c_library import Failure, opened
 from gpu import c_api, driver
 from gpu.functions import whole_numbers
 
@@ -24,7 +25,7 @@ def test_an_argument_on_the_host_is_named(stray):
 def test_a_device_that_does_not_exist_is_an_error(stream):
     with driver.Array(np.ones(8, "float32")) as x:
         x.tensor.device[1] = torch.cuda.device_count()
-        with pytest.raises(c_api.Failure, match="there is no device cuda:") as failure:
+        with pytest.raises(Failure, match="there is no device cuda:") as failure:
             c_api.call(add_into.handle, x, x, x)
     assert failure.value.status == c_api.DEVICE
 
@@ -48,7 +49,7 @@ def test_a_failed_load_is_an_error_and_the_next_call_works(stream, tmp_path, spo
 
         with pytest.raises(tw.DeviceError, match="cannot load .*CUDA_ERROR_"):
             tw.load(tmp_path / "bad.twb").add_into(x, x, x)
-        with c_api.opened(tmp_path / "bad.twb", "add_into") as broken, pytest.raises(c_api.Failure) as failure:
+        with opened(tmp_path / "bad.twb", "add_into") as broken, pytest.raises(Failure) as failure:
             c_api.call(broken, x, x, x)
         assert failure.value.status == c_api.DEVICE
 
@@ -78,7 +79,7 @@ def test_a_result_larger_than_the_device_is_an_error_and_the_next_call_works(str
     with pytest.raises(torch.OutOfMemoryError):
         enormous(torch.ones(64, device="cuda"))
     with driver.Array(host) as x:
-        with pytest.raises(c_api.Failure, match="cannot allocate") as failure:
+        with pytest.raises(Failure, match="cannot allocate") as failure:
             c_api.call(enormous.handle, x, stream=stream)
         assert failure.value.status == c_api.MEMORY
         c_api.call(add_into.handle, x, x, x, stream=stream)

@@ -6,6 +6,7 @@ from ctypes import byref, c_size_t, c_uint8, c_void_p
 import numpy as np
 import pytest
 import torch
+from c_library import opened
 from gpu import c_api, driver, hopper
 from gpu.functions import whole_numbers
 
@@ -67,7 +68,7 @@ def test_a_prepared_bundle_is_right_from_c_in_two_contexts_and_in_their_graphs(b
                 driver.replay(graph, stream)
             expect(body, out.read(), -LEFT)
 
-    with c_api.opened(tmp_path / "ops.twb", body.__name__) as function, driver.new_context() as second:
+    with opened(tmp_path / "ops.twb", body.__name__) as function, driver.new_context() as second:
         check(function, driver.primary_context())
         check(function, second)
 

@@ -36,7 +36,7 @@ def test_a_callers_allocator_provides_the_result_and_the_workspace(stream, input
     live, streams, before = {}, set(), driver.pool_bytes()
 
     def allocate(context, wanted, is_result, on_stream, data, handle):
-        size = math.prod(wanted[0].shape[: wanted[0].ndim]) * wanted[0].bits // 8
+        size = math.prod(wanted[0].shape[: wanted[0].ndim]) * (wanted[0].dtype >> 8 & 255) // 8
         data[0] = driver.made_by("cuMemAlloc_v2", c_size_t(size))
         live[data[0]] = "result" if is_result else "workspace"
         streams.add(on_stream)

@@ -5,8 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
+from c_library import RUNTIME
 from processes import run_python
-from standin.foreign import RUNTIME
 from standin.toolchain import compile_cpp
 
 CHECKS = Path(__file__).with_name("driver") / "abi_checks.cpp"

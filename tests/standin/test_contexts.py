@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from c_library import Failure, opened
 from numpy.testing import assert_array_equal
-from standin.foreign import Failure, call, finish_call, opened, start_call
+from standin.foreign import call, finish_call, start_call
 from standin.functions import add, add_twice, hungry, hungry_arguments, saved, vectors
 from standin.heap import heap_bytes
 

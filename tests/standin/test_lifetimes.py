@@ -10,8 +10,9 @@ import sys
 import numpy as np
 from abuse.manifests import RELEASED
 from abuse.sanitizers import EVERYTHING
+from c_library import opened
 from numpy.testing import assert_array_equal
-from standin.foreign import call, finish_call, opened, start_call
+from standin.foreign import call, finish_call, start_call
 from standin.functions import played_add, vectors
 
 import tilewright as tw

@@ -7,12 +7,10 @@ import contextlib
 import enum
 import math
 import numbers
-import types
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import triton
 import triton.language as tl
 
 from ..backends.source import rebuild
@@ -20,7 +18,8 @@ from ..plan.dtypes import find_dtype
 from . import device
 from .algebra import Expr, Symbol, Variable, of
 from .body import Access, Body, Hole, Reference, Statement, Use
-from .syntax import Origin
+from .generated import combiner_of
+from .syntax import Origin, helper_of
 from .values import Code, Gathered, Source, View, bounded
 
 
@@ -128,8 +127,8 @@ class Emitter:
             value = tl.str_to_ty(dtype.triton, None)
         if value in (range, min, max, int, float, len, print):
             return name_node(value.__name__)
-        if isinstance(value, types.FunctionType) and not value.__module__.startswith("triton."):
-            value = triton.jit(value)  # such as the combiner of a reduction
+        if helper := helper_of(value):
+            value = combiner_of(helper)
         if isinstance(value, Source):
             raise TypeError("a source is not a value. Index it, or use its shape, stride() or data_ptr().")
         if not f"{type(value).__module__} {getattr(value, '__module__', '')}".count("triton"):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import linecache
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +29,7 @@ from .algebra import (
 from .body import Body
 from .boxes import Box, boxes_of
 from .choices import Choices, Options, is_hopper_or_later
+from .generated import define
 from .indexing import Slot
 from .parameters import Argument, Parameter, expressions_of
 from .printing import Printed, Variant, print_kernel
@@ -104,11 +103,7 @@ class Launcher:
     def _kernel(self, variant: Variant) -> tuple[Any, Printed]:
         if variant not in self._kernels:
             printed = self._print(variant)
-            filename = f"generated_{hashlib.sha256(printed.text.encode()).hexdigest()[:12]}.py"
-            linecache.cache[filename] = len(printed.text), None, printed.text.splitlines(keepends=True), filename
-            scope = {"__name__": "generated", "triton": triton, **printed.scope}
-            exec(compile(printed.text, filename, "exec"), scope)
-            kernel = scope.popitem()[1]
+            kernel = define(printed.text, printed.scope)
             kernel.fn.origins, kernel.fn.waits_first = printed.origins, variant.dependent
             self._kernels[variant] = kernel, printed
         return self._kernels[variant]

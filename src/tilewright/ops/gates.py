@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from .. import language as ntl
 from ..errors import RefusedError
-from . import checks, rows
+from . import checks, rows, scalars
 from .checks import FLOATS, Tile
 from .registry import operator
 
 
 def _silu(gate: Tile, up: Tile, out: Tile) -> None:
-    x = gate.to(ntl.float32)
-    out.store(x / (1 + ntl.exp(-x)) * up)
+    out.store(scalars.silu(gate.to(ntl.float32)) * up)
 
 
 def _gelu(gate: Tile, up: Tile, out: Tile) -> None:
-    x = gate.to(ntl.float32)
-    out.store(0.5 * x * (1 + ntl.erf(x * math.sqrt(0.5))) * up)
+    out.store(scalars.gelu(gate.to(ntl.float32)) * up)
 
 
 def _gelu_tanh(gate: Tile, up: Tile, out: Tile) -> None:
-    x = gate.to(ntl.float32)
-    out.store(x / (1 + ntl.exp(-math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))) * up)
+    out.store(scalars.gelu_by_tanh(gate.to(ntl.float32)) * up)
 
 
 def _gated(name: str, application: Any, input: Any, out: Any) -> Any:

@@ -19,7 +19,7 @@ _GELUS = {"none": scalars.gelu, "tanh": scalars.gelu_by_tanh}
 @operator
 def relu(input: Any, *, out: Any = None) -> Any:
     """`maximum(input, 0)`."""
-    return apply("relu", lambda x: ntl.where(x < 0, 0, x), input, out=out)
+    return apply("relu", scalars.relu, input, out=out)
 
 
 @operator
@@ -33,7 +33,7 @@ def gelu(input: Any, approximate: str = "none", *, out: Any = None) -> Any:
 @operator
 def silu(input: Any, *, out: Any = None) -> Any:
     """`input * sigmoid(input)`."""
-    return apply("silu", lambda x: x * scalars.sigmoid(x), input, out=out, to_float=True)
+    return apply("silu", scalars.silu, input, out=out, to_float=True)
 
 
 @operator

@@ -10,17 +10,13 @@ from ..arrange.algebra import Symbol
 from ..arrange.kernel import Kernel, make
 from ..arrange.tensor import Tensor
 from ..plan.dtypes import float32
+from . import scalars
 from .checks import Tile
 
 STEPS = Symbol("STEPS")  # tiles of K in each part of a split product
 _PARTS = 8  # partial sums that are loaded at once
 
-ACTIVATIONS = {
-    "relu": lambda x: ntl.where(x < 0, 0.0, x),
-    "silu": lambda x: x * ntl.sigmoid(x),
-    "gelu": lambda x: 0.5 * x * (1 + ntl.erf(x * 0.7071067811865476)),
-    "gelu_tanh": lambda x: x * ntl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x)),
-}
+ACTIVATIONS = {"relu": scalars.relu, "silu": scalars.silu, "gelu": scalars.gelu, "gelu_tanh": scalars.gelu_by_tanh}
 
 
 class Tiles(NamedTuple):

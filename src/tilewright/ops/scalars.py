@@ -91,6 +91,14 @@ def sigmoid(x: Tile) -> Tile:
     return 1 / (1 + ntl.exp(-x))
 
 
+def relu(x: Tile) -> Tile:
+    return ntl.where(x < 0, 0, x)
+
+
+def silu(x: Tile) -> Tile:
+    return x * sigmoid(x)
+
+
 def gelu(x: Tile) -> Tile:
     if x.dtype.is_fp64():
         return 0.5 * x * (1 + ntl.erf(x * 0.7071067811865476))
