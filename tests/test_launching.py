@@ -167,6 +167,24 @@ def test_sixteen_threads_make_the_first_call_with_one_trace(device):
     assert len(traces) == 1
 
 
+@triton.jit
+def spread_kernel(out, numbers):
+    for index in tl.static_range(len(numbers)):
+        tl.store(out + index, numbers[index])
+
+
+def test_each_of_many_operands_takes_part_in_choosing_the_binary(device):
+    @tw.function
+    def spread(out, numbers):
+        spread_kernel[(1,)](out, numbers)
+
+    out = device.put(np.zeros(34, np.int64))
+    for place, value in ((0, 1), (14, 2), (15, 2), (31, 2**40), (33, 2), (0, 1)):
+        numbers = tuple(value if index == place else 1 for index in range(34))
+        spread(out, numbers)
+        assert tuple(device.get(out)) == numbers
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
