@@ -175,6 +175,8 @@ def add_samplers(adders):
         "Python, allocating, tuned": adders.allocating(tw.function(tuned)),
         "Python, `out`, 200 plans": adders.varying(many, itertools.cycle(planned)),
         "Python, `out`, a new size each call": adders.varying(tw.function(add_into), itertools.count(2)),
+        # How much of the last two comes from meeting new tensors, whatever their sizes.
+        "Python, `out`, new tensors of one size": adders.varying(ours, same),
         "`torch.add(out=)`": adders.writing("add(x, y, out=out)", add=torch.add),
         "`torch.add`": adders.allocating(torch.add),
         "`triton.jit`": adders.writing(f"add[({SIZE // 1024},)](x, y, out, {SIZE}, BLOCK=1024)", add=add_kernel),
