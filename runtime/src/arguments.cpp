@@ -76,7 +76,7 @@ inline void Arguments::sign(uint64_t word) {
   hash = mix(hash, word);
 }
 
-void Arguments::add(const tw_value& value, int depth) {
+[[gnu::noinline]] void Arguments::add(const tw_value& value, int depth) {
   if (++count_ > kMaxValues) fail(TW_ERROR_LIMIT, "a call takes at most ", kMaxValues, " values");
   switch (value.kind) {
     case TW_TENSOR:
@@ -148,7 +148,7 @@ inline void Arguments::add_tensor(const tw_value& value) {
     refuse(value, "is not aligned to its elements of ", tensor.dtype.bits / 8, " bytes");
 }
 
-bool Arguments::normalise_strides() {
+[[gnu::noinline]] bool Arguments::normalise_strides() {
   bool changed = false;
   for (const Tensor& tensor : tensors) {
     const int rank = tensor.value->as.tensor->ndim;
@@ -163,14 +163,14 @@ bool Arguments::normalise_strides() {
   return changed;
 }
 
-std::string Arguments::describe(bool sizes) const {
+[[gnu::noinline]] std::string Arguments::describe(bool sizes) const {
   std::ostringstream out;
   for (size_t index = 0; index < names.size(); ++index)
     print(out << (index ? ", " : "") << names[index] << ": ", values[index], sizes);
   return out.str();
 }
 
-std::string Arguments::name_of(const tw_value* wanted) const {
+[[gnu::noinline]] std::string Arguments::name_of(const tw_value* wanted) const {
   std::string path;
   for (size_t index = 0; index < names.size(); ++index)
     if (find(values[index], wanted, 0, path)) return names[index] + path;

@@ -32,8 +32,9 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
   return text;
 }
 
-[[noreturn, gnu::cold]] void explain_miss(const tw_function& function, const Arguments& arguments,
-                                          const Device& device, const DeadEnd& end, const Launch* unsuited) {
+[[noreturn, gnu::cold, gnu::noinline]] void explain_miss(const tw_function& function,
+                                                         const Arguments& arguments, const Device& device,
+                                                         const DeadEnd& end, const Launch* unsuited) {
   if (end.refusal)
     throw Error(TW_ERROR_REFUSED, join(end.refusal->message, " (", arguments.describe(), ")"),
                 std::string(end.refusal->type));
@@ -111,8 +112,10 @@ const Device& device_of(const Arguments& arguments) {
   return device_at(first->as.tensor->device);
 }
 
-void call(tw_function& function, const tw_value* values, size_t count, const Host& host,
-          tw_results* results) {
+// A warm call is one function, which after the driver's code is fetched sooner than many small ones. What it
+// seldom needs is marked `noinline`.
+[[gnu::flatten]] void call(tw_function& function, const tw_value* values, size_t count, const Host& host,
+                           tw_results* results) {
   try {
     dispatch(function, values, count, host, results);
   } catch (const Error& error) {

@@ -111,7 +111,7 @@ std::vector<int32_t> device_types() {
   return types;
 }
 
-std::string name_of(DLDevice location) {
+[[gnu::noinline]] std::string name_of(DLDevice location) {
   const int32_t type = type_of(location);
   if (type == kDLCPU) return "cpu";
   const tw_driver* driver = driver_for(type);

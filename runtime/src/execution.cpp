@@ -21,7 +21,7 @@ uint64_t properties_of(int64_t value) {
 }
 
 // Rounds to the nearest 16-bit float with this many stored mantissa bits, ties to even.
-uint64_t to_16_bits(double value, int mantissa) {
+[[gnu::noinline]] uint64_t to_16_bits(double value, int mantissa) {
   const uint64_t sign = std::signbit(value) ? 0x8000 : 0, infinity = 0x7FFFu >> mantissa << mantissa;
   const int bias = (1 << (14 - mantissa)) - 1;
   if (std::isnan(value)) return 0x7FFF;
@@ -36,7 +36,8 @@ uint64_t narrow(double value, Parameter::Kind kind) {
   return to_16_bits(value, kind == Parameter::kFloat16 ? 10 : 7);
 }
 
-[[gnu::cold]] void log_launch(std::string_view kernel, const uint32_t* grid, const Device& device) {
+[[gnu::cold, gnu::noinline]] void log_launch(std::string_view kernel, const uint32_t* grid,
+                                             const Device& device) {
   std::fputs(join("tilewright: launch ", kernel, ", grid (", grid[0], ", ", grid[1], ", ", grid[2], "), on ",
                   name_of(device.location), "\n")
                  .c_str(),
@@ -148,7 +149,7 @@ inline void Execution::check_step(Step& step) {
   }
 }
 
-void Execution::encode_maps(Step& step, const tw_driver& driver) {
+[[gnu::noinline]] void Execution::encode_maps(Step& step, const tw_driver& driver) {
   step.first_map = maps_.size();
   for (const Descriptor& descriptor : step.binary->descriptors) {
     const auto need = [&](bool holds, const char* rule, int64_t seen) {
@@ -212,7 +213,8 @@ inline void Execution::launch_all(const Scope& scope, const Host& host, tw_resul
   for (Step& step : steps_) launch(step, scope, workspace);
 }
 
-void Execution::allocate_and_launch(const Scope& scope, const Host& host, tw_results* kept) {
+[[gnu::noinline]] void Execution::allocate_and_launch(const Scope& scope, const Host& host,
+                                                      tw_results* kept) {
   tw_results discarded;
   tw_results& results = kept ? *kept : discarded;
   results.heap.bind(scope, device_, host.allocator);

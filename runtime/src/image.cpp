@@ -24,7 +24,7 @@ Image& Image::share(const std::string& target, std::string_view code, const std:
   return entry->second;
 }
 
-void* Image::load(const Scope& scope) {
+[[gnu::noinline]] void* Image::load(const Scope& scope) {
   std::lock_guard lock(loading_);
   if (void** known = handles_.find(scope.id)) return *known;
   auto handle = std::make_unique<void*>();

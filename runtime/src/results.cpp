@@ -43,7 +43,8 @@ void ResultTensor::lay_out(const Layout& layout, const int64_t* registers, DLDev
 
 }  // namespace tw
 
-void tw_results::fill(const tw::Plan& plan, const tw::Arguments& arguments, DLDevice device) {
+[[gnu::noinline]] void tw_results::fill(const tw::Plan& plan, const tw::Arguments& arguments,
+                                        DLDevice device) {
   const int64_t* registers = arguments.registers.begin();
   values.resize(plan.results.size());
   // Values point into `tensors`, which must not move.
