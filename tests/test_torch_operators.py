@@ -42,8 +42,7 @@ def shortened(x):
 
 
 @pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+def untuned_and_reset(untuned):
     torch._dynamo.reset()
 
 

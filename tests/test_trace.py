@@ -135,9 +135,7 @@ def test_nested_functions_are_inlined_into_one_plan(device, tmp_path):
     assert reloaded(tmp_path, outer)(device.put(ramp(2))).tolist() == [4, 8]
 
 
-def test_a_choice_takes_its_default_or_what_is_configured(monkeypatch, cold_cache):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
-
+def test_a_choice_takes_its_default_or_what_is_configured(untuned, cold_cache):
     @tw.function
     def inner(x):
         affine(x, 1, 0)

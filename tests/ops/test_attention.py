@@ -14,8 +14,7 @@ sdpa = ops.scaled_dot_product_attention
 
 
 @pytest.fixture(autouse=True)
-def _untuned_and_seeded(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+def untuned_and_seeded(untuned):
     torch.manual_seed(0)
 
 

@@ -36,8 +36,7 @@ def sampled(count, *axes):
 
 
 @pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_TUNE", "off")
+def untuned_and_seeded(untuned):
     torch.manual_seed(0)
 
 
