@@ -8,19 +8,19 @@ from tilewright import ops
 PAGE = Path(__file__).with_name("reference.md")
 # The modules of tilewright.ops that each section covers.
 SECTIONS = {
-    "Matrix products": "products",
-    "Attention": "attention sequences kv_cache",
-    "Softmaxes and norms": "softmaxes norms channel_norms",
-    "Embeddings and sampling": "embeddings sampling",
-    "Mixtures of experts": "routing experts",
-    "Arithmetic": "arithmetic",
-    "Comparisons and bits": "logic",
-    "Activations and dropout": "nonlinear gates noise",
-    "Copies": "movement",
-    "Reductions": "reductions selection",
-    "Sorting": "ordering",
-    "Convolutions and pools": "convolution pooling",
-    "Listing implementations": "registry",
+    "Matrix products": "matmul.operators",
+    "Attention": "attention.dense attention.varlen attention.kv_cache",
+    "Softmaxes and norms": "norm.softmax norm.layer_norm norm.channel_norms",
+    "Embeddings and sampling": "indexing.embeddings sort.sampling",
+    "Mixtures of experts": "moe.routing moe.experts",
+    "Arithmetic": "pointwise.arithmetic",
+    "Comparisons and bits": "pointwise.logic",
+    "Activations and dropout": "pointwise.activations pointwise.gated pointwise.dropout",
+    "Copies": "indexing.copies",
+    "Reductions": "reduce.reductions reduce.argmax",
+    "Sorting": "sort.operators",
+    "Convolutions and pools": "conv.convolution conv.pooling",
+    "Listing implementations": "core.registry",
 }
 INTRODUCTION = """\
 <!-- Written by make_reference.py from the docstrings. -->
@@ -38,7 +38,8 @@ def entry(name):
 def page():
     index, entries = ["| Section | Names |", "|---|---|"], []
     for title, modules in SECTIONS.items():
-        names = [name for name in ops.__all__ if getattr(ops, name).__module__.split(".")[-1] in modules.split()]
+        homes = [f"{ops.__name__}.{module}" for module in modules.split()]
+        names = [name for name in ops.__all__ if getattr(ops, name).__module__ in homes]
         index.append(f"| {title} | {', '.join(f'[{name}](#{name})' for name in names)} |")
         entries += [f"## {title}", *map(entry, names)]
     return "\n\n".join([INTRODUCTION, "\n".join(index), *entries]) + "\n"

@@ -9,20 +9,8 @@ PACKAGE = Path(tilewright.__file__).parent
 # Each part may import those before it. The second line is the pipeline.
 ORDER = [
     *("errors", "log", "_native"),
-    *(
-        "plan",
-        "torch_shortcut",
-        "arrays",
-        "call",
-        "store",
-        "backends",
-        "trace",
-        "tune",
-        "paths",
-        "explain",
-        "functions",
-    ),
-    *("arrange", "language", "debugging", "visualization", "ops", "torch_shapes", "torch", "cli", "__main__"),
+    *("plan", "arrays", "call", "store", "backends", "trace", "tune", "jit"),
+    *("functions", "arrange", "language", "debugging", "visualization", "ops", "torch", "cli", "__main__"),
 ]
 
 
@@ -65,3 +53,12 @@ def test_importing_the_package_brings_in_no_framework_and_opens_no_driver(tmp_pa
 
 def test_every_public_name_exists():
     assert all(hasattr(tilewright, name) for name in tilewright.__all__)
+
+
+def test_a_folder_does_not_hide_the_function_of_the_same_name(tmp_path):
+    source = """
+        import tilewright as tw
+        from tilewright.ops import mm, topk
+        print(*map(callable, (tw.jit, tw.ops.matmul, tw.ops.sort)))
+    """
+    assert run_python(tmp_path / "script.py", source)[0].split() == ["True"] * 3

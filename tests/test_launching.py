@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from signatures import SCALARS, scalars_kernel
 
 import tilewright as tw
-from tilewright import torch_shortcut
+from tilewright.arrays import torch_shortcut
 
 add, add_into = tw.function(kernels.add), tw.function(kernels.add_into)
 

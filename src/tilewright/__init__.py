@@ -19,15 +19,15 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .arrange.algebra import Symbol, block_size
-    from .arrange.families import build
-    from .arrange.inspection import eval, subs
-    from .arrange.kernel import jit, make
-    from .arrange.tensor import Tensor
+    from .arrange.frontend.algebra import Symbol, block_size
+    from .arrange.frontend.inspection import eval, subs
+    from .arrange.frontend.tensor import Tensor
+    from .arrange.host.kernel import jit, make
+    from .arrange.ninetoothed import build
     from .backends.registry import targets
     from .call import load
-    from .functions import function, save
-    from .ops.mapping import elementwise
+    from .jit.function import function, save
+    from .ops.pointwise.engine import elementwise
     from .plan.dtypes import (
         bfloat16,
         float16,
@@ -47,15 +47,15 @@ if TYPE_CHECKING:
 
 # Each module is imported when one of its names is first used, so that loading a bundle needs no Triton.
 _HOMES = {
-    "arrange.algebra": "Symbol block_size",
-    "arrange.families": "build",
-    "arrange.inspection": "eval subs",
-    "arrange.kernel": "jit make",
-    "arrange.tensor": "Tensor",
+    "arrange.frontend.algebra": "Symbol block_size",
+    "arrange.ninetoothed": "build",
+    "arrange.frontend.inspection": "eval subs",
+    "arrange.host.kernel": "jit make",
+    "arrange.frontend.tensor": "Tensor",
     "backends.registry": "targets",
     "call": "load",
-    "functions": "function save",
-    "ops.mapping": "elementwise",
+    "jit.function": "function save",
+    "ops.pointwise.engine": "elementwise",
     "plan.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64",
     "trace.host": "choose empty empty_like max min multiprocessors require target zeros zeros_like",
     "trace.specs": "Dim Spec",
@@ -115,6 +115,9 @@ __all__ = [
 ]  # fmt: skip
 
 if not TYPE_CHECKING:
+    # The first import of a subpackage binds its name here. Get that over with, so that `tw.jit` is the decorator.
+    importlib.import_module(".jit", __name__)
+    del globals()["jit"]
 
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .arrange.inspection import arranged
-from .arrange.tensor import Tensor
+from .arrange.frontend.inspection import arranged
+from .arrange.frontend.tensor import Tensor
 
 __all__ = ["simulate_arrangement"]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .arrange.inspection import arranged
-from .arrange.tensor import Tensor
+from .arrange.frontend.inspection import arranged
+from .arrange.frontend.tensor import Tensor
 from .errors import LimitError
 
 __all__ = ["visualize", "visualize_arrangement"]

@@ -1,5 +1,6 @@
 """The operators that work along rows, beside PyTorch in float64."""
 
+import importlib
 import math
 
 import pytest
@@ -192,7 +193,11 @@ def test_rows_may_lie_more_than_two_to_the_31_elements_apart(device):
 
 def test_a_range_of_sizes_needs_few_plans(monkeypatch):
     counts = []
-    monkeypatch.setattr("tilewright.functions.compile_all", lambda traces, report: counts.append(len(traces)) or [])
+    monkeypatch.setattr(
+        importlib.import_module("tilewright.jit.function"),
+        "compile_all",
+        lambda traces, report: counts.append(len(traces)) or [],
+    )
     width = tw.Dim("width", max=2**17)
     x = tw.Spec((tw.Dim("rows", max=2**12), width), "bfloat16")
     ops.softmax.prepare(x, targets="cuda:90")

@@ -13,8 +13,8 @@ from triton.runtime.jit import create_function_from_signature
 
 import tilewright as tw
 from tilewright.backends import cuda
-from tilewright.backends.hooks import triton_target
 from tilewright.backends.source import Constant
+from tilewright.backends.triton_compat.hooks import triton_target
 
 HEEDED = """name num_warps num_ctas shared warp_size tmem_size global_scratch_size global_scratch_align launch_pdl
     launch_cooperative_grid tensordesc_meta block_size elem_size elem_type swizzle"""

@@ -9,10 +9,10 @@ from typing import Any
 from triton.compiler import make_backend
 
 from ..plan.binary import Binary, KernelMetadata, Target, TensorMap
-from . import frontend
 from .backend import Backend, Convention
-from .hooks import triton_target
 from .source import KernelSource
+from .triton_compat import frontend
+from .triton_compat.hooks import triton_target
 
 _SCRATCH_ALIGNMENT = 256  # what the runtime gives
 

@@ -17,7 +17,7 @@ from .inspect import overview, read
 from .terminal import command, counted, say
 
 if TYPE_CHECKING:
-    from ..functions import Function
+    from ..jit.function import Function
 
 
 def register(commands: Any) -> None:
@@ -96,7 +96,7 @@ def _write(options: Namespace, content: bytes, bundle: Path, c_header: Path | No
 
 def _prepared(options: Namespace) -> list[Function]:
     from ..backends.registry import parse_target
-    from ..functions import build_settings
+    from ..jit.function import build_settings
     from ..store.tuning import read_file
 
     # A mistake on the command line is reported as such, not at the first `prepare`.
@@ -139,7 +139,7 @@ def _build(options: Namespace) -> None:
             f"{options.source} does not prepare {', '.join(unknown)}. "
             f"It prepares {counted(len(names), 'function')}: {', '.join(names)}."
         )
-    from ..functions import pack
+    from ..jit.function import pack
 
     _write(options, pack(f for f in prepared if f.__name__ in (options.function or names)), bundle, c_header)
 

@@ -82,7 +82,7 @@ def _try_out(session: _native.Session) -> str:
     import numpy as np
 
     from ..backends.registry import absence
-    from ..functions import Function, pack
+    from ..jit.function import Function, pack
     from ..trace.specs import Spec
 
     device = f"{session.model} ({session.target})"

@@ -5,35 +5,40 @@ from typing import Any
 
 # A family is imported when one of its operators is first used.
 _FAMILIES = {
-    "embeddings": "embedding rotary_embedding",
-    "gates": "gelu_and_mul silu_and_mul",
-    "norms": "fused_add_rms_norm layer_norm rms_norm",
-    "sampling": "sample",
-    "selection": "argmax",
-    "softmaxes": "causal_softmax log_softmax softmax",
-    "products": "matmul mm bmm addmm addmv gemm linear norm_linear gated_linear scaled_mm",
-    "attention": "scaled_dot_product_attention",
-    "kv_cache": "reshape_and_cache rotary_embedding_and_cache",
-    "sequences": "paged_attention varlen_attn",
-    "arithmetic": "abs acosh add atan clamp cos cosh div exp fmax log maximum minimum mul neg pow remainder round "
-    "rsqrt sgn sign sin sqrt sub tanh",
-    "logic": "bitwise_and bitwise_not bitwise_or eq ge gt isinf isnan le lt ne signbit where",
-    "movement": "cast cat copy diag fill rot90 select_copy stack",
-    "noise": "alpha_dropout dropout",
-    "nonlinear": "celu gelu relu sigmoid silu threshold",
-    "ordering": "argsort median msort quantile sort topk",
-    "reductions": "amax amin bincount cumsum logsumexp max mean min sum",
-    "registry": "implementations",
-    "convolution": "conv1d conv2d conv3d",
-    "pooling": """max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d lp_pool2d lp_pool3d
+    "indexing.embeddings": "embedding rotary_embedding",
+    "pointwise.gated": "gelu_and_mul silu_and_mul",
+    "norm.layer_norm": "fused_add_rms_norm layer_norm rms_norm",
+    "sort.sampling": "sample",
+    "reduce.argmax": "argmax",
+    "norm.softmax": "causal_softmax log_softmax softmax",
+    "matmul.operators": "matmul mm bmm addmm addmv gemm linear norm_linear gated_linear scaled_mm",
+    "attention.dense": "scaled_dot_product_attention",
+    "attention.kv_cache": "reshape_and_cache rotary_embedding_and_cache",
+    "attention.varlen": "paged_attention varlen_attn",
+    "pointwise.arithmetic": "abs acosh add atan clamp cos cosh div exp fmax log maximum minimum mul neg pow "
+    "remainder round rsqrt sgn sign sin sqrt sub tanh",
+    "pointwise.logic": "bitwise_and bitwise_not bitwise_or eq ge gt isinf isnan le lt ne signbit where",
+    "indexing.copies": "cast cat copy diag fill rot90 select_copy stack",
+    "pointwise.dropout": "alpha_dropout dropout",
+    "pointwise.activations": "celu gelu relu sigmoid silu threshold",
+    "sort.operators": "argsort median msort quantile sort topk",
+    "reduce.reductions": "amax amin bincount cumsum logsumexp max mean min sum",
+    "core.registry": "implementations",
+    "conv.convolution": "conv1d conv2d conv3d",
+    "conv.pooling": """max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d lp_pool2d lp_pool3d
     adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
     adaptive_avg_pool3d""",
-    "channel_norms": "batch_norm instance_norm group_norm",
-    "routing": "topk_softmax topk_sigmoid grouped_topk moe_align_block_size",
-    "experts": "grouped_matmul moe_sum",
+    "norm.channel_norms": "batch_norm instance_norm group_norm",
+    "moe.routing": "topk_softmax topk_sigmoid grouped_topk moe_align_block_size",
+    "moe.experts": "grouped_matmul moe_sum",
 }
 
 __all__ = sorted(name for names in _FAMILIES.values() for name in names.split())
+
+# The first import of a subpackage binds its name here. Get that over with, so that these names are the operators.
+for _name in ("matmul", "sort"):
+    importlib.import_module(f".{_name}", __name__)
+    del globals()[_name]
 
 
 def __getattr__(name: str) -> Any:

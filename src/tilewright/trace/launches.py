@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..backends.frontend import descriptor_type, kernel_constant
 from ..backends.registry import backend_named
 from ..backends.source import Constant, Descriptor, KernelSource, Scalar, rebuild
+from ..backends.triton_compat.frontend import descriptor_type, kernel_constant
 from ..plan.binary import Property
 from ..plan.expr import ONE, Expr, constant, signed
 from ..plan.tree import Operand

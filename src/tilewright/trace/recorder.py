@@ -17,7 +17,7 @@ _LIBRARIES = (
     "tilewright.trace.",
     "tilewright.backends.",
     "tilewright.arrange.",
-    "tilewright.functions.",
+    "tilewright.jit.",
     "triton.",
     "torch.",
     "numpy.",

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _native
-from ..backends.hooks import targeting
+from ..backends.triton_compat.hooks import targeting
 from ..errors import ArgumentError, Error, RefusedError
 from ..plan.binary import Target
 from ..plan.dtypes import DataType, find_dtype

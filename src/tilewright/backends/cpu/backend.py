@@ -12,10 +12,10 @@ from triton.compiler import make_backend
 from ... import _native
 from ...errors import CompileError
 from ...plan.binary import Binary, KernelMetadata, Property, Target
-from .. import frontend
 from ..backend import Backend, Convention
-from ..hooks import triton_target
 from ..source import KernelSource
+from ..triton_compat import frontend
+from ..triton_compat.hooks import triton_target
 from . import toolchain
 from .printer import SYMBOL, Printed, Unsupported, print_module
 

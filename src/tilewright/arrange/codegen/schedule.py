@@ -1,0 +1,264 @@
+"""Puts parameters on one grid, and finds what must agree, which masks can go, and where barriers are needed."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import triton.language as tl
+
+from ..frontend.algebra import (
+    Atom,
+    Call,
+    Expr,
+    Variable,
+    atom_of,
+    atoms_in,
+    call,
+    evaluate,
+    extremes,
+    is_constexpr,
+    is_host,
+    is_natural,
+    of,
+    product,
+    substitution,
+    terms_of,
+    variables_in,
+)
+from ..frontend.body import Access, Body, Use
+from ..frontend.parameters import Argument, Parameter
+from ..frontend.tensor import unravel
+
+
+@dataclass(frozen=True)
+class Agreement:
+    left: Expr
+    right: Expr
+    between: str  # the parameters, for a message
+    broadcasts: bool = False  # `left` may be 1 as well
+
+
+@dataclass(frozen=True)
+class Test:
+    """`index < limit`, or without a limit `index >= 0`. It always holds if the host finds `slack >= 0`."""
+
+    index: Expr
+    limit: Expr | None
+    slack: Expr | None
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An access in terms of the grid."""
+
+    coordinates: tuple[Expr, ...]
+    shape: tuple[Expr, ...]
+    tests: tuple[Test, ...]
+    address: tuple[tuple[Expr, Expr], ...]
+    merged: Expr | None  # its offset in a contiguous tensor, if that is simpler
+
+
+def _tiling(size: Expr) -> tuple[Expr, tuple[str, Expr] | None]:
+    """A count of tiles as a length and how it was divided."""
+    atom = atom_of(size)
+    if isinstance(atom, Call) and atom.op == "cdiv":
+        return atom.operands[0], (atom.op, atom.operands[1])
+    return size, None
+
+
+def _lengths(a: Expr, b: Expr) -> list[tuple[Expr, Expr]]:
+    """What must be equal for two counts of tiles to agree, whatever the tile's size."""
+    factors = [
+        [_tiling(of(atom)) for atom in terms[0][0]] if len(terms) == 1 and terms[0][1] == 1 else []
+        for terms in map(terms_of, (a, b))
+    ]
+    ways = [[way for _, way in side] for side in factors]
+    if not any(ways[0]) or len(set(ways[0])) != len(ways[0]) or sorted(map(str, ways[0])) != sorted(map(str, ways[1])):
+        return [(a, b)]
+    return [pair for length, way in factors[0] for pair in _lengths(length, factors[1][ways[1].index(way)][0])]
+
+
+def _merged(argument: Argument, coordinates: Sequence[Expr]) -> Expr | None:
+    def without_remainders(atom: Atom) -> Expr:
+        if not isinstance(atom, Call) or atom.op != "mod":
+            return of(atom)
+        value, divisor = atom.operands
+        whole: Expr = evaluate(value, without_remainders)
+        return whole - divisor * call("floordiv", value, divisor)
+
+    def divisions(*exprs: Expr) -> int:
+        return len(
+            {atom for expr in exprs for atom in atoms_in(expr) if isinstance(atom, Call) and not is_host(of(atom))}
+        )
+
+    if argument.declared.jagged_dim or len(coordinates) != argument.rank or not divisions(*coordinates):
+        return None
+    flat: Expr = 0
+    for coordinate, size in zip(coordinates, argument.declared.shape, strict=True):
+        flat = flat * size + evaluate(coordinate, without_remainders)
+    return flat if not divisions(flat) else None
+
+
+class Schedule:
+    grid: tuple[Expr, ...]
+
+    def __init__(self, parameters: Sequence[Parameter], body: Body) -> None:
+        self.body = body
+        self.order = list(dict.fromkeys(parameter.argument.name for parameter in parameters))
+        self.agreements: list[Agreement] = []
+        self._values: dict[Variable, Expr] = {}
+        self._place_on_grid(parameters)
+        for count, size in body.pairings:
+            if is_host(count) and _tiling(count)[1] and _tiling(count)[1] == _tiling(size)[1]:
+                self._agree(count, size, self._owners(parameters, count, size))
+        for source, to in body.flows:
+            self._agree_on_whole_axes(source, to)
+        self.resolve = substitution(self._replacement)
+        self.grid = tuple(map(self.resolve, self.grid))
+        self.placed = {access: self._place(access) for access in dict.fromkeys(use.access for use in body.uses)}
+        self.multiplies = any(value is tl.dot or value is tl.dot_scaled for value in body.references)
+        self.knows_its_program = any(value is tl.program_id or value is tl.num_programs for value in body.references)
+
+    def _replacement(self, variable: Variable) -> Expr | None:
+        return self.resolve(self._values[variable]) if variable in self._values else None
+
+    @staticmethod
+    def _owners(parameters: Sequence[Parameter], *sizes: Expr) -> str:
+        wanted = {variable for variable in variables_in(*sizes) if variable.role == "size"}
+        return " and ".join(p.name for p in parameters if wanted & set(variables_in(*p.argument.declared.shape)))
+
+    def _agree(self, a: Expr, b: Expr, between: str) -> None:
+        for left, right in _lengths(a, b):
+            if left == right:
+                continue
+            self.agreements.append(Agreement(left, right, between))
+            known = substitution(self._values.get)
+            while (left, right) != (simpler := (known(left), known(right))):
+                left, right = simpler
+            # Sizes that agree go by one name, so that their masks are seen to be the same.
+            for old, new in ((right, left), (left, right)):
+                atom = atom_of(old)
+                is_simple = isinstance(new, int) or isinstance(atom_of(new), Variable)
+                if not isinstance(atom, Variable) or atom.role != "size" or atom.constexpr:
+                    continue
+                if is_simple and atom not in variables_in(new):
+                    self._values[atom] = new
+                    break
+
+    def _agree_on_whole_axes(self, source: Access, to: Access) -> None:
+        """Tiles that span an axis are padded alike for many lengths, so Triton would not see that these differ."""
+        for pair in zip(source.shape[::-1], to.shape[::-1], strict=False):
+            if pair[0] != pair[1] and all(any(v.role == "size" for v in variables_in(size)) for size in pair):
+                self.agreements.append(Agreement(*pair, f"{source.argument.name} and {to.argument.name}", True))
+
+    def _place_on_grid(self, parameters: Sequence[Parameter]) -> None:
+        """A parameter that is used only through its source, or has a single tile, has no say in the grid."""
+        tiled = {use.access.parameter for use in self.body.uses}
+        spread = [p for p in parameters if any(size != 1 for size in p.map.shapes[0])]
+        members = [p for p in spread if p in tiled] or spread[:1]
+        first = members[0].map.shapes[0] if members else ()
+        self.grid = tuple(size for size in first if size != 1)
+        self.programs = [Variable(str(axis), "program", extent=size) for axis, size in enumerate(self.grid)]
+        ids = iter(map(of, self.programs))
+        first_places: list[Expr] = [0 if size == 1 else next(ids) for size in first]
+
+        for parameter in parameters:
+            shape = parameter.map.shapes[0]
+            sizes = [size for size in shape if size != 1]
+            places: list[Expr] = [0] * len(shape)
+            if len(sizes) == len(self.grid):
+                ids = iter(map(of, self.programs))
+                pairs, places = list(zip(self.grid, sizes, strict=True)), [0 if n == 1 else next(ids) for n in shape]
+            elif len(shape) == len(first):
+                pairs, places = list(zip(first, shape, strict=True)), first_places
+            else:
+                flat: Expr = 0
+                for program, size in zip(self.programs, self.grid, strict=True):
+                    flat = flat * size + of(program)
+                pairs, places = [(product(self.grid), product(shape))], unravel(flat, shape)
+            if parameter in members:
+                for a, b in pairs:
+                    self._agree(a, b, f"{members[0].name} and {parameter.name}")
+            for axis, (place, size) in enumerate(zip(places, shape, strict=True)):
+                self._values[parameter.slot(0, axis)] = 0 if size == 1 else place
+
+    def _place(self, access: Access) -> Placed:
+        tests: list[Test] = []
+        for bound in (bound.mapped(self.resolve) for bound in access.bounds):
+            reach = None if bound.assumed else extremes(bound.index)
+            if bound.assumed or not is_natural(bound.index):
+                tests.append(Test(bound.index, None, reach and reach[0]))
+            room = bound.limit - 1 - reach[1] if reach and is_host(bound.limit) else None
+            tests.append(Test(bound.index, bound.limit, room))
+        needed = (test for test in tests if test.slack is None or not is_natural(test.slack))
+        address = tuple((self.resolve(index), stride) for index, stride in access.argument.address(access.coordinates))
+        coordinates, merged = tuple(map(self.resolve, access.coordinates)), _merged(access.argument, access.coordinates)
+        shape = tuple(map(self.resolve, access.shape))
+        return Placed(coordinates, shape, tuple(dict.fromkeys(needed)), address, merged and self.resolve(merged))
+
+    # ---- What the host decides for each call
+
+    def slacks(self) -> list[list[Expr]]:
+        """In groups, each dropped as a whole so that there are few plans: those in loops, the rest, and the stops'."""
+        groups: list[list[Expr]] = [[], []]
+        for placed in self.placed.values():
+            for test in placed.tests:
+                if test.slack is not None:
+                    groups[all(v.role != "loop" for v in variables_in(test.index))].append(test.slack)
+        return [list(dict.fromkeys(group)) for group in (*groups, [stop - 1 for stop in self.stops()])]
+
+    def stops(self) -> list[Expr]:
+        """Of the loops that should be known not to be empty. If one may be, ptxas serialises Hopper's products."""
+        found = dict.fromkeys(map(self.resolve, self.body.stops if self.multiplies else ()))
+        return [stop for stop in found if is_host(stop) and not is_constexpr(stop)]
+
+    def reaches(self) -> list[Expr]:
+        """The greatest values that indices and their limits take."""
+        found: list[Expr] = []
+        for bound in (bound.mapped(self.resolve) for access in self.placed for bound in access.bounds):
+            reach = extremes(bound.index)
+            found += [bound.limit, *(reach[1:] if reach and not is_natural(bound.limit - reach[1]) else ())]
+        return [expr for expr in dict.fromkeys(found) if is_host(expr)]
+
+    def mergeable(self) -> set[Argument]:
+        return {access.argument for access, placed in self.placed.items() if placed.merged}
+
+    def racing_stores(self) -> Iterator[Use]:
+        """Stores through which every program would write the same elements."""
+        for use in self.body.uses:
+            roles = {variable.role for variable in variables_in(*self.placed[use.access].coordinates)}
+            chosen = use.where or any(isinstance(node, ast.If | ast.While) for node in use.inside)
+            varies = roles & {"program", "value"} or ("loop" in roles and any(b.assumed for b in use.access.bounds))
+            if use.action == "store" and not chosen and not varies:
+                yield use
+
+    # ---- What the printer asks
+
+    def grouped_axes(self) -> bool:
+        """Whether the last two axes of the grid each have a loaded parameter that does not vary along the other."""
+        if len(self.programs) < 2 or not self.multiplies or self.knows_its_program:
+            return False
+        names = [program.name for program in self.programs[-2:]]
+        kinds = set()
+        for use in self.body.uses:
+            found = {v.name for v in variables_in(*self.placed[use.access].coordinates) if v.role == "program"}
+            kinds.add(
+                tuple(name in found for name in names) if use.action == "load" and len(use.access.shape) > 1 else ()
+            )
+        return {(True, False), (False, True)} <= kinds
+
+    def needs_barrier(self, use: Use) -> bool:
+        """Whether the program may touch this memory again, which on a GPU another thread may do."""
+        if not use.writes:
+            return False
+        uses = self.body.uses
+        loops = {node for node in use.inside if not isinstance(node, ast.If)}
+        again = itertools.chain(
+            uses[uses.index(use) + 1 :], (other for other in uses if loops.intersection(other.inside))
+        )
+        touching = (other for other in again if other is not use and (other.writes or other.action == "load"))
+        actions = {other.action for other in touching if other.access.argument == use.access.argument}
+        return bool(actions if use.action == "store" else actions & {"load", "store"})

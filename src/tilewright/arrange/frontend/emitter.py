@@ -1,0 +1,205 @@
+"""Builds a body: turns values into syntax, and parameters into loads and stores."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import enum
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import triton.language as tl
+
+from ...backends.source import rebuild
+from ...plan.dtypes import find_dtype
+from . import intrinsics
+from .algebra import Expr, Symbol, Variable, of
+from .body import Access, Body, Hole, Reference, Statement, Use
+from .generated import combiner_of
+from .syntax import Origin, helper_of
+from .values import Code, Gathered, Source, View, bounded
+
+
+def name_node(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def masks_of(*values: Any) -> tuple[ast.expr, ...]:
+    return tuple(dict.fromkeys(mask for value in values if isinstance(value, Code) for mask in value.masks))
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.body = Body()
+        self.origin = Origin("", 0)
+        self.inside: tuple[ast.stmt, ...] = ()
+        self.acts = False  # whether anything is written, printed or asserted
+        self._statements = self.body.statements
+        self._loaded: dict[Access, Code] = {}
+        self._plain: set[Use] = set()  # loads with no condition of the user's
+        self._acting: set[ast.stmt] = set()
+
+    # ---- Statements
+
+    def emit(self, node: ast.stmt) -> Statement:
+        self._statements.append(Statement(node, self.origin))
+        return self._statements[-1]
+
+    def assign(self, name: str, value: Any) -> None:
+        node = self.node(value)
+        if isinstance(node, ast.BinOp) and isinstance(node.left, ast.Name) and node.left.id == name:
+            self.emit(ast.AugAssign(name_node(name), node.op, node.right))
+        else:
+            self.emit(ast.Assign([name_node(name)], node))
+
+    def settle(self, value: Any, hint: str) -> Any:
+        """The value as it is now, whatever is assigned or stored later."""
+        if isinstance(value, tuple | list):
+            return rebuild(value, [self.settle(item, hint) for item in value])
+        if isinstance(value, Gathered) or (isinstance(value, View) and value.is_innermost and not value.described):
+            return self.load(value)
+        if not isinstance(value, Code) or value.settled:
+            return value
+        name = self.body.names.fresh(hint)
+        self.assign(name, value)
+        return Code(name_node(name), value.masks, value.view, settled=True)
+
+    def act(self) -> None:
+        """Memory may change here."""
+        self.acts, self._loaded = True, {}
+        self._acting.update(self.inside)
+
+    def hoist_loads(self, loop: Statement) -> None:
+        """Moves what every turn of a loop would load alike to before it. It must be the last statement so far."""
+
+        def is_invariant(statement: Statement) -> bool:
+            use = getattr(getattr(statement.node, "value", None), "content", None)
+            return isinstance(use, Use) and use in self._plain and not use.access.is_dynamic
+
+        if loop.node not in self._acting:
+            self._statements[-1:-1] = filter(is_invariant, loop.body)
+            loop.body[:] = [statement for statement in loop.body if not is_invariant(statement)]
+
+    @contextlib.contextmanager
+    def within(self, statement: Statement, statements: list[Statement]) -> Iterator[None]:
+        before = self._statements, self.inside
+        self._statements, self.inside, self._loaded = statements, (*self.inside, statement.node), {}
+        yield
+        self._statements, self.inside, self._loaded = *before, {}
+
+    # ---- Values
+
+    def code(self, value: Any) -> Code:
+        if isinstance(value, View | Gathered):
+            return self.load(value)
+        return value if isinstance(value, Code) else Code(self._literal(value))
+
+    def node(self, value: Any) -> ast.expr:
+        return self.code(value).node
+
+    def _literal(self, value: Any) -> ast.expr:
+        if isinstance(value, Symbol):
+            self.body.symbols.append(value)
+            return Hole(value)
+        if isinstance(value, tuple | list):
+            return ast.Tuple([self.node(item) for item in value], ast.Load())
+        if isinstance(value, slice):
+            return ast.Slice(
+                *(None if part is None else self.node(part) for part in (value.start, value.stop, value.step))
+            )
+        if isinstance(value, tl.PropagateNan):  # it is an int in some versions
+            return ast.Attribute(self.node(tl.PropagateNan), value.name, ast.Load())
+        if isinstance(value, tl.constexpr) or (isinstance(value, enum.Enum) and not isinstance(value, numbers.Number)):
+            return self.node(value.value)
+        if value is None or isinstance(value, bool | str):
+            return ast.Constant(value)
+        if isinstance(value, numbers.Real):
+            number = int(value) if isinstance(value, numbers.Integral) else float(value)
+            if isinstance(number, float) and not math.isfinite(number):
+                return ast.Call(name_node("float"), [ast.Constant(str(number))], [])
+            return (
+                ast.UnaryOp(ast.USub(), ast.Constant(-number)) if math.copysign(1, number) < 0 else ast.Constant(number)
+            )
+        if not isinstance(value, tl.dtype) and (dtype := find_dtype(value)):
+            value = tl.str_to_ty(dtype.triton, None)
+        if value in (range, min, max, int, float, len, print):
+            return name_node(value.__name__)
+        if helper := helper_of(value):
+            value = combiner_of(helper)
+        if isinstance(value, Source):
+            raise TypeError("a source is not a value. Index it, or use its shape, stride() or data_ptr().")
+        if not f"{type(value).__module__} {getattr(value, '__module__', '')}".count("triton"):
+            raise TypeError(f"a {type(value).__name__} cannot be used in a kernel. Pass tensors as its arguments.")
+        self.body.references.append(value)
+        return Hole(Reference(value))
+
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> ast.expr:
+        keywords = [ast.keyword(name, self.node(value)) for name, value in kwargs.items()]
+        return ast.Call(self.node(function), [self.node(value) for value in args], keywords)
+
+    # ---- Parameters
+
+    def index(self, value: Any, single: bool) -> Expr:
+        if isinstance(value, int | Symbol):
+            return value
+        index = self.settle(Code(self.call(intrinsics.as_index if single else intrinsics.as_indices, value)), "index")
+        return of(Variable(index.node.id, "value"))
+
+    def gather(self, source: Source, indices: Sequence[Any]) -> Gathered:
+        argument = source.parameter.argument
+        if len(indices) != argument.rank or any(index is None or isinstance(index, slice) for index in indices):
+            wanted = f"an integer or a tile for each of its {argument.rank} dimensions"
+            raise IndexError(f"the source of {source.parameter.name} takes {wanted}")
+        indices = [index if isinstance(index, int | Symbol) else self.code(index) for index in indices]
+        pairs = [bounded(self.index(i, single=False), n) for i, n in zip(indices, argument.declared.shape, strict=True)]
+        coordinates = tuple(index for index, _ in pairs)
+        bounds = (*(bound for _, bound in pairs), *argument.jagged_bounds(coordinates))
+        return Gathered(Access(argument, None, coordinates, bounds, ()), masks_of(*indices))
+
+    def use(self, action: str, access: Access, *values: Any, where: Sequence[ast.expr] = (), **keywords: Any) -> Hole:
+        named = tuple(ast.keyword(name, self.node(value)) for name, value in keywords.items())
+        use = Use(action, access, tuple(map(self.node, values)), tuple(where), named, self.inside, self.origin)
+        self.body.uses.append(use)
+        if use.writes:
+            self.act()
+        return Hole(use)
+
+    def masks(self, place: View | Gathered, only: int | None = None) -> tuple[ast.expr, ...]:
+        return place.masks if isinstance(place, Gathered) else (self.use("mask", place.access(only)),)
+
+    def _where(self, place: View | Gathered, where: Any) -> tuple[Access, list[ast.expr]]:
+        given = [] if where is None else [self.node(where)]
+        return (place.access, [*place.masks, *given]) if isinstance(place, Gathered) else (place.access(), given)
+
+    def load(self, place: View | Gathered, where: Any = None, other: Any = None) -> Code:
+        access, conditions = self._where(place, where)
+        if access.argument.declared.constexpr:
+            return Code(self.use("load", access), settled=True)
+        plain = where is None and other is None and isinstance(place, View)
+        if plain and access in self._loaded:
+            return self._loaded[access]
+        other = next(value for value in (other, access.argument.declared.other, 0.0) if value is not None)
+        hint = (access.parameter or access.argument).name
+        hole = self.use("load", access, other, where=conditions)
+        loaded: Code = self.settle(Code(hole, self.masks(place)), hint)
+        loaded = replace(loaded, view=place if isinstance(place, View) else None)
+        if plain:
+            self._loaded[access] = loaded
+            self._plain.add(hole.content)
+        return loaded
+
+    def store(self, place: View | Gathered, value: Any, where: Any = None) -> None:
+        access, conditions = self._where(place, where)
+        value = self.code(value)
+        self.body.flows += [(mask.content.access, access) for mask in value.masks if isinstance(mask, Hole)]
+        self.emit(ast.Expr(self.use("store", access, value, where=conditions)))
+
+    def atomic(self, name: str, place: View | Gathered, value: Any, where: Any = None, **options: Any) -> Code:
+        access, conditions = self._where(place, where)
+        old: Code = self.settle(
+            Code(self.use(name, access, value, where=conditions, **options), self.masks(place)), "old"
+        )
+        return old

@@ -1,0 +1,1 @@
+"""Every use of Triton's internals."""

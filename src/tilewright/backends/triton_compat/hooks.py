@@ -1,0 +1,95 @@
+"""The few changes that we make to Triton. Each defers to the original outside our own tracing and compiling."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
+from triton.runtime import driver
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITCallable, JITFunction
+
+from ... import _native
+from ...plan.binary import Target
+
+_target: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def triton_target(target: Target) -> Any:
+    return GPUTarget(target.backend, target.architecture, target.warp_size)
+
+
+@contextlib.contextmanager
+def targeting(target: Target) -> Iterator[None]:
+    """Within it, Triton answers questions about the current target with this one."""
+    token = _target.set(target)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+def _divert(owner: Any, name: str, handler: str) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = _native.recorder.get()
+        if recorder is None:
+            return original(kernel, *args, **kwargs)
+        return getattr(recorder, handler)(kernel, args, kwargs)
+
+    setattr(owner, name, method)
+
+
+class _Driver:
+    def __init__(self, target: Target, real: Callable[[], Any]) -> None:
+        self._target, self._real = target, real
+
+    def get_current_target(self) -> Any:
+        return triton_target(self._target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real(), name)
+
+
+_real_driver = type(driver).active.fget
+_start_generator = CodeGenerator.__init__
+_parse = JITCallable.parse
+
+
+def _active_driver(config: Any) -> Any:
+    target = _target.get()
+    return _Driver(target, lambda: _real_driver(config)) if target else _real_driver(config)
+
+
+def _start_generator_without_folder(generator: Any, *args: Any, file_name: str | None = None, **kwargs: Any) -> None:
+    # The name goes into the binary's line table, and a bundle must not depend on where it was built. ptxas would add
+    # the time of any file that it found by that name, hence a folder that does not exist.
+    if file_name and (target := _target.get()):
+        file_name = f"<source>/{os.path.basename(file_name)}"
+        if target.backend == "cuda":  # ptxas takes only ASCII, even in a comment, and no escaped quote
+            file_name = re.sub(r'[^ -~]|["\\]', "_", file_name)
+    _start_generator(generator, *args, file_name=file_name, **kwargs)
+
+
+def _parse_again_after_a_race(function: Any) -> Any:
+    # In early releases of Python 3.11 and 3.12, ast.parse fails if a collection lets another thread parse meanwhile.
+    for _ in range(8):
+        with contextlib.suppress(SystemError):
+            return _parse(function)
+    return _parse(function)
+
+
+_divert(JITFunction, "run", "launch")
+_divert(Autotuner, "run", "autotune")
+type(driver).active = property(_active_driver)
+CodeGenerator.__init__ = _start_generator_without_folder
+JITCallable.parse = _parse_again_after_a_race

@@ -1,0 +1,170 @@
+"""Writes into a paged cache of keys and values, of shape (pages, page size, key heads, head size)."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ... import language as ntl
+from ...arrange.frontend.tensor import Tensor
+from ...arrange.host.kernel import make
+from ...errors import RefusedError
+from ...plan.dtypes import int32, int64
+from ...trace import host
+from ...trace.numbers import pinned
+from ..core import checks
+from ..core.checks import Tile
+from ..core.registry import operator
+
+INDICES = (int32, int64)
+_ELEMENTS = 1024  # of a tile
+
+
+def page_size_of(cache: Any) -> int:
+    host.require(cache.shape[1] > 0, "a page must hold at least one token")
+    size: int = pinned(cache.shape[1])
+    return size
+
+
+def _check_caches(key_cache: Any, value_cache: Any, slot_mapping: Any, tokens: Any, *inputs: Any) -> None:
+    checks.tensor("key_cache", key_cache, 4, (inputs[0].element,))
+    checks.tensor("value_cache", value_cache, 4, (inputs[0].element,))
+    checks.shape("value_cache", value_cache, (*key_cache.shape[:3], value_cache.shape[3]))
+    checks.tensor("slot_mapping", slot_mapping, 1, INDICES)
+    checks.shape("slot_mapping", slot_mapping, (tokens,))
+    checks.writable("key_cache", key_cache, (value_cache, slot_mapping, *inputs))
+    checks.writable("value_cache", value_cache, (slot_mapping, *inputs))
+
+
+def _declared(cache: Any) -> Tensor:
+    return Tensor(shape=(None, page_size_of(cache), None, pinned(cache.shape[3])))
+
+
+def _heads_in_a_tile(size: int) -> int:
+    return 1 << (max(_ELEMENTS // max(size, 1), 1).bit_length() - 1)
+
+
+def _by_heads(tensor: Tensor, heads: int) -> Tensor:
+    tiles = tensor.tile((1, heads, -1)).squeeze(2)
+    tiles.dtype = tiles.dtype.squeeze(0)
+    return tiles
+
+
+def _write(cache: Tile, slot: Tile, heads: Tile, columns: Tile, values: Tile, where: Tile = None) -> None:
+    """A negative slot gives a negative page or row, and like any index out of range that writes nothing."""
+    size = cache.source.shape[1]
+    cache.source[slot // size, slot % size, heads, columns].store(values, where=where)
+
+
+def _cache_arrangement(key: Tensor, value: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    heads = _heads_in_a_tile(max(key.size(2), value.size(2)))
+    return _by_heads(key, heads), _by_heads(value, heads), *others
+
+
+def _cache_application(key: Tile, value: Tile, key_cache: Tile, value_cache: Tile, slots: Tile) -> None:
+    slot, keys, values = slots.source[key[0, 0].offsets(0)], key, value
+    _write(key_cache, slot, key.offsets(1)[:, None], key.offsets(2)[None, :], keys)
+    _write(value_cache, slot, value.offsets(1)[:, None], value.offsets(2)[None, :], values)
+
+
+@operator
+def reshape_and_cache(key: Any, value: Any, key_cache: Any, value_cache: Any, slot_mapping: Any) -> None:
+    """Copies (tokens, key heads, head size) into caches of (pages, page size, key heads, head size). Slot s is row
+    `s % page size` of page `s // page size`. A token whose slot is negative or past the end is skipped.
+    """
+    checks.tensor("key", key, 3, checks.FLOATS)
+    checks.tensor("value", value, 3, (key.element,))
+    _check_caches(key_cache, value_cache, slot_mapping, key.shape[0], key, value)
+    checks.shape("key", key, (key.shape[0], *key_cache.shape[2:]))
+    checks.shape("value", value, (key.shape[0], *value_cache.shape[2:]))
+    host.require(host.min(key.shape[2], value.shape[2]) > 0, "a head must have at least one element")
+    sources = [Tensor(shape=("tokens", "heads", pinned(tensor.shape[2]))) for tensor in (key, value)]
+    declared = *sources, _declared(key_cache), _declared(value_cache), Tensor(1)
+    kernel = make(_cache_arrangement, _cache_application, declared, kernel_name="reshape_and_cache", num_warps=4)
+    kernel(key, value, key_cache, value_cache, slot_mapping)
+
+
+def _rotary_arrangement(qkv: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    return _by_heads(qkv, _heads_in_a_tile(qkv.size(2))), *others
+
+
+def _rotary_application(
+    is_neox: bool, qkv: Tile, out: Tile, key_cache: Tile, value_cache: Tile, slots: Tile, positions: Tile, table: Tile
+) -> None:
+    token, heads = qkv[0, 0].offsets(0), qkv.offsets(1)[:, None]
+    key_heads = heads - out.source.shape[1]
+    value_heads = key_heads - key_cache.source.shape[2]
+    slot, position = slots.source[token], positions.source[token]
+    size, rotated = qkv.source.shape[2], table.source.shape[1]
+
+    def read(columns: Tile, kept: Tile) -> Tile:
+        return qkv.source[token, heads, columns].load(where=kept)
+
+    def write(columns: Tile, kept: Tile, turned: Tile, plain: Tile) -> None:
+        """Each head is in the range of just one of the three."""
+        out.source[token, heads, columns].store(turned, where=kept)
+        _write(key_cache, slot, key_heads, columns, turned, kept)
+        _write(value_cache, slot, value_heads, columns, plain, kept)
+
+    pairs = ntl.arange(0, rotated // 2)[None, :]
+    paired = pairs < rotated // 2
+    cos = table.source[position, pairs].to(ntl.float32)
+    sin = table.source[position, rotated // 2 + pairs].to(ntl.float32)
+    if is_neox:
+        x, y = read(pairs, paired), read(rotated // 2 + pairs, paired)
+        write(pairs, paired, x * cos - y * sin, x)
+        write(rotated // 2 + pairs, paired, y * cos + x * sin, y)
+    else:
+        both = ntl.arange(0, rotated)[None, :]
+        plain = read(both, both < rotated)
+        x, y = ntl.split(ntl.reshape(plain, (qkv.shape[0], rotated // 2, 2)))
+        write(both, both < rotated, ntl.interleave(x * cos - y * sin, y * cos + x * sin), plain)
+    if rotated < size:
+        rest = rotated + ntl.arange(0, size - rotated)[None, :]
+        kept = read(rest, None)
+        write(rest, None, kept, kept)
+
+
+@operator
+def rotary_embedding_and_cache(
+    positions: Any,
+    qkv: Any,
+    cos_sin_cache: Any,
+    key_cache: Any,
+    value_cache: Any,
+    slot_mapping: Any,
+    is_neox: bool = True,
+    *,
+    out: Any = None,
+) -> Any:
+    """`rotary_embedding` and `reshape_and_cache` in one launch, on a fused projection of shape
+    (tokens, (heads + 2 * key heads) * head size), which stays as it is. Returns the rotated query as
+    (tokens, heads, head size). A position out of range has a cosine and a sine of 0.
+    """
+    checks.tensor("qkv", qkv, 2, checks.FLOATS)
+    checks.tensor("cos_sin_cache", cos_sin_cache, 2, checks.FLOATS)
+    checks.tensor("positions", positions, 1, INDICES)
+    tokens, columns = qkv.shape
+    checks.shape("positions", positions, (tokens,))
+    inputs = qkv, cos_sin_cache, positions
+    _check_caches(key_cache, value_cache, slot_mapping, tokens, *inputs)
+    checks.shape("value_cache", value_cache, key_cache.shape)
+    key_heads, size, rotated = key_cache.shape[2], pinned(key_cache.shape[3]), pinned(cos_sin_cache.shape[1])
+    if rotated % 2 or not 0 < rotated <= size:
+        raise RefusedError(f"cos_sin_cache must have an even number of columns from 2 to {size}, but has {rotated}")
+    heads = columns // size - 2 * key_heads
+    if (columns % size != 0) | (heads < 1):
+        raise RefusedError(f"qkv has {columns} columns, which is not (heads + 2 * {key_heads}) * {size}")
+    out = checks.output(out, (tokens, heads, size), qkv.element, (*inputs, key_cache, value_cache, slot_mapping))
+    by_heads = [Tensor(shape=("tokens", None, size)) for _ in (qkv, out)]
+    kernel = make(
+        _rotary_arrangement,
+        functools.partial(_rotary_application, bool(is_neox)),
+        (*by_heads, _declared(key_cache), _declared(value_cache), Tensor(1), Tensor(1), Tensor(shape=(None, rotated))),
+        kernel_name="rotary_embedding_and_cache",
+        num_warps=2,
+    )
+    kernel(
+        qkv.unflatten(1, (columns // size, size)), out, key_cache, value_cache, slot_mapping, positions, cos_sin_cache
+    )
+    return out

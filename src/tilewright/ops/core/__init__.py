@@ -1,0 +1,1 @@
+"""What all operators share: argument checks, dtype promotion, dimensions and the registry."""

@@ -1,0 +1,120 @@
+"""What operators ask of their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ...errors import RefusedError
+from ...plan.dtypes import DataType, bfloat16, float16, float32
+from ...trace import host
+from ...trace.layouts import every
+from ...trace.numbers import holds, is_number, select
+from ...trace.tensor import TracedTensor
+
+Tile = Any  # a parameter or a value in an application
+FLOATS = (float32, float16, bfloat16)
+
+
+def tensor(
+    name: str, value: Any, ranks: int | Iterable[int] | None = None, dtypes: Sequence[DataType] | None = None
+) -> None:
+    if not isinstance(value, TracedTensor):
+        raise RefusedError(f"{name} must be a tensor, not a {value.__class__.__name__}")
+    allowed = [ranks] if isinstance(ranks, int) else list(ranks or ())
+    if allowed and value.ndim not in allowed:
+        wanted = " or ".join(map(str, allowed)) if len(allowed) < 4 else f"at least {allowed[0]}"
+        raise RefusedError(f"{name} must have {wanted} dimensions, but has {value.ndim}")
+    if dtypes and value.element not in dtypes:
+        raise RefusedError(f"{name} must be {' or '.join(map(str, dtypes))}, but is {value.element}")
+
+
+def shape(name: str, value: TracedTensor, wanted: Sequence[Any]) -> None:
+    if value.ndim != len(wanted) or not every(a == b for a, b in zip(value.shape, wanted, strict=True)):
+        raise RefusedError(f"{name} must have the shape {tuple(wanted)}, but has {value.shape}")
+
+
+def _reaches(value: TracedTensor) -> list[Any]:
+    """In bytes, from the first element to the last along each dimension."""
+    return [(size - 1) * step * value.itemsize for size, step in zip(value.shape, value.stride(), strict=True)]
+
+
+def _span(value: TracedTensor) -> tuple[Any, Any]:
+    """Its lowest address and its length in bytes. A buffer starts at 0."""
+    start = value.offset if value.memory.address is None else value.data_ptr()
+    reaches = _reaches(value)
+    return start + sum(host.min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + value.itemsize
+
+
+def _same_elements(a: TracedTensor, b: TracedTensor) -> Any:
+    if a.ndim != b.ndim or a.itemsize != b.itemsize:
+        return False
+    dims = zip(a.shape, b.shape, a.stride(), b.stride(), strict=True)
+    return (_span(a)[0] == _span(b)[0]) & every((m == n) & ((s == t) | (m == 1)) for m, n, s, t in dims)
+
+
+def _interleaved(a: TracedTensor, b: TracedTensor) -> Any:
+    """Whether they take different parts of each row of some pitch, as slices of one fused projection do."""
+    found = False
+    for step in a.stride():
+        pitch = host.max(abs(step) * a.itemsize, 1)
+        widths = [
+            value.itemsize
+            + sum(
+                select(s * value.itemsize % pitch == 0, 0, abs(r))
+                for s, r in zip(value.stride(), _reaches(value), strict=True)
+            )
+            for value in (a, b)
+        ]
+        gap = (_span(b)[0] - _span(a)[0]) % pitch
+        found = found | ((gap >= widths[0]) & (gap + widths[1] <= pitch))
+    return found
+
+
+def _has_distinct_elements(value: TracedTensor) -> Any:
+    steps, reaches = [abs(step) * value.itemsize for step in value.stride()], list(map(abs, _reaches(value)))
+    inner = [
+        sum(
+            select(other < step if j >= i else other <= step, reach, 0)
+            for j, (other, reach) in enumerate(zip(steps, reaches, strict=True))
+        )
+        for i, step in enumerate(steps)
+    ]
+    return every((size == 1) | (step > below) for size, step, below in zip(value.shape, steps, inner, strict=True))
+
+
+def writable(name: str, out: TracedTensor, inputs: Iterable[Any] = (), in_place: Iterable[Any] = ()) -> None:
+    """It must not overlap itself or `inputs`, nor any of `in_place` unless it is exactly that tensor."""
+    if not out.is_contiguous() and not holds(_has_distinct_elements(out), f"{name} does not overlap itself"):
+        raise RefusedError(f"{name} overlaps itself, as an expanded tensor does. Pass a tensor with memory of its own.")
+    (start, length), tests = _span(out), []
+    for other, may_be_same in (*((value, False) for value in inputs), *((value, True) for value in in_place)):
+        if isinstance(other, TracedTensor) and (
+            other.memory is out.memory or not any(t.memory.address is None for t in (out, other))
+        ):
+            first, extent = _span(other)
+            apart = (start + length <= first) | (first + extent <= start) | (out.numel() == 0) | (other.numel() == 0)
+            tests.append((other, apart | (may_be_same and _same_elements(out, other))))
+    promised = all(other.memory is not out.memory and (out.memory.own or other.memory.own) for other, _ in tests)
+    if holds(every(test for _, test in tests), f"{name} lies apart from the inputs", promised):
+        return
+    if not holds(every(test | _interleaved(out, other) for other, test in tests), f"{name} lies between the inputs"):
+        raise RefusedError(f"{name} overlaps an input, so the result would be undefined. Pass a separate tensor.")
+
+
+def output(
+    out: Any, sizes: Sequence[Any], dtype: DataType, inputs: Iterable[Any] = (), in_place: Iterable[Any] = ()
+) -> Any:
+    """The caller's `out`, checked, or else a new row-major tensor."""
+    if out is None:
+        return host.empty(tuple(sizes), dtype)
+    tensor("out", out, dtypes=(dtype,))
+    shape("out", out, sizes)
+    writable("out", out, inputs, in_place)
+    return out
+
+
+def number(name: str, value: Any) -> Any:
+    if not is_number(value):
+        raise RefusedError(f"{name} must be a number, not a {value.__class__.__name__}")
+    return value

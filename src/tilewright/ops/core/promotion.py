@@ -1,0 +1,88 @@
+"""PyTorch's rules for the dtype of a result, and conversions between dtypes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ... import language as ntl
+from ...errors import RefusedError
+from ...plan.dtypes import DTYPES, DataType, float32, float64, int8, int16, int32, int64, uint8
+from ...trace.numbers import is_integer, is_number
+from ...trace.tensor import TracedTensor
+from .checks import Tile
+
+boolean = DTYPES["bool"]
+
+
+def _kind(dtype: DataType) -> int:
+    return 2 if dtype.is_floating_point else int(dtype is not boolean)
+
+
+def _promoted_pair(a: DataType, b: DataType) -> DataType:
+    if a is b or _kind(a) != _kind(b):
+        return max(a, b, key=_kind)
+    if any(d.name.startswith(("float8", "uint")) and d is not uint8 for d in (a, b)):
+        raise RefusedError(f"{a} and {b} have no common dtype. Cast one of them.")
+    if a.bits != b.bits:
+        return max(a, b, key=lambda dtype: dtype.bits)
+    return float32 if a.is_floating_point else int16
+
+
+def dtype_of(value: Any) -> DataType:
+    if isinstance(value, TracedTensor):
+        return value.element
+    if not is_number(value):
+        raise RefusedError(f"an operand must be a tensor or a real number, not a {value.__class__.__name__}")
+    return boolean if isinstance(value, bool) else int64 if is_integer(value) else float32
+
+
+def promoted(operands: Sequence[Any]) -> DataType:
+    """A 0-D tensor counts only if it is of a higher kind than those with dimensions, and so does a number after it."""
+    groups: list[list[DataType]] = [[], [], []]
+    for value in operands:
+        groups[int(not value.ndim) if isinstance(value, TracedTensor) else 2].append(dtype_of(value))
+    return max((functools.reduce(_promoted_pair, group) for group in groups if group), key=_kind)
+
+
+def limits(dtype: DataType) -> tuple[int, int]:
+    """The least and the greatest value of an integer dtype."""
+    least = 0 if dtype.name.startswith("u") else -(2 ** (dtype.bits - 1))
+    return least, least + 2**dtype.bits - 1
+
+
+def check_fits(dtype: DataType, *values: Any) -> None:
+    """For numbers that become elements of a result. In arithmetic they wrap instead, as in PyTorch."""
+    if _kind(dtype) == 1 and dtype.bits < 64:
+        least, greatest = limits(dtype)
+        for value in filter(is_number, values):
+            if not (least <= value) & (value <= greatest):
+                raise RefusedError(f"{value} does not fit in {dtype}")
+
+
+def floating(dtype: DataType) -> DataType:
+    return dtype if dtype.is_floating_point else float32
+
+
+def working(dtype: DataType) -> DataType:
+    """What a kernel computes in."""
+    return int8 if dtype is boolean else float32 if dtype.is_floating_point and dtype is not float64 else dtype
+
+
+def _stops(source: DataType, to: DataType) -> tuple[DataType, ...]:
+    """Narrow floats convert only to and from float32. A narrow integer wraps through int32; a GPU would saturate."""
+    if to is source:
+        return ()
+    widens = any(dtype.is_floating_point and dtype.bits < 32 for dtype in (source, to)) and float32 not in (source, to)
+    wraps = source.is_floating_point and _kind(to) == 1 and to.bits < 32
+    return (float32,) * widens + (int32,) * wraps + (to,)
+
+
+def converted(value: Tile, source: DataType, *targets: DataType) -> Tile:
+    """Takes a value of the dtype `source` through each of `targets`."""
+    result = value
+    for start, end in zip((source, *targets), targets, strict=False):
+        for stop in _stops(start, end):
+            result = result != 0 if stop is boolean else ntl.cast(result, stop)
+    return result

@@ -1,0 +1,221 @@
+"""Applies the experts of a mixture to the rows that were routed to them, and adds up the results."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import triton
+
+from ... import language as ntl
+from ...arrange.frontend.tensor import Tensor
+from ...arrange.host.kernel import Kernel, make
+from ...errors import RefusedError
+from ...plan.dtypes import int8, int32, int64, uint8
+from ...trace import host, layouts
+from ...trace.numbers import is_integer
+from ..core import checks
+from ..core.checks import Tile
+from ..core.registry import operator
+from ..pointwise.engine import assign
+
+_BIAS = 1.5 * 2**23
+
+
+def _as_float(levels: Tile) -> Tile:
+    """The float32 of a small integer plus `_BIAS`. A GPU adds integers eight times as fast as it converts them."""
+    return (levels.to(ntl.int32) + 0x4B400000).to(ntl.float32, bitcast=True)
+
+
+def _zero(zeros: Tile, expert: Tile, columns: Tile, group: Tile, bits: int, middle: int) -> Tile:
+    if zeros is None:
+        return middle + _BIAS
+    stored = zeros.source[expert, columns * bits // 8, group].to(ntl.int32)
+    return _as_float((stored >> columns % 2 * 4) & 15 if bits == 4 else stored)[:, None]
+
+
+def _multiply(
+    rows: Tile,
+    owner: Tile,
+    weight: Tile,
+    x: Tile,
+    used: Tile,
+    top_k: Tile,
+    out: Tile,
+    factors: Tile,
+    scales: Tile,
+    zeros: Tile,
+    bits: int,
+    middle: int,
+    steps_in_group: int,
+) -> None:
+    if owner.offsets(0) * rows.shape[0] < used.source[0]:
+        steps = weight[owner]
+        width, depth = steps.dtype.shape[0], steps.dtype.shape[1] * (2 if bits == 4 else 1)
+        columns, real = steps[0].offsets(1), rows.mask & (rows >= 0) & (rows < out.source.shape[0])
+        tokens, total = (
+            ntl.where(real, rows // top_k, -1),
+            ntl.zeros((rows.shape[0], width), ntl.float32),
+        )
+        # Triton does not prefetch so small a load as the scales'. Doing it here pays only for tall tiles.
+        early = scales is not None and rows.shape[0] >= 64
+        if early:
+            coming = scales.source[owner, columns, 0].load()
+        for step in range(steps.shape[0] * ((owner >= 0) & (owner < weight.shape[0]))):
+            values, matrix = x.source[tokens[:, None], (step * depth + ntl.arange(0, depth))[None, :]], steps[step]
+            if scales is not None:
+                group = step // steps_in_group if steps_in_group else 0
+                levels = _as_float(ntl.interleave(matrix & 15, matrix >> 4) if bits == 4 else matrix)
+                scale = (coming if early else scales.source[owner, columns, group]).to(ntl.float32)[:, None]
+                matrix = ((levels - _zero(zeros, owner, columns, group, bits, middle)) * scale).to(x.dtype)
+                if early and steps_in_group:
+                    coming = scales.source[owner, columns, (step + 1) // steps_in_group].load()
+            total = ntl.dot(values, matrix.T, total, input_precision="ieee")
+        if factors is not None:
+            total *= factors.source[rows].to(ntl.float32)[:, None]
+        out.source[rows[:, None], columns[None, :]].store(total, where=real[:, None])
+
+
+@functools.cache
+def _multiplier(tile: tuple[int, ...], present: tuple[bool, ...], *constants: int) -> Kernel:
+    height, width, depth, warps, stages = tile
+
+    def arrangement(*tensors: Tensor) -> tuple[Any, ...]:
+        rows, owners, weight, *rest = tensors
+        weight = weight.tile((1, width, depth)).tile((1, 1, -1)).tile((-1, 1, 1))[0].permute((1, 0))
+        weight.dtype = weight.dtype.squeeze((1, 2))
+        weight.dtype.dtype = weight.dtype.dtype.squeeze((0, 1))
+        weight.dtype.dtype.dtype = weight.dtype.dtype.dtype.squeeze(0)
+        rows, owners = (t.unsqueeze(1).expand((-1, weight.shape[1])) for t in (rows.tile((height,)), owners))
+        return rows, owners, weight.expand((rows.shape[0], -1)), *rest, *constants
+
+    optional = [Tensor(rank) if given else None for rank, given in zip((1, 3, 3), present, strict=True)]
+    tensors = *map(Tensor, (1, 1, 3, 2, 1, 0, 2)), *optional
+    return make(
+        arrangement,
+        _multiply,
+        tensors,
+        kernel_name="grouped_matmul",
+        num_warps=warps,
+        num_stages=stages,
+        schedule="pointers",
+    )
+
+
+def _tiles(height: int, itemsize: int, bits: int) -> tuple[int, int, int, int]:
+    """The width and the depth of a step, the warps and the stages."""
+    backend = host.target().backend
+    width = 128 if height >= 64 and backend != "cpu" and itemsize == 2 else 64
+    depth = 32 if itemsize == 4 else 128 if height < 64 else 64
+    return width, depth, 8 if height * width > 8192 and bits != 8 else 4, 3 if backend == "cuda" else 2
+
+
+def _quantization(x: Any, weight: Any, scales: Any, zeros: Any) -> tuple[int, int]:
+    """The bits of a weight, or 0 for floats, and how many share a scale, or 0 for a whole row."""
+    experts, columns, stored = weight.shape
+    bits = 0 if weight.is_floating_point() else 4 if weight.element is uint8 and stored != x.shape[1] else 8
+    if stored * (2 if bits == 4 else 1) != x.shape[1]:
+        raise RefusedError(f"a {weight.element} weight of {weight.shape} does not suit an input of {x.shape}")
+    if not bits:
+        host.require(scales is None and zeros is None, "only an int8 or uint8 weight takes scales and zeros")
+        return 0, 0
+    checks.tensor("scales", scales, 3, checks.FLOATS)
+    groups = scales.shape[2]
+    checks.shape("scales", scales, (experts, columns, groups))
+    if groups != 1 and (groups == 0 or x.shape[1] % (16 * groups)):
+        raise RefusedError(f"rows of {x.shape[1]} cannot be divided into {groups} groups of a multiple of 16")
+    if zeros is not None:
+        checks.tensor("zeros", zeros, 3, (weight.element,))
+        checks.shape("zeros", zeros, (experts, triton.cdiv(columns * bits, 8), groups))
+    return bits, 0 if groups == 1 else int(x.shape[1] // groups)
+
+
+@operator
+def grouped_matmul(
+    input: Any,
+    weight: Any,
+    sorted_token_ids: Any,
+    expert_ids: Any,
+    num_tokens_post_padded: Any,
+    top_k: int,
+    block_size: int,
+    topk_weights: Any = None,
+    scales: Any = None,
+    zeros: Any = None,
+    *,
+    out: Any = None,
+) -> Any:
+    """`out[t, j] = input[t] @ weight[e].T * topk_weights[t, j]`, where e is the expert that `moe_align_block_size`
+    gave to that position. It is 0 if e is -1 or out of range. A dropped position is 0 too, or in `out` is not written.
+
+    `weight` is (experts, columns, depth). An int8 or uint8 one stands for `(weight - zeros) * scales`, which are both
+    (experts, columns, groups); zeros default to the middle of the range. A uint8 one of half the depth holds pairs of
+    4 bits, low first, and its zeros pair columns. `block_size` is 16, 32, 64 or 128.
+    """
+    checks.tensor("input", input, 2, checks.FLOATS)
+    checks.tensor("weight", weight, 3, (input.element, int8, uint8))
+    routes = {
+        "sorted_token_ids": sorted_token_ids,
+        "expert_ids": expert_ids,
+        "num_tokens_post_padded": num_tokens_post_padded,
+    }
+    for name, route in routes.items():
+        checks.tensor(name, route, 1, (int32, int64))
+    host.require(is_integer(top_k) and top_k >= 1, "top_k must be a positive int")
+    host.require(is_integer(block_size) and block_size in (16, 32, 64, 128), "block_size must be 16, 32, 64 or 128")
+    checks.shape("expert_ids", expert_ids, (triton.cdiv(sorted_token_ids.shape[0], block_size),))
+    checks.shape("num_tokens_post_padded", num_tokens_post_padded, (1,))
+    if getattr(scales, "ndim", None) == 2:
+        scales = scales.unsqueeze(2)
+    bits, group = _quantization(input, weight, scales, zeros)
+    count, shape = input.shape[0] * top_k, (input.shape[0], top_k, weight.shape[1])
+    if topk_weights is not None:
+        checks.tensor("topk_weights", topk_weights, dtypes=checks.FLOATS)
+        if topk_weights.numel() != count:
+            raise RefusedError(f"topk_weights must have {count} elements, but has the shape {topk_weights.shape}")
+        topk_weights = topk_weights.reshape(count)
+    optional = topk_weights, scales, zeros
+    if out is None:
+        out = assign(host.empty(shape, input.element), 0)
+    else:
+        checks.output(out, shape, input.element, (input, weight, *routes.values(), *optional))
+
+    width, depth, *options = _tiles(height := int(block_size), input.itemsize, bits)
+    depth = math.gcd(depth, group)
+    tile = height, width, depth // 2 if bits == 4 else depth, *options
+    middle = 1 << bits - 1 if weight.element is uint8 else 0
+    kernel = _multiplier(tile, tuple(t is not None for t in optional), bits, middle, group // depth)
+    direct = layouts.view_strides(shape, out.stride(), (count, shape[2])) is not None
+    rows = out.reshape(count, shape[2])
+    given = [tensor for tensor in optional if tensor is not None]
+    kernel(sorted_token_ids, expert_ids, weight, input, num_tokens_post_padded, top_k, rows, *given)
+    return out if direct else out.copy_(rows.view(shape))
+
+
+def _add_up(x: Tile, out: Tile) -> None:
+    total = ntl.zeros(out.shape, ntl.float32)
+    for choice in range(x.shape[0]):
+        total += x[choice].to(ntl.float32)
+    out = total
+
+
+@functools.cache
+def _adder() -> Kernel:
+    def arrangement(x: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.permute((1, 0, 2)).tile((1, 1, 1024)).tile((-1, 1, 1)).squeeze(0)
+        x.dtype = x.dtype.squeeze((1, 2))
+        x.dtype.dtype = x.dtype.dtype.squeeze(0)
+        return x, out.tile((1, 1024))
+
+    tensors = Tensor(shape=("tokens", None, "hidden")), Tensor(shape=("tokens", "hidden"))
+    return make(arrangement, _add_up, tensors, kernel_name="moe_sum", num_warps=4)
+
+
+@operator
+def moe_sum(input: Any, *, out: Any = None) -> Any:
+    """Adds up (tokens, topk, hidden) over each token's experts, in float32."""
+    checks.tensor("input", input, 3, checks.FLOATS)
+    out = checks.output(out, (input.shape[0], input.shape[2]), input.element, (input,))
+    _adder()(input, out)
+    return out

@@ -1,0 +1,1 @@
+"""Elementwise operators. `engine.py` runs them all, and copies and fills too."""

@@ -1,0 +1,108 @@
+"""Elementwise comparisons, tests and bit operations."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ... import language as ntl
+from ...errors import RefusedError
+from ...plan.dtypes import DTYPES
+from ..core import checks
+from ..core.promotion import boolean, check_fits, dtype_of, promoted
+from ..core.registry import operator
+from .engine import apply, result_for, run
+
+
+def _refuse_floats(*operands: Any) -> None:
+    if (dtype := promoted(operands)).is_floating_point:
+        raise RefusedError(f"it takes integers and bools, not {dtype}")
+
+
+@operator
+def eq(input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input == other`, compared in their common dtype."""
+    return apply("eq", lambda a, b: a == b, input, other, out=out, rounds=True, dtype=boolean)
+
+
+@operator
+def ne(input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input != other`, compared in their common dtype."""
+    return apply("ne", lambda a, b: a != b, input, other, out=out, rounds=True, dtype=boolean)
+
+
+@operator
+def lt(input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input < other`, compared in their common dtype."""
+    return apply("lt", lambda a, b: a < b, input, other, out=out, rounds=True, dtype=boolean)
+
+
+@operator
+def le(input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input <= other`, compared in their common dtype."""
+    return apply("le", lambda a, b: a <= b, input, other, out=out, rounds=True, dtype=boolean)
+
+
+@operator
+def gt(input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input > other`, compared in their common dtype."""
+    return apply("gt", lambda a, b: a > b, input, other, out=out, rounds=True, dtype=boolean)
+
+
+@operator
+def ge(input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input >= other`, compared in their common dtype."""
+    return apply("ge", lambda a, b: a >= b, input, other, out=out, rounds=True, dtype=boolean)
+
+
+@operator
+def isinf(input: Any, *, out: Any = None) -> Any:
+    """Whether an element is infinite."""
+    return apply("isinf", lambda x: ntl.abs(x) == math.inf, input, out=out, to_float=True, dtype=boolean)
+
+
+@operator
+def isnan(input: Any, *, out: Any = None) -> Any:
+    """Whether an element is NaN."""
+    return apply("isnan", lambda x: x != x, input, out=out, dtype=boolean)
+
+
+@operator
+def signbit(input: Any, *, out: Any = None) -> Any:
+    """Whether the sign bit is set, as it is in -0.0."""
+    checks.tensor("input", input)
+    # A GPU drops the sign of a NaN that it widens.
+    return lt(input.view(DTYPES[f"int{input.element.bits}"]) if input.is_floating_point() else input, 0, out=out)
+
+
+@operator
+def bitwise_and(input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input & other`, of integers or bools."""
+    _refuse_floats(input, other)
+    return apply("bitwise_and", lambda a, b: a & b, input, other, out=out)
+
+
+@operator
+def bitwise_or(input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input | other`, of integers or bools."""
+    _refuse_floats(input, other)
+    return apply("bitwise_or", lambda a, b: a | b, input, other, out=out)
+
+
+@operator
+def bitwise_not(input: Any, *, out: Any = None) -> Any:
+    """`~input`, of integers or bools."""
+    _refuse_floats(input)
+    if dtype_of(input) is boolean:
+        return apply("logical_not", lambda x: x == 0, input, out=out)
+    return apply("bitwise_not", lambda x: ~x, input, out=out)
+
+
+@operator
+def where(condition: Any, input: Any, other: Any, *, out: Any = None) -> Any:
+    """`input` where the bool tensor `condition` holds, and `other` elsewhere."""
+    checks.tensor("condition", condition, dtypes=[boolean])
+    check_fits(dtype := promoted([input, other]), input, other)
+    out = result_for([input, other, condition], dtype, out)
+    run("where", ntl.where, [(condition, ()), (input, (dtype,)), (other, (dtype,))], out)
+    return out

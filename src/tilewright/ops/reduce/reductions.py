@@ -1,0 +1,173 @@
+"""Reductions over any dimensions, running sums and counts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from triton import cdiv
+
+from ... import language as ntl
+from ...arrange.frontend.tensor import Tensor
+from ...arrange.host.kernel import make
+from ...errors import RefusedError
+from ...plan.dtypes import DataType, as_dtype, float32, float64, int64
+from ...trace import host
+from ...trace.numbers import is_integer
+from ...trace.tensor import TracedTensor
+from ..core import checks
+from ..core.checks import Tile
+from ..core.dimensions import dimension
+from ..core.outputs import paired_outputs, reduced_shape, with_dims
+from ..core.promotion import boolean, floating, working
+from ..core.registry import operator
+from ..pointwise.arithmetic import maximum, minimum
+from ..pointwise.engine import assign
+from . import engine
+from .engine import Fold
+
+Dims = int | Sequence[int] | None
+_BLOCK = 1024
+
+
+def _dimensions(dim: Any, rank: int) -> list[int]:
+    named = [dimension(one, rank) for one in ([] if dim is None else dim if isinstance(dim, tuple | list) else [dim])]
+    if len(set(named)) < len(named):
+        raise RefusedError(f"the dimensions {named} name one twice")
+    return sorted(named) if named and rank else list(range(rank))
+
+
+def _sum_of(input: Any, dtype: Any) -> Fold:
+    checks.tensor("input", input)
+    result = as_dtype(dtype) if dtype is not None else input.element if input.is_floating_point() else int64
+    return Fold("sum", (input.element, result, working(result) if result.is_floating_point else int64))
+
+
+def _reduced(fold: Fold, input: Any, dim: Any, keepdim: bool, out: Any, averages: bool = False) -> Any:
+    dims = _dimensions(dim, input.ndim)
+    length = math.prod(input.shape[at] for at in dims)
+    if fold.kind in ("max", "min") and length == 0:
+        raise RefusedError(f"there are no elements to take the {fold.kind} of, in a tensor of shape {input.shape}")
+    out = checks.output(out, reduced_shape(input, dims, keepdim), fold.route[1], [input])
+    if input.numel() == 0:
+        return assign(out, math.nan if averages else fold.neutral)
+    engine.reduce(fold, input, dims, with_dims(out, dims, keepdim), length * 1.0 if averages else None)
+    return out
+
+
+def _of_extremes(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> Any:
+    checks.tensor("input", input)
+    return _reduced(Fold(kind, (input.element, input.element, working(input.element))), input, dim, keepdim, out)
+
+
+def _with_indices(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> Any:
+    if isinstance(dim, TracedTensor):
+        return (maximum if kind == "max" else minimum)(input, dim, out=out)
+    if dim is None:
+        return _of_extremes(kind, input, None, keepdim, out)
+    checks.tensor("input", input)
+    dim = dimension(dim, input.ndim)
+    dims = [dim] if input.ndim else []
+    if dims and input.shape[dim] == 0:
+        raise RefusedError(f"there are no elements to take the {kind} of, in a tensor of shape {input.shape}")
+    results = paired_outputs(out, reduced_shape(input, dims, keepdim), input)
+    if input.numel() != 0:
+        x, *views = (t if dims else t[None] for t in (input, *(with_dims(one, dims, keepdim) for one in results)))
+        engine.locate(kind, x, dim, *views)
+    return results
+
+
+@operator
+def sum(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None) -> Any:
+    """The sum over `dim`, or over everything. Integers and bools give int64."""
+    return _reduced(_sum_of(input, dtype), input, dim, keepdim, out)
+
+
+@operator
+def mean(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None) -> Any:
+    """The mean over `dim`, or over everything; NaN of no elements. Integers need a floating-point `dtype`."""
+    if not (fold := _sum_of(input, dtype)).dtype.is_floating_point:
+        raise RefusedError(f"the mean of {input.element} needs a floating-point dtype=")
+    return _reduced(fold, input, dim, keepdim, out, averages=True)
+
+
+@operator
+def amax(input: Any, dim: Dims = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """The largest over `dim`, or over everything; NaN if there is one."""
+    return _of_extremes("max", input, dim, keepdim, out)
+
+
+@operator
+def amin(input: Any, dim: Dims = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """The smallest over `dim`, or over everything; NaN if there is one."""
+    return _of_extremes("min", input, dim, keepdim, out)
+
+
+@operator
+def max(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """The largest element, or along an int `dim` the pair `(values, indices)`, with the first of equals or of NaNs.
+    With a second tensor it is `maximum`. For several dimensions, use `amax`."""
+    return _with_indices("max", input, dim, keepdim, out)
+
+
+@operator
+def min(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """The smallest element, or along an int `dim` the pair `(values, indices)`, with the first of equals or of NaNs.
+    With a second tensor it is `minimum`. For several dimensions, use `amin`."""
+    return _with_indices("min", input, dim, keepdim, out)
+
+
+@operator
+def logsumexp(input: Any, dim: Dims, keepdim: bool = False, *, out: Any = None) -> Any:
+    """`log(sum(exp(input), dim))`, in one pass and with no overflow."""
+    checks.tensor("input", input)
+    result = floating(input.element)
+    return _reduced(Fold("logsumexp", (input.element, result, working(result))), input, dim, keepdim, out)
+
+
+@operator
+def cumsum(input: Any, dim: int, *, dtype: Any = None, out: Any = None) -> Any:
+    """The running sum along `dim`. Integers and bools give int64."""
+    fold = _sum_of(input, dtype)
+    dim = dimension(dim, input.ndim)
+    out = checks.output(out, input.shape, fold.route[1], in_place=[input])
+    if not input.ndim:
+        return assign(out, input)
+    if input.numel() != 0:
+        engine.scan(fold, input, dim, out)
+    return out
+
+
+def _count_arrangement(x: Any, weights: Any, counts: Any) -> tuple[Any, ...]:
+    return x.tile((_BLOCK,)), None if weights is None else weights.tile((_BLOCK,)), counts
+
+
+def _count(x: Tile, weights: Tile, counts: Tile) -> None:
+    amount = 1 if weights is None else weights.to(counts.source.dtype)
+    counts.source[ntl.program_id(0) % counts.source.shape[0], x].atomic_add(amount, sem="relaxed")
+
+
+@operator
+def bincount(input: Any, weights: Any = None, *, length: int, out: Any = None) -> Any:
+    """How often each of `range(length)` occurs in a vector of integers; other values are ignored. With `weights`, the
+    sum of theirs, in any order: float32 for float32 weights, and else float64."""
+    checks.tensor("input", input, 1)
+    if input.is_floating_point() or input.element is boolean:
+        raise RefusedError(f"input must hold integers, but is {input.element}")
+    if not is_integer(length) or length < 0:
+        raise RefusedError(f"length must be an int that is not negative, not {length}")
+    dtype: DataType = int64
+    if weights is not None:
+        checks.tensor("weights", weights)
+        checks.shape("weights", weights, input.shape)
+        dtype = float32 if weights.element is float32 else float64
+    out = checks.output(out, (length,), dtype, [input, weights])
+    # Atomics on one address take turns, so programs spread over several copies of a short result.
+    copies = host.min(cdiv(input.shape[0], 8 * _BLOCK), 2**17 // host.max(length, 1), 256)
+    spreads = bool(copies > 1)
+    counts = assign(host.empty((copies, length), dtype) if spreads else out[None], 0)
+    tensors = (Tensor(1), None if weights is None else Tensor(1), Tensor(2))
+    kernel = make(_count_arrangement, _count, tensors, kernel_name="bincount", num_warps=4, num_stages=1)
+    kernel(*(tensor for tensor in (input, weights, counts) if tensor is not None))
+    return sum(counts, 0, out=out) if spreads else out
