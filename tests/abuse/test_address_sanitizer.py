@@ -48,9 +48,9 @@ def test_a_short_seeded_run_of_the_fuzzer_finds_nothing(tmp_path):
 
 QUICK = ["abuse/test_evaluator.py", "released/test_bundle.py", "standin/test_lifetimes.py", "standin/test_failures.py"]
 SLOW = [
-    "test_bundle_format.py",
-    "test_launching.py",
-    "test_tuning.py",
+    "store/test_bundle_format.py",
+    "jit/test_launching.py",
+    "tune/test_tuning.py",
     "standin/test_contexts.py",
     "standin/test_features.py",
 ]

@@ -203,7 +203,7 @@ def test_a_compile_error_points_at_the_user_s_line(fault, cause, text):
     with open(__file__) as file:
         line = next(number for number, content in enumerate(file, 1) if content.lstrip().startswith(text))
     assert f"{__file__}:{line}: {text}" in str(caught.value)
-    assert f"test_backends.py:{host.__code__.co_firstlineno + 1}:" in str(caught.value)
+    assert f"test_gpu_backends.py:{host.__code__.co_firstlineno + 1}:" in str(caught.value)
     assert len(str(caught.value).splitlines()) <= 4
 
 

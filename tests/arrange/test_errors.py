@@ -114,9 +114,7 @@ def line_marked_in(function):
     ],
 )
 def test_a_fault_in_the_text_is_reported_when_the_kernel_is_made(application, message):
-    with pytest.raises(
-        tw.CompileError, match=rf"{message}.*\n.*test_language_errors.py:{line_marked_in(application)}: "
-    ):
+    with pytest.raises(tw.CompileError, match=rf"{message}.*\n.*test_errors.py:{line_marked_in(application)}: "):
         tw.make(tiled, application, (Tensor(1), Tensor(1)))
 
 
@@ -126,7 +124,7 @@ def test_a_fault_in_the_text_is_reported_when_the_kernel_is_made(application, me
 def test_a_fault_that_the_compiler_finds_is_reported_at_the_users_line_in_few_lines(application, message):
     with pytest.raises(tw.CompileError, match=message) as caught:
         tw.make(tiled, application, (Tensor(1), Tensor(1)))(X, X.copy())
-    assert f"test_language_errors.py:{line_marked_in(application)}" in str(caught.value)
+    assert f"test_errors.py:{line_marked_in(application)}" in str(caught.value)
     assert "generated" not in str(caught.value) and str(caught.value).count("\n") <= 2
 
 

@@ -138,7 +138,7 @@ def test_a_cached_helper_gives_each_trace_its_own_answer():
 def test_a_number_kept_from_an_earlier_trace_is_an_error():
     kept = []
     tw.function(lambda x: kept.extend((x.shape[0], x)))(X)
-    with pytest.raises(tw.TraceError, match=r"test_trace_numbers.py:\d+: x.shape\[0\] was kept from an earlier trace"):
+    with pytest.raises(tw.TraceError, match=r"test_numbers.py:\d+: x.shape\[0\] was kept from an earlier trace"):
         tw.function(lambda y: y.shape[0] + kept[0])(X)
     with pytest.raises(tw.TraceError, match="kept from an earlier trace"):
         int(kept[0])

@@ -290,7 +290,7 @@ GENERATOR = np.random.default_rng(0)
 
 @pytest.mark.parametrize("body", [lambda x: random.random(), lambda x: np.random.rand(), lambda x: GENERATOR.random()])
 def test_a_random_draw_is_warned_of(body):
-    with pytest.warns(tw.TilewrightWarning, match=r"test_trace.py:\d+: <lambda> draws a random number once"):
+    with pytest.warns(tw.TilewrightWarning, match=r"test_host_code.py:\d+: <lambda> draws a random number once"):
         tw.function(body)(ramp(1))
 
 

@@ -207,7 +207,7 @@ def test_a_build_takes_exported_tuning_and_never_the_caches(cli, cold_cache):
             repeat.prepare(tw.Spec((tw.Dim("n", max=2**20),), "float32"))
     """
     Path("ops.py").write_text(textwrap.dedent(source))
-    search = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    search = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     run(sys.executable, "ops.py", env=os.environ | {"PYTHONPATH": search})
     assert "1 tuning result" in cli("cache export tuned.json")
     (result,) = json.loads(Path("tuned.json").read_text())["results"]

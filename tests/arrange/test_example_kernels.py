@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tilewright as tw
 import tilewright.language as ntl
 
-kernels = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/language/kernels.py")))
+kernels = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/language/kernels.py")))
 
 
 pytestmark = pytest.mark.usefixtures("untuned")
