@@ -17,7 +17,7 @@ from ..plan.values import Form, TensorInfo
 from ..trace.launches import Launched
 from ..trace.oracle import CallOracle
 from ..trace.run import bind_specs, trace
-from ..trace.tensor import TracedTensor
+from ..trace.tensor import SymTensor
 from ..trace.tracer import HostCode, Tracer, tensors_in
 
 _SYMBOLIC = {op: OPERATIONS[op] for op in "add sub mul floordiv mod floor ceil fadd fsub fmul fdiv".split()}
@@ -39,7 +39,7 @@ class _ShapeTracer(Tracer):
     def launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launched:
         return Launched()
 
-    def allocate(self, *args: Any, **kwargs: Any) -> TracedTensor:
+    def allocate(self, *args: Any, **kwargs: Any) -> SymTensor:
         tensor = super().allocate(*args, **kwargs)
         self._made[id(tensor)] = self._known()
         return tensor

@@ -10,9 +10,9 @@ from ..call import label_of
 from ..errors import ArgumentError
 from ..plan.expr import Expr
 from ..plan.tuning import Subject
-from .numbers import is_integer, is_number, pinned
+from .numbers import is_integer, is_number, specialize
 from .oracle import Preference
-from .tensor import TracedTensor
+from .tensor import SymTensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Scope:
     fixed: dict[str, str] | None  # under `configured`
     preference: Preference | None = None  # set by its first open choice
     choices: dict[str, Choice] = field(default_factory=dict)
-    results: list[TracedTensor] = field(default_factory=list)
+    results: list[SymTensor] = field(default_factory=list)
     completed: bool = False
     end_launch: int = 0
 
@@ -67,7 +67,7 @@ def position_of(name: str, label: str, labels: tuple[str, ...]) -> int:
 
 
 def _settings(config: Any) -> dict[str, str]:
-    return {name: label_of(pinned(value)) for name, value in config.all_kwargs().items()}
+    return {name: label_of(specialize(value)) for name, value in config.all_kwargs().items()}
 
 
 def config_label(config: Any) -> str:
@@ -92,14 +92,14 @@ def autotune_key(tuner: Any, named: dict[str, Any]) -> tuple[str, list[Any]]:
     for name in tuner.arg_names:
         value = named.get(name)
         tensor = getattr(value, "base", value) if type(value).__name__ == "TensorDescriptor" else value
-        if isinstance(tensor, TracedTensor):
+        if isinstance(tensor, SymTensor):
             texts.append(f"{name}: {tensor.element}")
         elif name in tuner.keys:
             for item in value if isinstance(value, tuple) else (value,):
                 if is_integer(item) and not isinstance(item, bool):
                     sizes.append(item)
                 elif not is_number(item) or isinstance(item, bool):
-                    texts.append(f"{name}={label_of(pinned(item))}")
+                    texts.append(f"{name}={label_of(specialize(item))}")
     return ", ".join(texts), sizes
 
 
@@ -114,6 +114,6 @@ def pruned_configs(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any], es
         top = tuner.configs_top_k
         top = max(1, int(len(tuner.configs) * top) if isinstance(top, float) else top)
         if len(configs) > top:
-            plain = {name: pinned(value) for name, value in (named | kwargs).items()}
+            plain = {name: specialize(value) for name, value in (named | kwargs).items()}
             configs = sorted(configs, key=lambda config: tuner.perf_model(**plain, **config.all_kwargs()))[:top]
     return configs

@@ -12,9 +12,9 @@ import triton.language as tl
 from ..plan.dtypes import DTYPES
 from ..plan.values import dense_strides
 from .launches import Typed
-from .layouts import same
+from .layouts import statically_equal
 from .numbers import expr_of, is_integer
-from .tensor import TracedTensor
+from .tensor import SymTensor
 
 _BLOCK = 1024
 
@@ -52,26 +52,26 @@ def fill_kernel(to, value, count, sizes, strides, BLOCK: tl.constexpr):
     tl.store(to + offsets_of(index, sizes, strides), _converted(value, to), index < count)
 
 
-def _as_bits(tensor: TracedTensor) -> TracedTensor:
+def _as_bits(tensor: SymTensor) -> SymTensor:
     """Serves every dtype of a width with one binary, on targets that lack the dtype too."""
     return tensor.view(DTYPES[f"uint{tensor.element.bits}"])
 
 
-def _walk(*tensors: TracedTensor) -> list[tuple[Any, ...]]:
+def _walk(*tensors: SymTensor) -> list[tuple[Any, ...]]:
     """The sizes, and each tensor's strides, with one dimension where that needs no guard."""
     sizes = tensors[0].sizes
-    if all(all(map(same, tensor.steps, dense_strides(sizes))) for tensor in tensors):
+    if all(all(map(statically_equal, tensor.steps, dense_strides(sizes))) for tensor in tensors):
         return [(1,)] * (1 + len(tensors))
     return [(1, *sizes[1:]), *(tensor.steps for tensor in tensors)]  # the outermost size is never divided by
 
 
-def copy(to: TracedTensor, source: TracedTensor) -> None:
+def copy(to: SymTensor, source: SymTensor) -> None:
     if to.element is source.element:
         to, source = _as_bits(to), _as_bits(source)
     copy_kernel[((to.numel() + _BLOCK - 1) // _BLOCK,)](to, source, to.numel(), *_walk(to, source), _BLOCK)
 
 
-def fill(to: TracedTensor, value: Any) -> None:
+def fill(to: SymTensor, value: Any) -> None:
     if to.whole:
         to = to._with((to.numel(),), (1,))
     if expr_of(value) in (expr_of(0), expr_of(0.0)):

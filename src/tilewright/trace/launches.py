@@ -11,9 +11,9 @@ from ..backends.triton_compat.frontend import descriptor_type, kernel_constant
 from ..plan.binary import Property
 from ..plan.expr import ONE, Expr, constant, signed
 from ..plan.tree import Operand
-from .numbers import SymBool, SymUnsigned, expr_of, is_integer, is_number, is_symbolic, pinned
+from .numbers import SymBool, SymUnsigned, expr_of, is_integer, is_number, is_symbolic, specialize
 from .recorder import current, origin, untraceable
-from .tensor import TracedTensor
+from .tensor import SymTensor
 
 _ALL = Property.MULTIPLE_OF_16 | Property.ONE | Property.FITS_32_BITS
 
@@ -60,9 +60,9 @@ class _Reader:
         return self._argument(parameter.name, value, parameter.annotation_type, watched, parameter.is_const)
 
     def _constant(self, value: Any) -> Constant:
-        if isinstance(value, TracedTensor):
+        if isinstance(value, SymTensor):
             raise untraceable(f"{self.kernel.__name__} is given a tensor as a constexpr", "Remove that annotation.")
-        return Constant(kernel_constant(self.kernel, value, pinned))
+        return Constant(kernel_constant(self.kernel, value, specialize))
 
     def _argument(self, name: str, value: Any, declared: str, watched: Property, const: bool) -> Any:
         if isinstance(value, Typed):
@@ -72,11 +72,11 @@ class _Reader:
         if isinstance(value, tuple):
             items = [self._argument(f"{name}[{i}]", item, "", watched, const) for i, item in enumerate(value)]
             return rebuild(value, items)
-        if kind := descriptor_type(value, lambda base: current().own(base).element, pinned):
+        if kind := descriptor_type(value, lambda base: current().own(base).element, specialize):
             return self._descriptor(name, value, kind)
         if type(value).__name__ == "TensorWrapper":  # triton.reinterpret
             value = current().own(value.base).view(value.dtype)
-        if isinstance(value, TracedTensor) or hasattr(value, "__dlpack__") or hasattr(value, "data_ptr"):
+        if isinstance(value, SymTensor) or hasattr(value, "__dlpack__") or hasattr(value, "data_ptr"):
             operand = self._pointer(value, watched & Property.MULTIPLE_OF_16)
             return Scalar(name, declared if "*" in declared else f"*{'k' * const}{value.element.triton}", operand)
         if value is None or isinstance(value, str) or type(value).__module__.startswith("triton."):
@@ -131,7 +131,9 @@ def read_launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
 
     reader = _Reader(kernel)
     arguments = tuple(reader.parameter(parameter, bound.arguments[parameter.name]) for parameter in kernel.params)
-    options = {name: pinned(value) for name, value in ({"debug": kernel.debug} | options).items() if value is not None}
+    options = {
+        name: specialize(value) for name, value in ({"debug": kernel.debug} | options).items() if value is not None
+    }
     source = KernelSource(kernel, arguments, tuple(options.items()))
     return Request(source, (*map(expr_of, grid), ONE, ONE)[:3], tuple(reader.operands), origin())
 

@@ -9,24 +9,24 @@ from typing import Any
 
 from ..errors import RefusedError
 from ..plan.values import dense_strides
-from .numbers import expr_of, extreme, holds, is_integer, select
+from .numbers import expr_of, extreme, guard, is_integer, select
 
-Sizes = tuple[Any, ...]
+Shape = tuple[Any, ...]
 
 
-def same(a: Any, b: Any) -> bool:
+def statically_equal(a: Any, b: Any) -> bool:
     """Whether two numbers are equal for every call that gets here. It adds no guard."""
     return expr_of(a) is expr_of(b)
 
 
-def every(conditions: Iterable[Any]) -> Any:
+def all_of(conditions: Iterable[Any]) -> Any:
     result = True
     for condition in conditions:
         result = result & condition
     return result
 
 
-def sizes_from(given: tuple[Any, ...]) -> Sizes:
+def sizes_from(given: tuple[Any, ...]) -> Shape:
     """Takes both `f(2, 3)` and `f((2, 3))`."""
     sizes = tuple(given[0]) if len(given) == 1 and not is_integer(given[0]) and hasattr(given[0], "__len__") else given
     for size in sizes:
@@ -41,20 +41,20 @@ def axis(dim: Any, rank: int) -> int:
     return index % rank
 
 
-def is_contiguous(shape: Sizes, strides: Sizes, name: str) -> bool:
+def is_contiguous(shape: Shape, strides: Shape, name: str) -> bool:
     """As in PyTorch, the stride of a dimension of size 1 does not matter, and none of an empty tensor's do."""
     dense = dense_strides(shape)
-    fits = every((stride == wanted) | (size == 1) for size, stride, wanted in zip(shape, strides, dense, strict=True))
-    return holds(fits | (math.prod(shape) == 0), f"{name}.is_contiguous()")
+    fits = all_of((stride == wanted) | (size == 1) for size, stride, wanted in zip(shape, strides, dense, strict=True))
+    return guard(fits | (math.prod(shape) == 0), f"{name}.is_contiguous()")
 
 
-def strides_like(shape: Sizes, strides: Sizes, name: str) -> Sizes:
+def strides_like(shape: Shape, strides: Shape, name: str) -> Shape:
     """Dense strides in the same order. An expanded tensor has no order, and gives row-major ones."""
     dense = dense_strides(shape)
     if len(shape) < 2 or is_contiguous(shape, strides, name):
         return dense
     steps = [abs(stride) for stride in strides]
-    ordered = every((step != 0) | (size == 1) for step, size in zip(steps, shape, strict=True))
+    ordered = all_of((step != 0) | (size == 1) for step, size in zip(steps, shape, strict=True))
 
     def stride(dim: int) -> Any:
         inner = (
@@ -65,13 +65,13 @@ def strides_like(shape: Sizes, strides: Sizes, name: str) -> Sizes:
     return tuple(select(ordered, stride(dim), dense[dim]) for dim in range(len(shape)))
 
 
-def complete_shape(shape: Sizes, wanted: Sizes) -> Sizes:
+def complete_shape(shape: Shape, wanted: Shape) -> Shape:
     """Fills in a size of -1, and checks the number of elements."""
     old = list(shape)
     unknown = [dim for dim, size in enumerate(wanted) if size < 0]
     new = []
     for size in (size for dim, size in enumerate(wanted) if dim not in unknown):
-        matches = [index for index, other in enumerate(old) if same(size, other)]
+        matches = [index for index, other in enumerate(old) if statically_equal(size, other)]
         old.pop(matches[0]) if matches else new.append(size)
     have, asked = math.prod(old), math.prod(new)
     if len(unknown) == 1 and wanted[unknown[0]] == -1 and asked != 0 and have % asked == 0:
@@ -81,19 +81,19 @@ def complete_shape(shape: Sizes, wanted: Sizes) -> Sizes:
     raise RefusedError(f"a tensor of shape {shape} cannot be given the shape {wanted}")
 
 
-def view_strides(shape: Sizes, strides: Sizes, wanted: Sizes) -> Sizes | None:
+def view_strides(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
     """The strides under which the same memory has another shape, if there are any."""
-    old = [(size, stride) for size, stride in zip(shape, strides, strict=True) if not same(size, 1)]
+    old = [(size, stride) for size, stride in zip(shape, strides, strict=True) if not statically_equal(size, 1)]
     new = list(wanted)
     head: list[Any] = []
     tail: list[Any] = []
-    while old and new and same(old[0][0], new[0]):
+    while old and new and statically_equal(old[0][0], new[0]):
         head.append(old.pop(0)[1])
         new.pop(0)
-    while old and new and same(old[-1][0], new[-1]):
+    while old and new and statically_equal(old[-1][0], new[-1]):
         tail.insert(0, old.pop()[1])
         new.pop()
-    if every(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(old)):
+    if all_of(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(old)):
         unit = old[-1][1] if old else math.prod(wanted[len(wanted) - len(tail) :])
         return (*head, *(stride * unit for stride in dense_strides(tuple(new))), *tail)
     if math.prod(shape) == 0:

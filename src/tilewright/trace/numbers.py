@@ -10,7 +10,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from ..plan.expr import INT64_MAX, INT64_MIN, ONE, Expr, build, constant, show
@@ -82,14 +82,15 @@ class Symbolic:
             raise AttributeError(f"a number has no attribute {name!r}")
         return getattr(self._pinned(), name)
 
-    # The operators are added at the end of this module. These tell the type checker of those used above.
-    __mul__: Any
-    __rsub__: Any
-    __le__: Any
-    __floordiv__: Any
-    __rfloordiv__: Any
-    __mod__: Any
-    __rmod__: Any
+    if TYPE_CHECKING:  # the operators themselves are added at the end of this module
+
+        def _operator(self, other: Scalar) -> Any: ...
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _operator
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _operator
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _operator
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = _operator
 
 
 @functools.cache
@@ -170,6 +171,10 @@ class SymFloat(Symbolic):
         return int(self.__trunc__())
 
 
+Size = int | SymInt  # any integer of host code: a size, a stride or an int argument
+Scalar = int | float | Symbolic
+Condition = bool | SymBool
+
 _ENDS_AN_EXPRESSION = ("RAISE", "STORE", "RETURN", "POP", "JUMP", "YIELD")
 
 
@@ -219,17 +224,17 @@ def wrap(expr: Expr, boolean: bool = False) -> Any:
     return (SymBool if boolean else SymFloat if expr.real else SymInt)(expr, current())
 
 
-def pinned(value: Any) -> Any:
+def specialize(value: Any) -> Any:
     """The value with every symbolic number in it made plain."""
     if is_symbolic(value):
         return value._pinned()
     if isinstance(value, tuple | list):
-        items = [pinned(item) for item in value]
+        items = [specialize(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
     return value
 
 
-def holds(condition: Any, text: str, promised: bool = False) -> bool:
+def guard(condition: Any, text: str, promised: bool = False) -> bool:
     """`bool(condition)`, with a text for the guard."""
     return bool(current().decide(expr_of(condition), text, promised) if is_symbolic(condition) else condition)
 
@@ -303,11 +308,11 @@ def _binary(name: str, left: Any, right: Any) -> Any:
     if name in _COMPARISONS and type(left) is SymInt and not is_symbolic(right) and not _exact(right):
         return plain(0, right)
     if not (_exact(left) and _exact(right)):
-        return plain(pinned(left), pinned(right))
+        return plain(specialize(left), specialize(right))
     a, b = expr_of(left), expr_of(right)
     if name == "pow" and not a.real and not b.real:
-        if not 0 <= (exponent := pinned(right)) < 64:
-            return plain(pinned(left), exponent)
+        if not 0 <= (exponent := specialize(right)) < 64:
+            return plain(specialize(left), exponent)
         return functools.reduce(operator.mul, [left] * exponent, 1)
     if a.real or b.real or name == "truediv":
         a, b = _real(a), _real(b)
@@ -315,7 +320,7 @@ def _binary(name: str, left: Any, right: Any) -> Any:
         return wrap(_compare(name, a, b), boolean=True)
     op = (_REAL if a.real else _INTEGER).get(name)
     if op is None or a.op == b.op == "constant":
-        return plain(pinned(left), pinned(right))
+        return plain(specialize(left), specialize(right))
     if name in ("floordiv", "mod", "truediv") and not _is_positive(b) and right == 0:
         raise ZeroDivisionError("division by zero")
     both_bool = all(issubclass(type(value), bool | SymBool) for value in (left, right))

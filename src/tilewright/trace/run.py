@@ -31,7 +31,7 @@ from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer
 from .oracle import CallOracle, Oracle
 from .randomness import warning_of_draws
 from .recorder import untraceable
-from .tensor import TracedTensor, speaks_torch
+from .tensor import SymTensor, speaks_torch
 from .tracer import HostCode, Tracer, Trial, TrialEnded, tensors_in
 from .views import Memory
 
@@ -129,7 +129,7 @@ class _Arguments:
             return Form("uint"), SymUnsigned(self._register(signed(value), name), tracer)
         return Form("int"), SymInt(self._register(value, name), tracer)
 
-    def _tensor(self, info: TensorInfo, name: str) -> TracedTensor:
+    def _tensor(self, info: TensorInfo, name: str) -> SymTensor:
         tracer = self._tracer
         address = self._register(info.address, f"{name}.data_ptr()")
         sizes = [self._register(size, f"{name}.shape[{d}]", natural=True) for d, size in enumerate(info.shape)]
@@ -142,8 +142,8 @@ class _Arguments:
         return tracer.tensors[-1]
 
 
-def _result_form(value: Any, tracer: Tracer, returned: dict[int, TracedTensor]) -> Form:
-    if isinstance(value, TracedTensor):
+def _result_form(value: Any, tracer: Tracer, returned: dict[int, SymTensor]) -> Form:
+    if isinstance(value, SymTensor):
         index = tracer.own(value).memory.index
         base = returned.get(index, tracer.tensors[index])
         if value is base:
@@ -185,9 +185,9 @@ def _recording(tracer: Tracer, code: HostCode) -> Iterator[None]:
         yield
 
 
-def _tensor_type() -> type[TracedTensor]:
+def _tensor_type() -> type[SymTensor]:
     if "torch" not in sys.modules:
-        return TracedTensor
+        return SymTensor
     from .torch_mode import TorchTensor
 
     return TorchTensor
@@ -223,7 +223,7 @@ def trace(
     try:
         with _recording(tracer, code):
             result = tracer.call(code, configuration, bound.args, bound.kwargs)
-            returned: dict[int, TracedTensor] = {}
+            returned: dict[int, SymTensor] = {}
             for tensor in sorted(map(tracer.own, tensors_in(result)), key=lambda tensor: not tensor.whole):
                 if (index := tensor.memory.index) >= len(tracer.addresses):
                     returned.setdefault(index, tensor if tensor.whole else tracer.tensors[index])

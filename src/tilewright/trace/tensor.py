@@ -68,7 +68,7 @@ def _caller_speaks_torch(frame: FrameType) -> bool:
     return speaks_torch(frame.f_globals, frame.f_code)
 
 
-class TracedTensor(Strided):
+class SymTensor(Strided):
     _traced = True
     requires_grad = False
 
@@ -112,75 +112,73 @@ class TracedTensor(Strided):
 
     # ---- New tensors and copies
 
-    def new_empty(self, *shape: Any, dtype: Any = None, device: Any = None) -> TracedTensor:
-        tensor: TracedTensor = current().allocate(sizes_from(shape), self.element if dtype is None else as_dtype(dtype))
+    def new_empty(self, *shape: Any, dtype: Any = None, device: Any = None) -> SymTensor:
+        tensor: SymTensor = current().allocate(sizes_from(shape), self.element if dtype is None else as_dtype(dtype))
         return tensor
 
-    def new_zeros(self, *shape: Any, dtype: Any = None, device: Any = None) -> TracedTensor:
+    def new_zeros(self, *shape: Any, dtype: Any = None, device: Any = None) -> SymTensor:
         return self.new_empty(*shape, dtype=dtype).zero_()
 
-    def new_full(self, shape: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> TracedTensor:
+    def new_full(self, shape: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> SymTensor:
         return self.new_empty(shape, dtype=dtype).fill_(fill_value)
 
-    def like(self, dtype: Any = None) -> TracedTensor:
+    def like(self, dtype: Any = None) -> SymTensor:
         strides = layouts.strides_like(self.sizes, self.steps, self.memory.name)
-        tensor: TracedTensor = current().allocate(
-            self.sizes, self.element if dtype is None else as_dtype(dtype), strides
-        )
+        tensor: SymTensor = current().allocate(self.sizes, self.element if dtype is None else as_dtype(dtype), strides)
         return tensor
 
-    def contiguous(self) -> TracedTensor:
+    def contiguous(self) -> SymTensor:
         return self if self.is_contiguous() else self.new_empty(self.sizes).copy_(self)
 
-    def reshape(self, *shape: Any) -> TracedTensor:
+    def reshape(self, *shape: Any) -> SymTensor:
         wanted = layouts.complete_shape(self.shape, sizes_from(shape))
         if (strides := layouts.view_strides(self.sizes, self.steps, wanted)) is None:
             return self.new_empty(self.sizes).copy_(self)._with(wanted, dense_strides(wanted), whole=True)
         return self._with(wanted, strides, whole=True)
 
-    def reshape_as(self, other: TracedTensor) -> TracedTensor:
+    def reshape_as(self, other: SymTensor) -> SymTensor:
         return self.reshape(other.shape)
 
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> TracedTensor:
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> SymTensor:
         sizes = self.sizes or (1,)
         start, end = axis(start_dim, len(sizes)), axis(end_dim, len(sizes)) + 1
         return self.reshape(*sizes[:start], math.prod(sizes[start:end]), *sizes[end:])
 
-    def clone(self) -> TracedTensor:
+    def clone(self) -> SymTensor:
         return self.like().copy_(self)
 
-    def to(self, *args: Any, dtype: Any = None, device: Any = None) -> TracedTensor:
+    def to(self, *args: Any, dtype: Any = None, device: Any = None) -> SymTensor:
         dtype = next(filter(None, map(find_dtype, (dtype, *args))), self.element)
         for place in (device, *args):
-            if isinstance(place, TracedTensor):
+            if isinstance(place, SymTensor):
                 dtype = place.element
             elif place is not None and not find_dtype(place):
                 current().check_device(place)
         return self if dtype is self.element else self.like(dtype).copy_(self)
 
-    def float(self) -> TracedTensor:
+    def float(self) -> SymTensor:
         return self.to("float32")
 
-    def half(self) -> TracedTensor:
+    def half(self) -> SymTensor:
         return self.to("float16")
 
-    def bfloat16(self) -> TracedTensor:
+    def bfloat16(self) -> SymTensor:
         return self.to("bfloat16")
 
-    def copy_(self, source: TracedTensor) -> TracedTensor:
+    def copy_(self, source: SymTensor) -> SymTensor:
         source = current().own(source)
         if source.memory is self.memory:  # a program could overwrite what another has yet to read
             source = source.new_empty(source.sizes).copy_(source)
         current().copy(self, source.expand(self.sizes))
         return self
 
-    def fill_(self, value: Any) -> TracedTensor:
+    def fill_(self, value: Any) -> SymTensor:
         if not is_number(value):
             raise untraceable(f"a tensor is filled with a number, not a {type(value).__name__}", "Use copy_().")
         current().fill(self, value)
         return self
 
-    def zero_(self) -> TracedTensor:
+    def zero_(self) -> SymTensor:
         return self.fill_(0)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -204,4 +202,4 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul
 _CONVERSIONS = ("bool", "int", "float", "index", "array", "array_ufunc", "array_function", "dlpack")
 _OTHERS = ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge")
 for _name in (*_CONVERSIONS, *_OTHERS, *(prefix + name for name in _ARITHMETIC for prefix in ("", "r", "i"))):
-    setattr(TracedTensor, f"__{_name}__", TracedTensor._needs_data)
+    setattr(SymTensor, f"__{_name}__", SymTensor._needs_data)

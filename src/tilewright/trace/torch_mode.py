@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from ..log import warn
 from ..plan.dtypes import as_dtype
 from .layouts import sizes_from
-from .numbers import is_integer, pinned
+from .numbers import is_integer, specialize
 from .recorder import current, origin, untraceable
-from .tensor import TracedTensor
+from .tensor import SymTensor
 
 _FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": ...}
 _RANDOM = ("rand", "randn", "randint", "randperm", "normal")
@@ -21,7 +21,7 @@ _IGNORED = {"requires_grad": False, "pin_memory": False, "layout": torch.strided
 _NOTHING = torch.empty(0, device="meta")
 
 
-class TorchTensor(TracedTensor, torch.Tensor):  # type: ignore[misc]
+class TorchTensor(SymTensor, torch.Tensor):  # type: ignore[misc]
     """Passes `isinstance(x, torch.Tensor)`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> TorchTensor:
@@ -34,7 +34,7 @@ class TorchTensor(TracedTensor, torch.Tensor):  # type: ignore[misc]
         name = function.__self__.__name__ if name == "__get__" else name
         if name == "layout":
             return torch.strided
-        if args and isinstance(args[0], cls) and not name.startswith("_") and hasattr(TracedTensor, name):
+        if args and isinstance(args[0], cls) and not name.startswith("_") and hasattr(SymTensor, name):
             return getattr(args[0], name)(*args[1:], **kwargs or {})
         raise untraceable(
             f"PyTorch's {name} needs a tensor's elements",
@@ -42,7 +42,7 @@ class TorchTensor(TracedTensor, torch.Tensor):  # type: ignore[misc]
         )
 
 
-def _create(name: str, args: list[Any], options: dict[str, Any]) -> TracedTensor:
+def _create(name: str, args: list[Any], options: dict[str, Any]) -> SymTensor:
     kind = name.removesuffix("_like")
     value = _FILLS[kind]
     if value is ...:
@@ -56,7 +56,7 @@ def _create(name: str, args: list[Any], options: dict[str, Any]) -> TracedTensor
     if device is not None or kind == name:
         current().check_device(torch.get_default_device() if device is None else device)
     if kind != name:
-        like: TracedTensor = current().own(args[0])
+        like: SymTensor = current().own(args[0])
         tensor = like.like(dtype) if layout is torch.preserve_format else like.new_empty(like.shape, dtype=dtype)
     else:
         if dtype is None and kind == "full" and is_integer(value):
@@ -83,7 +83,7 @@ class Mode(TorchFunctionMode):  # type: ignore[misc]
         if name.removesuffix("_like") in _FILLS:
             return _create(name, list(args), options)
         tensors = list(_tensors((*args, *options.values())))
-        if any(isinstance(tensor, TracedTensor) for tensor in tensors):
+        if any(isinstance(tensor, SymTensor) for tensor in tensors):
             return TorchTensor.__torch_function__(function, types, args, options)
         for tensor in tensors:
             if id(tensor) not in self._constants:
@@ -92,6 +92,6 @@ class Mode(TorchFunctionMode):  # type: ignore[misc]
             warn(
                 f"{origin()}: torch.{name} is drawn once for each plan, not for each call. Pass a seed as an argument."
             )
-        result = function(*pinned(args), **{key: pinned(value) for key, value in options.items()})
+        result = function(*specialize(args), **{key: specialize(value) for key, value in options.items()})
         self._constants |= {id(tensor): tensor for tensor in _tensors((result,))}
         return result

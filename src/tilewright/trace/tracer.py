@@ -23,10 +23,10 @@ from ..store.identity import identity
 from . import choices, kernels, layouts
 from .choices import Choice, Scope
 from .launches import Launched, Request, read_launch
-from .numbers import expr_of, is_integer, is_number, pinned
+from .numbers import expr_of, is_integer, is_number, specialize
 from .oracle import Oracle
 from .recorder import Recorder, origin, untraceable
-from .tensor import TracedTensor
+from .tensor import SymTensor
 from .views import Memory
 
 _MODEL = leaf(Input(DEVICE_MODEL, "the device model"))
@@ -81,8 +81,8 @@ class TrialEnded(BaseException):
     """Host code must not catch it."""
 
 
-def tensors_in(value: Any) -> Iterator[TracedTensor]:
-    if isinstance(value, TracedTensor):
+def tensors_in(value: Any) -> Iterator[SymTensor]:
+    if isinstance(value, SymTensor):
         yield value
     elif not is_number(value) and (container := container_items(value)):
         for item in container[1]:
@@ -90,7 +90,7 @@ def tensors_in(value: Any) -> Iterator[TracedTensor]:
 
 
 def _signature(value: Any) -> str:
-    if isinstance(value, TracedTensor):
+    if isinstance(value, SymTensor):
         return f"{value.ndim}-D {value.element}"
     if is_number(value) and type(value) is not bool:
         return "int" if is_integer(value) else "float"
@@ -101,11 +101,11 @@ def _signature(value: Any) -> str:
 
 
 class Tracer(Recorder):
-    def __init__(self, target: Target, oracle: Oracle, tensor_type: type[TracedTensor], trial: Trial | None) -> None:
+    def __init__(self, target: Target, oracle: Oracle, tensor_type: type[SymTensor], trial: Trial | None) -> None:
         super().__init__(target, oracle)
         self.tensor_type = tensor_type
-        self.watches_torch = tensor_type is not TracedTensor
-        self.tensors: list[TracedTensor] = []  # each memory as it was passed or allocated
+        self.watches_torch = tensor_type is not SymTensor
+        self.tensors: list[SymTensor] = []  # each memory as it was passed or allocated
         self.addresses: list[Expr] = []  # of the arguments
         self.requests: list[Request] = []
         self.scopes: list[Scope] = []  # in the order in which they ended
@@ -118,16 +118,16 @@ class Tracer(Recorder):
 
     # ---- Tensors
 
-    def own(self, tensor: Any) -> TracedTensor:
-        if not isinstance(tensor, TracedTensor) or tensor.memory.tracer is not self:
+    def own(self, tensor: Any) -> SymTensor:
+        if not isinstance(tensor, SymTensor) or tensor.memory.tracer is not self:
             raise untraceable(
                 f"this {type(tensor).__name__} is neither an argument nor allocated by the host code",
                 "A plan cannot hold a tensor from outside: pass it as an argument.",
             )
         return tensor
 
-    def allocate(self, shape: layouts.Sizes, dtype: DataType, strides: layouts.Sizes | None = None) -> TracedTensor:
-        if not layouts.every(size >= 0 for size in shape):
+    def allocate(self, shape: layouts.Shape, dtype: DataType, strides: layouts.Shape | None = None) -> SymTensor:
+        if not layouts.all_of(size >= 0 for size in shape):
             raise RefusedError(f"a tensor cannot have the shape {shape}")
         memory = Memory(len(self.tensors), f"the tensor made at {origin()}", self)
         self.tensors.append(self.tensor_type(memory, dtype, shape, strides or dense_strides(shape), 0, True))
@@ -223,7 +223,7 @@ class Tracer(Recorder):
     def choose(self, name: str, options: Sequence[Any], label: Callable[[Any], str] = label_of) -> Any:
         scope = self._scope
         assert scope
-        options = [pinned(option) for option in options]
+        options = [specialize(option) for option in options]
         labels = choices.labels_of(options, label)
         self._mentioned.add(name)
         if name in scope.choices:

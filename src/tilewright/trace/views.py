@@ -10,7 +10,7 @@ from ..errors import RefusedError
 from ..plan.dtypes import DataType, find_dtype
 from ..plan.values import MAX_RANK, Layout
 from . import layouts
-from .layouts import Sizes, axis, sizes_from
+from .layouts import Shape, axis, sizes_from
 from .numbers import extreme, is_integer, last_known, select
 from .recorder import untraceable
 
@@ -31,7 +31,7 @@ class Memory:
 
 class Strided:
     def __init__(
-        self, memory: Memory, element: DataType, sizes: Sizes, steps: Sizes, offset: Any = 0, whole: bool = False
+        self, memory: Memory, element: DataType, sizes: Shape, steps: Shape, offset: Any = 0, whole: bool = False
     ) -> None:
         if len(sizes) > MAX_RANK:
             raise RefusedError(f"a tensor has at most {MAX_RANK} dimensions, not {len(sizes)}")
@@ -39,7 +39,7 @@ class Strided:
         self.offset = offset  # in bytes
         self.whole = whole  # it covers a buffer densely
 
-    def _with(self, sizes: Sizes, steps: Sizes, shift: Any = 0, whole: bool = False) -> Self:
+    def _with(self, sizes: Shape, steps: Shape, shift: Any = 0, whole: bool = False) -> Self:
         offset = self.offset + shift * self.element.itemsize
         return type(self)(self.memory, self.element, tuple(sizes), tuple(steps), offset, whole and self.whole)
 
@@ -47,7 +47,7 @@ class Strided:
         return Layout(self.element, tuple(map(last_known, self.sizes)), tuple(map(last_known, self.steps)))
 
     @property
-    def shape(self) -> Sizes:
+    def shape(self) -> Shape:
         return tuple(size * 1 for size in self.sizes)
 
     @property
@@ -89,7 +89,7 @@ class Strided:
         sizes, steps = self.sizes, self.steps
         if old != new:
             spans = (self.offset, *(count * old for count in sizes[-1:] + steps[:-1]))
-            if not sizes or steps[-1] != 1 or not layouts.every(span % new == 0 for span in spans):
+            if not sizes or steps[-1] != 1 or not layouts.all_of(span % new == 0 for span in spans):
                 raise RefusedError(f"{self.memory.name} cannot be viewed as {dtype}: its rows do not divide evenly")
             if self.memory.address is not None and self.memory.address % new != 0:
                 raise RefusedError(f"{self.memory.name} is not aligned for {dtype}")
@@ -99,7 +99,7 @@ class Strided:
     def view_as(self, other: Strided) -> Self:
         return self.view(other.shape)
 
-    def unflatten(self, dim: int, sizes: Sizes) -> Self:
+    def unflatten(self, dim: int, sizes: Shape) -> Self:
         dim = axis(dim, self.ndim)
         return self.view((*self.sizes[:dim], *sizes, *self.sizes[dim + 1 :]))
 
@@ -132,7 +132,7 @@ class Strided:
     def expand(self, *shape: Any) -> Self:
         wanted = sizes_from(shape)
         added = len(wanted) - self.ndim
-        if added < 0 or not layouts.every(size >= 0 for size in wanted[:added]):
+        if added < 0 or not layouts.all_of(size >= 0 for size in wanted[:added]):
             raise RefusedError(f"a tensor of shape {self.shape} cannot be expanded to {wanted}")
         sizes, steps = list(wanted[:added]), [0] * added
         for size, step, new in zip(self.sizes, self.steps, wanted[added:], strict=True):

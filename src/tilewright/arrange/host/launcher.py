@@ -11,8 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...errors import CompileError, RefusedError
 from ...trace import host, layouts
 from ...trace.launches import Typed
-from ...trace.numbers import holds, is_integer, is_number, is_symbolic, pinned
-from ...trace.tensor import TracedTensor
+from ...trace.numbers import guard, is_integer, is_number, is_symbolic, specialize
+from ...trace.tensor import SymTensor
 from ..codegen.descriptors import Box, boxes_of
 from ..codegen.indexing import Slot
 from ..codegen.printer import Printed, Variant, print_kernel
@@ -45,7 +45,7 @@ class _Call:
     def __init__(self) -> None:
         self.values: dict[Atom, Any] = {}
         self.tensors: dict[str, Any] = {}  # by argument; for a jagged one, its values
-        self.offsets: dict[str, TracedTensor] = {}
+        self.offsets: dict[str, SymTensor] = {}
         self.shapes: dict[str, tuple[Any, ...]] = {}
 
     def __call__(self, expr: Expr) -> Any:
@@ -57,7 +57,7 @@ class _Call:
             if atom.op == "padded":
                 self.values[atom] = max(int(triton.next_power_of_2(a)), 1) if is_symbolic(a) else padded(a)
             elif atom.op in ("max", "fixed"):
-                self.values[atom] = host.max(a, b) if atom.op == "max" else pinned(a)
+                self.values[atom] = host.max(a, b) if atom.op == "max" else specialize(a)
             else:  # only an empty dimension gives a divisor of 0
                 self.values[atom] = OPERATIONS[atom.op](a, host.max(b, 1))
         return self.values[atom] * 1
@@ -113,7 +113,7 @@ class Launcher:
     def _read(self, call: _Call, argument: Argument, value: Any) -> None:
         name, declared = argument.name, argument.declared
         if declared.constexpr or (not argument.rank and is_number(value)):
-            if isinstance(value, TracedTensor):
+            if isinstance(value, SymTensor):
                 raise RefusedError(f"{name} is a constant of the kernel, so it cannot be a tensor on the device")
             if name in self.written:
                 raise RefusedError(f"{name} is written to, so it must be a 0-D tensor and not a number")
@@ -124,7 +124,7 @@ class Launcher:
             parts: Any = value if isinstance(value, tuple | list) and len(value) == 3 else (None,) * 3
             (value, offsets, longest), rank = parts, rank - 1
             if (
-                not isinstance(offsets, TracedTensor)
+                not isinstance(offsets, SymTensor)
                 or offsets.ndim != 1
                 or offsets.is_floating_point()
                 or not is_integer(longest)
@@ -134,8 +134,8 @@ class Launcher:
                 (offsets.shape[0] > 0) & (longest >= 0), f"{name} needs an offset, and a length that is not negative"
             )
             call.offsets[name] = offsets.contiguous()
-        if not isinstance(value, TracedTensor) or value.ndim != rank:
-            found = f"{value.ndim}-D" if isinstance(value, TracedTensor) else f"a {value.__class__.__name__}"
+        if not isinstance(value, SymTensor) or value.ndim != rank:
+            found = f"{value.ndim}-D" if isinstance(value, SymTensor) else f"a {value.__class__.__name__}"
             raise RefusedError(f"{name} must be a {rank}-D tensor, but is {found}")
         if declared.dtype and value.element is not declared.dtype:
             raise RefusedError(f"{name} is declared {declared.dtype}, but is {value.element}")
@@ -148,7 +148,7 @@ class Launcher:
 
     def _bind_sizes(self, call: _Call, keywords: Mapping[str, Any]) -> None:
         def bind(variable: Variable, value: Any) -> None:
-            call.values[variable] = pinned(value) if variable.constexpr else value
+            call.values[variable] = specialize(value) if variable.constexpr else value
 
         for variable in self.keywords:
             if (value := keywords[variable.name]) is not None:
@@ -178,22 +178,22 @@ class Launcher:
             tests = {slack: call(slack) >= 0 for slack in group}
             proven.update(slack for slack, test in tests.items() if test is True)
             open_tests = {slack: test for slack, test in tests.items() if is_symbolic(test)}
-            if holds(layouts.every(open_tests.values()), "the tiles divide the tensors evenly"):
+            if guard(layouts.all_of(open_tests.values()), "the tiles divide the tensors evenly"):
                 proven.update(open_tests)
         return frozenset(proven)
 
     def _is_wide(self, call: _Call) -> bool:
         fits = [call(reach) < _NARROW_INDEX for reach in self._reaches]
         for tensor in call.tensors.values():
-            if isinstance(tensor, TracedTensor):
+            if isinstance(tensor, SymTensor):
                 fits.append(
                     sum((size - 1) * abs(step) for size, step in zip(tensor.shape, tensor.stride(), strict=True))
                     < 2**31
                 )
-        return not holds(layouts.every(fits), "offsets fit in 32 bits")
+        return not guard(layouts.all_of(fits), "offsets fit in 32 bits")
 
     @staticmethod
-    def _order(call: _Call, tensor: TracedTensor, box: Box) -> tuple[int, ...] | None:
+    def _order(call: _Call, tensor: SymTensor, box: Box) -> tuple[int, ...] | None:
         """The order of dimensions in which a descriptor can describe the tensor, if there is one."""
         sizes, itemsize = [call(size) for size in box.sizes], tensor.element.itemsize
         along = [dim for dim, axis in enumerate(box.axes) if axis is not None]
@@ -207,7 +207,7 @@ class Launcher:
             ]
             rules += [(tensor.stride(dim) > 0) & (tensor.stride(dim) * itemsize % 16 == 0) for dim in others]
             rules += [tensor.shape[last] * itemsize % 16 == 0] * box.stored
-            if holds(layouts.every(rules), f"a descriptor can describe {tensor.memory.name}"):
+            if guard(layouts.all_of(rules), f"a descriptor can describe {tensor.memory.name}"):
                 return (*sorted(others, key=along.__contains__), last)
         return None
 
@@ -215,7 +215,7 @@ class Launcher:
         def names(arguments: Iterable[Argument]) -> frozenset[str]:
             return frozenset(argument.name for argument in arguments)
 
-        tensors = [argument for argument in self.arguments if isinstance(call.tensors[argument.name], TracedTensor)]
+        tensors = [argument for argument in self.arguments if isinstance(call.tensors[argument.name], SymTensor)]
         wide, proven = self._is_wide(call), self._proven(call)
         descriptors = []
         for parameter, box in self._boxes.items() if schedule != "pointers" and not wide else ():
@@ -239,7 +239,7 @@ class Launcher:
             shape, strides = [tensor.shape[dim] for dim in order], [tensor.stride(dim) for dim in order]
             return TensorDescriptor(tensor, shape, strides, [call(box.sizes[dim]) for dim in order])
         if slot.kind in ("number", "constant"):
-            return pinned(call(key)) if is_constexpr(key) else call(key)
+            return specialize(call(key)) if is_constexpr(key) else call(key)
         dtype = next(argument.declared.dtype for argument in self.arguments if argument.name == key)
         if slot.kind == "scalar":
             return Typed(call.tensors[key], dtype.triton if dtype else "")

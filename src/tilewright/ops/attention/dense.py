@@ -14,11 +14,11 @@ from ...errors import RefusedError
 from ...plan import dtypes
 from ...plan.values import MAX_RANK
 from ...trace import host
-from ...trace.layouts import every
+from ...trace.layouts import all_of
 from ...trace.numbers import select
 from ..core import checks
 from ..core.checks import Tile
-from ..core.registry import anywhere, operator_with, pick, with_tma
+from ..core.registry import anywhere, operator_with, pick_implementation, with_tma
 from .online_softmax import (
     LOG2_E,
     LONGEST,
@@ -124,7 +124,7 @@ def launch(query: Any, key: Any, value: Any, out: Any, mask: Any, rules: Rules, 
 
 def _broadcast(name: str, tensor: Any, sizes: tuple[Any, ...]) -> Any:
     pairs = zip(reversed(tensor.shape), reversed(sizes), strict=False)
-    if tensor.ndim > len(sizes) or not every((own == size) | (own == 1) for own, size in pairs):
+    if tensor.ndim > len(sizes) or not all_of((own == size) | (own == 1) for own, size in pairs):
         raise RefusedError(f"{name} has the shape {tensor.shape}, which cannot be broadcast to {sizes}")
     return tensor.expand(sizes)
 
@@ -172,8 +172,8 @@ def scaled_dot_product_attention(
 
     # One guard for all three keeps `prepare` from compiling every mixture of descriptors and pointers.
     suits = query.itemsize == 2 and mask is None and with_tma(host.target())
-    suits = suits and every(tensor.data_ptr() % 16 == 0 for tensor in (query, key, value))
-    way = pick(_WAYS, *(("tma", "generic") if suits else ("generic", "tma")))
+    suits = suits and all_of(tensor.data_ptr() % 16 == 0 for tensor in (query, key, value))
+    way = pick_implementation(_WAYS, *(("tma", "generic") if suits else ("generic", "tma")))
     if out.numel() > 0:
         lean = way == "tma" and rules.cap is None and rules.left is None
         options = tilings(sizes, query.itemsize, length, math.prod(query.shape[:-1]), mask is not None, lean)

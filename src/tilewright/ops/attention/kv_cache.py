@@ -11,7 +11,7 @@ from ...arrange.host.kernel import make
 from ...errors import RefusedError
 from ...plan.dtypes import int32, int64
 from ...trace import host
-from ...trace.numbers import pinned
+from ...trace.numbers import specialize
 from ..core import checks
 from ..core.checks import Tile
 from ..core.registry import operator
@@ -22,7 +22,7 @@ _ELEMENTS = 1024  # of a tile
 
 def page_size_of(cache: Any) -> int:
     host.require(cache.shape[1] > 0, "a page must hold at least one token")
-    size: int = pinned(cache.shape[1])
+    size: int = specialize(cache.shape[1])
     return size
 
 
@@ -37,7 +37,7 @@ def _check_caches(key_cache: Any, value_cache: Any, slot_mapping: Any, tokens: A
 
 
 def _declared(cache: Any) -> Tensor:
-    return Tensor(shape=(None, page_size_of(cache), None, pinned(cache.shape[3])))
+    return Tensor(shape=(None, page_size_of(cache), None, specialize(cache.shape[3])))
 
 
 def _heads_in_a_tile(size: int) -> int:
@@ -78,7 +78,7 @@ def reshape_and_cache(key: Any, value: Any, key_cache: Any, value_cache: Any, sl
     checks.shape("key", key, (key.shape[0], *key_cache.shape[2:]))
     checks.shape("value", value, (key.shape[0], *value_cache.shape[2:]))
     host.require(host.min(key.shape[2], value.shape[2]) > 0, "a head must have at least one element")
-    sources = [Tensor(shape=("tokens", "heads", pinned(tensor.shape[2]))) for tensor in (key, value)]
+    sources = [Tensor(shape=("tokens", "heads", specialize(tensor.shape[2]))) for tensor in (key, value)]
     declared = *sources, _declared(key_cache), _declared(value_cache), Tensor(1)
     kernel = make(_cache_arrangement, _cache_application, declared, kernel_name="reshape_and_cache", num_warps=4)
     kernel(key, value, key_cache, value_cache, slot_mapping)
@@ -149,7 +149,7 @@ def rotary_embedding_and_cache(
     inputs = qkv, cos_sin_cache, positions
     _check_caches(key_cache, value_cache, slot_mapping, tokens, *inputs)
     checks.shape("value_cache", value_cache, key_cache.shape)
-    key_heads, size, rotated = key_cache.shape[2], pinned(key_cache.shape[3]), pinned(cos_sin_cache.shape[1])
+    key_heads, size, rotated = key_cache.shape[2], specialize(key_cache.shape[3]), specialize(cos_sin_cache.shape[1])
     if rotated % 2 or not 0 < rotated <= size:
         raise RefusedError(f"cos_sin_cache must have an even number of columns from 2 to {size}, but has {rotated}")
     heads = columns // size - 2 * key_heads

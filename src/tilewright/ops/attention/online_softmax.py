@@ -13,7 +13,7 @@ from ... import language as ntl
 from ...arrange.frontend.tensor import Tensor
 from ...errors import RefusedError
 from ...trace import host
-from ...trace.numbers import is_integer, is_number, pinned
+from ...trace.numbers import is_integer, is_number, specialize
 from ..core import checks
 from ..core.checks import Tile
 from ..core.registry import HOPPER_MULTIPROCESSORS
@@ -76,7 +76,7 @@ def head_sizes(query: Any, key: Any, value: Any) -> tuple[int, int]:
     for size in (query.shape[-1], value.shape[-1]):
         if size < 1 or size > _LARGEST_HEAD:
             raise RefusedError(f"a head's size must be from 1 to {_LARGEST_HEAD}, but is {size}")
-    return pinned(query.shape[-1]), pinned(value.shape[-1])
+    return specialize(query.shape[-1]), specialize(value.shape[-1])
 
 
 def group_of(heads: Any, key_heads: Any, enable_gqa: bool = True) -> Any:

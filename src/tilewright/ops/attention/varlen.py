@@ -13,7 +13,7 @@ from ...arrange.frontend.algebra import Symbol
 from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
 from ...trace import host
-from ...trace.numbers import is_integer, pinned, select
+from ...trace.numbers import is_integer, select, specialize
 from ..core import checks
 from ..core.checks import Tile
 from ..core.registry import HOPPER_MULTIPROCESSORS, operator
@@ -66,7 +66,7 @@ def _in_pages(cache: Tile, table: Tile, sequence: Tile, positions: Tile) -> Tile
 def _declared(kind: str, *tensors: Any) -> list[Tensor]:
     """Tensors whose sizes agree, but for that of a head. That and the size of a page are constants."""
     page = [page_size_of(tensors[0])] if tensors[0].ndim == 4 else []
-    return [Tensor(shape=(f"{kind}_rows", *page, f"{kind}_heads", pinned(tensor.shape[-1]))) for tensor in tensors]
+    return [Tensor(shape=(f"{kind}_rows", *page, f"{kind}_heads", specialize(tensor.shape[-1]))) for tensor in tensors]
 
 
 # ---- Many queries in a sequence
@@ -272,7 +272,7 @@ def launch_decode(
     query: Any, key: Any, value: Any, out: Any, indices: Any, rules: Rules, tiling: Tiling, splits: Any
 ) -> None:
     """`indices` has the lengths and the block table."""
-    (sequences, heads, size), key_heads, value_size = query.shape, key.shape[2], pinned(out.shape[2])
+    (sequences, heads, size), key_heads, value_size = query.shape, key.shape[2], specialize(out.shape[2])
     grouped = key_heads, heads // key_heads
     parts, logs = out.unflatten(1, grouped)[:, None], None
     if splits > 1:
@@ -282,7 +282,7 @@ def launch_decode(
         functools.partial(_decode_arrangement, tiling.rows),
         functools.partial(_decode_application, tiling),
         (
-            Tensor(shape=("sequences", "key_heads", "group", pinned(size))),
+            Tensor(shape=("sequences", "key_heads", "group", specialize(size))),
             *_declared("key", key, value),
             Tensor(shape=(*outer, value_size)),
             None if logs is None else Tensor(shape=outer),
@@ -309,7 +309,7 @@ def launch_decode(
 def _decode_tiling(width: int, itemsize: int, group: Any, programs: Any) -> Tiling:
     target = host.target()
     if target.backend == "cpu":
-        return Tiling(pinned(triton.next_power_of_2(host.min(group, 16))), 32)
+        return Tiling(specialize(triton.next_power_of_2(host.min(group, 16))), 32)
     if itemsize == 4 or target.backend != "cuda":
         return Tiling(16, 32 if width <= 128 else 16)
     if programs <= HOPPER_MULTIPROCESSORS and int(target.architecture) in (90, 100):

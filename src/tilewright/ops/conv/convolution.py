@@ -16,10 +16,10 @@ from ...trace import host, layouts
 from ...trace.numbers import is_integer
 from ..core import checks
 from ..core.checks import Tile
-from ..core.dimensions import on_cpu, tile_for
+from ..core.dimensions import block_size_for, on_cpu
 from ..core.registry import operator, with_tma
-from ..core.windows import Sizes, Window, batched, channels_to_end, each, has_channels_last, result_for
-from ..pointwise.engine import assign, packed
+from ..core.windows import Sizes, Window, batched, channels_to_end, has_channels_last, per_dimension, result_for
+from ..pointwise.engine import contiguous, copy_into
 
 _LEAST_SIDE = 16  # of a tile in `dot`
 
@@ -110,10 +110,10 @@ def _kernel(windows: tuple[Window, ...], filter: tuple[int, ...], biased: bool, 
 
 def _matrix_tiles(pixels: Any, groups: Any, filters: Any, taps: int, depth: int, itemsize: int, plain: bool) -> _Tiles:
     """It is `plain` if the input is a matrix as it stands."""
-    widest = tile_for(filters, 128, _LEAST_SIDE)
+    widest = block_size_for(filters, 128, _LEAST_SIDE)
     if on_cpu():
-        return _Tiles(64, 0, min(widest, 64), tile_for(depth, 64, _LEAST_SIDE))
-    step, narrow = tile_for(depth, 64 if itemsize == 2 else 16, _LEAST_SIDE), min(widest, 64)
+        return _Tiles(64, 0, min(widest, 64), block_size_for(depth, 64, _LEAST_SIDE))
+    step, narrow = block_size_for(depth, 64 if itemsize == 2 else 16, _LEAST_SIDE), min(widest, 64)
     deepest, hopper = 4 if host.target().backend == "cuda" else 2, with_tma(host.target()) and itemsize == 2
 
     def tiles(rows: int, columns: int, stages: int, step: int = step) -> _Tiles:
@@ -139,13 +139,17 @@ def _matrix_tiles(pixels: Any, groups: Any, filters: Any, taps: int, depth: int,
 
 def _windows(sizes: Any, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> tuple[Window, ...]:
     rank = len(sizes)
-    sizes, strides, gaps = tuple(map(int, sizes)), each("stride", stride, rank), each("dilation", dilation, rank)
+    sizes, strides, gaps = (
+        tuple(map(int, sizes)),
+        per_dimension("stride", stride, rank),
+        per_dimension("dilation", dilation, rank),
+    )
     if isinstance(padding, str):
         host.require(padding in ("same", "valid"), f"padding must be ints, 'same' or 'valid', not {padding!r}")
         host.require(padding == "valid" or set(strides) == {1}, "padding='same' needs a stride of 1")
         both = [gap * (size - 1) * (padding == "same") for size, gap in zip(sizes, gaps, strict=True)]
     else:
-        both = [2 * border for border in each("padding", padding, rank, 0)]
+        both = [2 * border for border in per_dimension("padding", padding, rank, 0)]
     return tuple(Window(*w, b // 2, b - b // 2) for *w, b in zip(sizes, strides, gaps, both, strict=True))  # type: ignore[call-arg]
 
 
@@ -185,15 +189,17 @@ def _convolve(
     y = staged = result if last or elementwise or filters < _LEAST_SIDE else host.empty(result.shape, x.element)
     weight = channels_to_end(weight).unflatten(0, (groups, filters))
     if elementwise:
-        width = tile_for(groups, 64) if last else 1
+        width = block_size_for(groups, 64) if last else 1
         tiles = _Tiles((2048 if last else 512) // width, width, 0, 0)
         weight = (
-            packed(weight.permute(*range(1, weight.ndim), 0)).permute(-1, *range(weight.ndim - 1)) if last else weight
+            contiguous(weight.permute(*range(1, weight.ndim), 0)).permute(-1, *range(weight.ndim - 1))
+            if last
+            else weight
         )
     else:
         tiles = _matrix_tiles(math.prod(y.shape[:-1]), groups, filters, taps, depth, x.itemsize, plain)
         # Each element is read for many taps and filters, which repays a copy that makes those reads contiguous.
-        weight, x = packed(weight), x if last or channels < _LEAST_SIDE else packed(x)
+        weight, x = contiguous(weight), x if last or channels < _LEAST_SIDE else contiguous(x)
     x, y = x.unflatten(-1, (groups, channels)), _pixels_merged(y.unflatten(-1, (groups, filters)))
     if plain:
         x = _pixels_merged(x)
@@ -201,7 +207,7 @@ def _convolve(
     weight = weight.reshape(groups, filters, taps, depth)
     kernel(x, weight, *([] if bias is None else [bias.unflatten(0, (groups, filters))]), y)
     if staged is not result:
-        assign(result, staged)
+        copy_into(result, staged)
     return out
 
 

@@ -13,10 +13,19 @@ from ...arrange.host.kernel import Kernel, make
 from ...errors import RefusedError
 from ...plan.dtypes import int64
 from ...trace import host
-from ...trace.numbers import is_integer, is_number, pinned
+from ...trace.numbers import is_integer, is_number, specialize
 from ..core.checks import Tile
 from ..core.registry import operator
-from ..core.windows import Sizes, Window, allocate, batched, channels_to_end, each, has_channels_last, result_for
+from ..core.windows import (
+    Sizes,
+    Window,
+    allocate,
+    batched,
+    channels_to_end,
+    has_channels_last,
+    per_dimension,
+    result_for,
+)
 
 Windows = tuple[Window | None, ...]  # None adapts to the size of the result
 
@@ -128,9 +137,9 @@ def _pool(
 
 
 def _fixed(rank: int, input: Any, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
-    sizes, borders = each("kernel_size", size, rank), each("padding", padding, rank, 0)
-    strides = sizes if stride is None or stride in ((), []) else each("stride", stride, rank)
-    windows = tuple(map(Window, sizes, strides, each("dilation", dilation, rank), borders, borders))
+    sizes, borders = per_dimension("kernel_size", size, rank), per_dimension("padding", padding, rank, 0)
+    strides = sizes if stride is None or stride in ((), []) else per_dimension("stride", stride, rank)
+    windows = tuple(map(Window, sizes, strides, per_dimension("dilation", dilation, rank), borders, borders))
     host.require(all(w.before <= w.size // 2 for w in windows), "padding must be at most half of kernel_size")
     return windows, [w.count(n, bool(ceil_mode)) for w, n in zip(windows, batched(input, rank).shape[2:], strict=True)]
 
@@ -178,7 +187,7 @@ def _pools(rank: int) -> list[Any]:
         out: Any = None,
     ) -> Any:
         """The mean of each window of {shape}. What `ceil_mode` adds beyond the padding is never counted."""
-        divisor = pinned(divisor_override)
+        divisor = specialize(divisor_override)
         host.require(divisor is None or (is_integer(divisor) and divisor != 0), "divisor_override must be an int but 0")
         windows = _fixed(rank, input, kernel_size, stride, padding, 1, ceil_mode)
         return _pool(input, out, *windows, _mean, bool(count_include_pad), divisor, None)

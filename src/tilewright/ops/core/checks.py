@@ -8,9 +8,9 @@ from typing import Any
 from ...errors import RefusedError
 from ...plan.dtypes import DataType, bfloat16, float16, float32
 from ...trace import host
-from ...trace.layouts import every
-from ...trace.numbers import holds, is_number, select
-from ...trace.tensor import TracedTensor
+from ...trace.layouts import all_of
+from ...trace.numbers import guard, is_number, select
+from ...trace.tensor import SymTensor
 
 Tile = Any  # a parameter or a value in an application
 FLOATS = (float32, float16, bfloat16)
@@ -19,7 +19,7 @@ FLOATS = (float32, float16, bfloat16)
 def tensor(
     name: str, value: Any, ranks: int | Iterable[int] | None = None, dtypes: Sequence[DataType] | None = None
 ) -> None:
-    if not isinstance(value, TracedTensor):
+    if not isinstance(value, SymTensor):
         raise RefusedError(f"{name} must be a tensor, not a {value.__class__.__name__}")
     allowed = [ranks] if isinstance(ranks, int) else list(ranks or ())
     if allowed and value.ndim not in allowed:
@@ -29,31 +29,31 @@ def tensor(
         raise RefusedError(f"{name} must be {' or '.join(map(str, dtypes))}, but is {value.element}")
 
 
-def shape(name: str, value: TracedTensor, wanted: Sequence[Any]) -> None:
-    if value.ndim != len(wanted) or not every(a == b for a, b in zip(value.shape, wanted, strict=True)):
+def shape(name: str, value: SymTensor, wanted: Sequence[Any]) -> None:
+    if value.ndim != len(wanted) or not all_of(a == b for a, b in zip(value.shape, wanted, strict=True)):
         raise RefusedError(f"{name} must have the shape {tuple(wanted)}, but has {value.shape}")
 
 
-def _reaches(value: TracedTensor) -> list[Any]:
+def _reaches(value: SymTensor) -> list[Any]:
     """In bytes, from the first element to the last along each dimension."""
     return [(size - 1) * step * value.itemsize for size, step in zip(value.shape, value.stride(), strict=True)]
 
 
-def _span(value: TracedTensor) -> tuple[Any, Any]:
+def _span(value: SymTensor) -> tuple[Any, Any]:
     """Its lowest address and its length in bytes. A buffer starts at 0."""
     start = value.offset if value.memory.address is None else value.data_ptr()
     reaches = _reaches(value)
     return start + sum(host.min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + value.itemsize
 
 
-def _same_elements(a: TracedTensor, b: TracedTensor) -> Any:
+def _same_elements(a: SymTensor, b: SymTensor) -> Any:
     if a.ndim != b.ndim or a.itemsize != b.itemsize:
         return False
     dims = zip(a.shape, b.shape, a.stride(), b.stride(), strict=True)
-    return (_span(a)[0] == _span(b)[0]) & every((m == n) & ((s == t) | (m == 1)) for m, n, s, t in dims)
+    return (_span(a)[0] == _span(b)[0]) & all_of((m == n) & ((s == t) | (m == 1)) for m, n, s, t in dims)
 
 
-def _interleaved(a: TracedTensor, b: TracedTensor) -> Any:
+def _interleaved(a: SymTensor, b: SymTensor) -> Any:
     """Whether they take different parts of each row of some pitch, as slices of one fused projection do."""
     found = False
     for step in a.stride():
@@ -71,7 +71,7 @@ def _interleaved(a: TracedTensor, b: TracedTensor) -> Any:
     return found
 
 
-def _has_distinct_elements(value: TracedTensor) -> Any:
+def _has_distinct_elements(value: SymTensor) -> Any:
     steps, reaches = [abs(step) * value.itemsize for step in value.stride()], list(map(abs, _reaches(value)))
     inner = [
         sum(
@@ -80,25 +80,25 @@ def _has_distinct_elements(value: TracedTensor) -> Any:
         )
         for i, step in enumerate(steps)
     ]
-    return every((size == 1) | (step > below) for size, step, below in zip(value.shape, steps, inner, strict=True))
+    return all_of((size == 1) | (step > below) for size, step, below in zip(value.shape, steps, inner, strict=True))
 
 
-def writable(name: str, out: TracedTensor, inputs: Iterable[Any] = (), in_place: Iterable[Any] = ()) -> None:
+def writable(name: str, out: SymTensor, inputs: Iterable[Any] = (), in_place: Iterable[Any] = ()) -> None:
     """It must not overlap itself or `inputs`, nor any of `in_place` unless it is exactly that tensor."""
-    if not out.is_contiguous() and not holds(_has_distinct_elements(out), f"{name} does not overlap itself"):
+    if not out.is_contiguous() and not guard(_has_distinct_elements(out), f"{name} does not overlap itself"):
         raise RefusedError(f"{name} overlaps itself, as an expanded tensor does. Pass a tensor with memory of its own.")
     (start, length), tests = _span(out), []
     for other, may_be_same in (*((value, False) for value in inputs), *((value, True) for value in in_place)):
-        if isinstance(other, TracedTensor) and (
+        if isinstance(other, SymTensor) and (
             other.memory is out.memory or not any(t.memory.address is None for t in (out, other))
         ):
             first, extent = _span(other)
             apart = (start + length <= first) | (first + extent <= start) | (out.numel() == 0) | (other.numel() == 0)
             tests.append((other, apart | (may_be_same and _same_elements(out, other))))
     promised = all(other.memory is not out.memory and (out.memory.own or other.memory.own) for other, _ in tests)
-    if holds(every(test for _, test in tests), f"{name} lies apart from the inputs", promised):
+    if guard(all_of(test for _, test in tests), f"{name} lies apart from the inputs", promised):
         return
-    if not holds(every(test | _interleaved(out, other) for other, test in tests), f"{name} lies between the inputs"):
+    if not guard(all_of(test | _interleaved(out, other) for other, test in tests), f"{name} lies between the inputs"):
         raise RefusedError(f"{name} overlaps an input, so the result would be undefined. Pass a separate tensor.")
 
 

@@ -9,18 +9,18 @@ import triton
 
 from ...errors import RefusedError
 from ...trace import host
-from ...trace.layouts import every, same
-from ...trace.numbers import holds, is_integer, select
-from ...trace.tensor import TracedTensor
+from ...trace.layouts import all_of, statically_equal
+from ...trace.numbers import guard, is_integer, select
+from ...trace.tensor import SymTensor
 
-Run = tuple[Any, tuple[Any, ...]]  # a size, and each tensor's stride
+CoalescedDim = tuple[Any, tuple[Any, ...]]  # a size, and each tensor's stride
 
 
 def on_cpu() -> bool:
-    return host.target().backend == "cpu"
+    return host.traits().is_cpu
 
 
-def side(size: Any, largest: int) -> int:
+def coarse_block_size(size: Any, largest: int) -> int:
     """A tile's side for a dimension: at least half of it is used, and there are few sides to compile."""
     found = 4
     while found < largest and size > 2 * found:
@@ -28,7 +28,7 @@ def side(size: Any, largest: int) -> int:
     return min(found, largest)
 
 
-def dimension(dim: Any, rank: int) -> int:
+def normalize_dim(dim: Any, rank: int) -> int:
     """As in PyTorch, a 0-D tensor has the dimensions 0 and -1."""
     if not is_integer(dim) or isinstance(dim, bool):
         raise RefusedError(f"a dimension must be an int, not a {dim.__class__.__name__}")
@@ -37,52 +37,53 @@ def dimension(dim: Any, rank: int) -> int:
     return int(dim) % max(rank, 1)
 
 
-def broadcast_shape(tensors: Sequence[TracedTensor]) -> tuple[Any, ...]:
+def broadcast_shape(tensors: Sequence[SymTensor]) -> tuple[Any, ...]:
     rank = max(tensor.ndim for tensor in tensors)
     shapes = [(1,) * (rank - tensor.ndim) + tensor.shape for tensor in tensors]
     shape = shapes[0]
     for other in shapes[1:]:
         shape = tuple(
-            a if same(a, b) or same(b, 1) else select(a == 1, b, a) for a, b in zip(shape, other, strict=True)
+            a if statically_equal(a, b) or statically_equal(b, 1) else select(a == 1, b, a)
+            for a, b in zip(shape, other, strict=True)
         )
-    fits = every((a == b) | (a == 1) for other in shapes for a, b in zip(other, shape, strict=True))
-    if not holds(fits, "the shapes broadcast"):
+    fits = all_of((a == b) | (a == 1) for other in shapes for a, b in zip(other, shape, strict=True))
+    if not guard(fits, "the shapes broadcast"):
         raise RefusedError(f"the shapes {[tensor.shape for tensor in tensors]} do not broadcast")
     return shape
 
 
-def stretched(tensor: TracedTensor, shape: Sequence[Any]) -> TracedTensor:
+def broadcast_to(tensor: SymTensor, shape: Sequence[Any]) -> SymTensor:
     """`expand`, for a shape that the tensor is known to broadcast to."""
     added = len(shape) - tensor.ndim
     own = zip(tensor.shape, shape[added:], tensor.stride(), strict=True)
     return tensor._with(tuple(shape), (0,) * added + tuple(select(a == b, step, 0) for a, b, step in own))
 
 
-def merged(tensors: Sequence[TracedTensor], dims: Iterable[int], reorder: bool = True) -> list[Run]:
+def coalesce(tensors: Sequence[SymTensor], dims: Iterable[int], reorder: bool = True) -> list[CoalescedDim]:
     """Some dimensions of tensors, without those of size 1. `reorder` sorts them by the first tensor's strides."""
     first = tensors[0]
     kept = [dim for dim in dims if first.shape[dim] != 1]
     if reorder and len(kept) > 1 and not first.is_contiguous():
         kept.sort(key=lambda dim: -abs(first.stride(dim)))
-    runs: list[Run] = []
+    runs: list[CoalescedDim] = []
     for dim in kept:
         size, steps = first.shape[dim], tuple(tensor.stride(dim) for tensor in tensors)
-        if runs and every(outer == size * inner for outer, inner in zip(runs[-1][1], steps, strict=True)):
+        if runs and all_of(outer == size * inner for outer, inner in zip(runs[-1][1], steps, strict=True)):
             size = size * runs.pop()[0]
         runs.append((size, steps))
     return runs or [(1, (0,) * len(tensors))]  # any other stride would hide from Triton that addresses are aligned
 
 
-def viewed(tensors: Sequence[TracedTensor], runs: Sequence[Run]) -> list[TracedTensor]:
+def coalesced_views(tensors: Sequence[SymTensor], runs: Sequence[CoalescedDim]) -> list[SymTensor]:
     sizes = tuple(size for size, _ in runs)
     return [tensor._with(sizes, tuple(steps[at] for _, steps in runs)) for at, tensor in enumerate(tensors)]
 
 
-def tile_for(size: Any, most: int, least: int = 1) -> int:
+def block_size_for(size: Any, most: int, least: int = 1) -> int:
     return int(triton.next_power_of_2(host.max(host.min(size, most), least)))
 
 
-def along(tensor: TracedTensor, dim: Any) -> TracedTensor:
+def move_dim_last(tensor: SymTensor, dim: Any) -> SymTensor:
     """With `dim` last. As in PyTorch, a 0-D tensor counts as one row of one element."""
-    rank, last = tensor.ndim, dimension(dim, tensor.ndim)
+    rank, last = tensor.ndim, normalize_dim(dim, tensor.ndim)
     return tensor.permute([*range(last), *range(last + 1, rank), last]) if tensor.ndim else tensor[None]

@@ -10,7 +10,7 @@ from ... import language as ntl
 from ...errors import RefusedError
 from ...plan.dtypes import DTYPES, DataType, float32, float64, int8, int16, int32, int64, uint8
 from ...trace.numbers import is_integer, is_number
-from ...trace.tensor import TracedTensor
+from ...trace.tensor import SymTensor
 from .checks import Tile
 
 boolean = DTYPES["bool"]
@@ -31,22 +31,22 @@ def _promoted_pair(a: DataType, b: DataType) -> DataType:
 
 
 def dtype_of(value: Any) -> DataType:
-    if isinstance(value, TracedTensor):
+    if isinstance(value, SymTensor):
         return value.element
     if not is_number(value):
         raise RefusedError(f"an operand must be a tensor or a real number, not a {value.__class__.__name__}")
     return boolean if isinstance(value, bool) else int64 if is_integer(value) else float32
 
 
-def promoted(operands: Sequence[Any]) -> DataType:
+def result_type(operands: Sequence[Any]) -> DataType:
     """A 0-D tensor counts only if it is of a higher kind than those with dimensions, and so does a number after it."""
     groups: list[list[DataType]] = [[], [], []]
     for value in operands:
-        groups[int(not value.ndim) if isinstance(value, TracedTensor) else 2].append(dtype_of(value))
+        groups[int(not value.ndim) if isinstance(value, SymTensor) else 2].append(dtype_of(value))
     return max((functools.reduce(_promoted_pair, group) for group in groups if group), key=_kind)
 
 
-def limits(dtype: DataType) -> tuple[int, int]:
+def integer_limits(dtype: DataType) -> tuple[int, int]:
     """The least and the greatest value of an integer dtype."""
     least = 0 if dtype.name.startswith("u") else -(2 ** (dtype.bits - 1))
     return least, least + 2**dtype.bits - 1
@@ -55,17 +55,17 @@ def limits(dtype: DataType) -> tuple[int, int]:
 def check_fits(dtype: DataType, *values: Any) -> None:
     """For numbers that become elements of a result. In arithmetic they wrap instead, as in PyTorch."""
     if _kind(dtype) == 1 and dtype.bits < 64:
-        least, greatest = limits(dtype)
+        least, greatest = integer_limits(dtype)
         for value in filter(is_number, values):
             if not (least <= value) & (value <= greatest):
                 raise RefusedError(f"{value} does not fit in {dtype}")
 
 
-def floating(dtype: DataType) -> DataType:
+def to_float_dtype(dtype: DataType) -> DataType:
     return dtype if dtype.is_floating_point else float32
 
 
-def working(dtype: DataType) -> DataType:
+def compute_dtype(dtype: DataType) -> DataType:
     """What a kernel computes in."""
     return int8 if dtype is boolean else float32 if dtype.is_floating_point and dtype is not float64 else dtype
 
@@ -79,7 +79,7 @@ def _stops(source: DataType, to: DataType) -> tuple[DataType, ...]:
     return (float32,) * widens + (int32,) * wraps + (to,)
 
 
-def converted(value: Tile, source: DataType, *targets: DataType) -> Tile:
+def convert(value: Tile, source: DataType, *targets: DataType) -> Tile:
     """Takes a value of the dtype `source` through each of `targets`."""
     result = value
     for start, end in zip((source, *targets), targets, strict=False):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ... import _native
-from ...arrange.host.choices import is_hopper_or_later
 from ...backends.registry import parse_target
 from ...errors import ArgumentError, RefusedError
 from ...jit.function import Function
@@ -24,24 +23,27 @@ def anywhere(target: Target) -> bool:
 
 
 def on_gpus(target: Target) -> bool:
-    return target.backend != "cpu"
+    return not target.traits.is_cpu
 
 
-with_tma = is_hopper_or_later
+def with_tma(target: Target) -> bool:
+    return target.traits.tma
+
+
 # Of a Hopper device. With the real count, which is symbolic, `prepare` would meet every choice for every shape.
 HOPPER_MULTIPROCESSORS = 132
 _GENERIC = {"generic": anywhere}
 
 
 class Operator(Function):
-    """With `ways`, its host code picks one of them through `pick`. Without, it has the one way "generic"."""
+    """A function of the library. It has the one implementation "generic", unless `ways` lists others."""
 
     def __init__(self, body: Callable[..., Any], ways: Mapping[str, Serves] | None = None) -> None:
         @functools.wraps(body)
         def named(*args: Any, **kwargs: Any) -> Any:
             try:
                 if not ways:
-                    pick(_GENERIC, "generic")
+                    pick_implementation(_GENERIC, "generic")
                 return body(*args, **kwargs)
             except RefusedError as error:
                 raise RefusedError(f"{body.__name__}: {error}") from None
@@ -65,7 +67,7 @@ def operator_with(ways: Mapping[str, Serves]) -> Callable[[Callable[..., Any]], 
     return lambda body: Operator(body, ways)
 
 
-def pick(ways: Mapping[str, Serves], best: str, *others: str) -> str:
+def pick_implementation(ways: Mapping[str, Serves], best: str, *others: str) -> str:
     """One of the ways that can take this call. Only `configured(implementation=...)` gets any but the first."""
     able = [way for way in dict.fromkeys((best, *others)) if ways[way](host.target())]
     return host.choose("implementation", able) if current().is_configured("implementation") else able[0]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...errors import RefusedError
 from ...trace import host
-from ...trace.numbers import holds, is_integer
+from ...trace.numbers import guard, is_integer
 from . import checks
 
 Sizes = int | Sequence[int]  # one for all spatial dimensions, or one for each
@@ -33,7 +33,7 @@ class Window(NamedTuple):
         return count
 
 
-def each(name: str, given: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+def per_dimension(name: str, given: Any, rank: int, least: int = 1) -> tuple[int, ...]:
     values = tuple(given) if isinstance(given, tuple | list) else (given,)
     if len(values) not in (1, rank) or not all(is_integer(value) and value >= least for value in values):
         raise RefusedError(f"{name} must be an int of at least {least}, or {rank} of them, not {given!r}")
@@ -46,7 +46,7 @@ def batched(input: Any, rank: int) -> Any:
 
 
 def has_channels_last(x: Any) -> bool:
-    return x.ndim > 2 and holds((x.stride(1) == 1) & (x.shape[1] > 1), "the channels are contiguous")
+    return x.ndim > 2 and guard((x.stride(1) == 1) & (x.shape[1] > 1), "the channels are contiguous")
 
 
 def channels_to_end(x: Any) -> Any:

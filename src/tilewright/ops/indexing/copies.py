@@ -12,29 +12,29 @@ from ...arrange.host.kernel import make
 from ...errors import RefusedError
 from ...plan.dtypes import DTYPES, as_dtype
 from ...trace import host
-from ...trace.layouts import every
+from ...trace.layouts import all_of
 from ...trace.numbers import is_integer, is_number
-from ...trace.tensor import TracedTensor
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
-from ..core.dimensions import dimension
-from ..core.promotion import check_fits, promoted
+from ..core.dimensions import normalize_dim
+from ..core.promotion import check_fits, result_type
 from ..core.registry import operator
-from ..pointwise.engine import assign, result_for, tile_of_rows
+from ..pointwise.engine import copy_into, result_for, tile_of_rows
 
 _JOINED = 8  # the most tensors in one launch of cat
 
 
-def _copied(view: TracedTensor, out: Any) -> Any:
-    return assign(checks.output(out, view.shape, view.element, in_place=[view]), view)
+def _copied(view: SymTensor, out: Any) -> Any:
+    return copy_into(checks.output(out, view.shape, view.element, in_place=[view]), view)
 
 
-def _flipped(tensor: TracedTensor, dim: int) -> TracedTensor:
+def _flipped(tensor: SymTensor, dim: int) -> SymTensor:
     steps = tuple(-step if at == dim else step for at, step in enumerate(tensor.stride()))
     return tensor._with(tensor.shape, steps, host.max(tensor.shape[dim] - 1, 0) * tensor.stride(dim))
 
 
-def _diagonal(matrix: TracedTensor, offset: Any) -> TracedTensor:
+def _diagonal(matrix: SymTensor, offset: Any) -> SymTensor:
     corner = matrix[host.max(-offset, 0) :, host.max(offset, 0) :]
     return corner._with((host.min(*corner.shape),), (sum(corner.stride()),))
 
@@ -50,11 +50,11 @@ def _total(values: Tile) -> Tile:
     return values[0] + _total(values[1:]) if len(values) else 0
 
 
-def _join(parts: Sequence[TracedTensor], dim: int, out: TracedTensor) -> None:
+def _join(parts: Sequence[SymTensor], dim: int, out: SymTensor) -> None:
     """Contiguous tensors of one dtype, as matrices, several to a launch."""
     rows, bits, start = math.prod(out.shape[:dim]), DTYPES[f"uint{out.element.bits}"], 0
 
-    def matrix(tensor: TracedTensor) -> Any:
+    def matrix(tensor: SymTensor) -> Any:
         width = math.prod(tensor.shape[dim:])
         return tensor._with((rows, width), (width, 1)).view(bits)
 
@@ -88,14 +88,14 @@ def copy(input: Any, *, out: Any = None) -> Any:
         return _copied(input, None)
     checks.tensor("out", out)
     checks.writable("out", out, in_place=[input.expand(out.shape)])
-    return assign(out, input)
+    return copy_into(out, input)
 
 
 @operator
 def cast(input: Any, dtype: Any, *, out: Any = None) -> Any:
     """A copy in another dtype. A float that is NaN, or too large for an integer dtype, gives any value."""
     checks.tensor("input", input)
-    return assign(result_for([input], as_dtype(dtype), out), input)
+    return copy_into(result_for([input], as_dtype(dtype), out), input)
 
 
 @operator
@@ -105,7 +105,7 @@ def fill(input: Any, value: Any, *, out: Any = None) -> Any:
     check_fits(input.element, value)
     if not is_number(value):
         checks.tensor("value", value, [0])
-    return assign(input.like() if out is None else checks.output(out, input.shape, input.element, [value]), value)
+    return copy_into(input.like() if out is None else checks.output(out, input.shape, input.element, [value]), value)
 
 
 @operator
@@ -117,19 +117,19 @@ def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
         raise RefusedError("a 0-D tensor has no dimension to be joined along. Use stack.")
     # PyTorch lets a tensor of shape (0,) stand among those of any rank.
     parts = [tensor for tensor in tensors if rank == 1 or tensor.ndim > 1 or tensor.shape[0] != 0]
-    dim, shape = dimension(dim, rank), list(parts[0].shape)
-    if any(part.ndim != rank for part in parts) or not every(
+    dim, shape = normalize_dim(dim, rank), list(parts[0].shape)
+    if any(part.ndim != rank for part in parts) or not all_of(
         part.shape[at] == shape[at] for part in parts for at in range(rank) if at != dim
     ):
         raise RefusedError(f"the shapes {[part.shape for part in parts]} may differ only in dimension {dim}")
     shape[dim] = sum(part.shape[dim] for part in parts)
-    out, start = checks.output(out, shape, promoted(tensors), parts), 0
+    out, start = checks.output(out, shape, result_type(tensors), parts), 0
     together = len(parts) > 1 and out.numel() != 0 and all(part.element is out.element for part in parts)
     if together and all(tensor.is_contiguous() for tensor in (out, *parts)):
         _join(parts, dim, out)
         return out
     for part in parts:
-        assign(out._with(part.shape, out.stride(), start * out.stride(dim)), part)
+        copy_into(out._with(part.shape, out.stride(), start * out.stride(dim)), part)
         start = start + part.shape[dim]
     return out
 
@@ -140,7 +140,7 @@ def stack(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
     _check_tensors(tensors)
     for at, tensor in enumerate(tensors):
         checks.shape(f"tensors[{at}]", tensor, tensors[0].shape)
-    dim = dimension(dim, tensors[0].ndim + 1)
+    dim = normalize_dim(dim, tensors[0].ndim + 1)
     return cat([tensor.unsqueeze(dim) for tensor in tensors], dim, out=out)
 
 
@@ -148,7 +148,7 @@ def stack(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
 def select_copy(input: Any, dim: int, index: int, *, out: Any = None) -> Any:
     """A copy of the slice at `index` along `dim`, without that dimension."""
     checks.tensor("input", input, range(1, 17))
-    size = input.shape[dim := dimension(dim, input.ndim)]
+    size = input.shape[dim := normalize_dim(dim, input.ndim)]
     if not is_integer(index) or not (-size <= index) & (index < size):
         raise RefusedError(f"index must be an int within the size {size}, not {index}")
     return _copied(input.select(dim, index), out)
@@ -161,8 +161,8 @@ def diag(input: Any, diagonal: int = 0, *, out: Any = None) -> Any:
     host.require(is_integer(diagonal), "diagonal must be an int")
     if input.ndim == 2:
         return _copied(_diagonal(input, diagonal), out)
-    out = assign(checks.output(out, (input.shape[0] + abs(diagonal),) * 2, input.element, [input]), 0)
-    assign(_diagonal(out, diagonal), input)
+    out = copy_into(checks.output(out, (input.shape[0] + abs(diagonal),) * 2, input.element, [input]), 0)
+    copy_into(_diagonal(out, diagonal), input)
     return out
 
 
@@ -171,7 +171,7 @@ def rot90(input: Any, k: int = 1, dims: Sequence[int] = (0, 1), *, out: Any = No
     """Turns `k` times by a right angle, from the first of `dims` towards the second."""
     checks.tensor("input", input, range(2, 17))
     host.require(is_integer(k) and isinstance(dims, tuple | list), "k must be an int, and dims a pair of dimensions")
-    plane = [dimension(dim, input.ndim) for dim in dims]
+    plane = [normalize_dim(dim, input.ndim) for dim in dims]
     if len(plane) != 2 or plane[0] == plane[1]:
         raise RefusedError(f"dims must be two different dimensions, not {plane}")
     for _ in range(k % 4):

@@ -17,7 +17,7 @@ from ...trace import host
 from ...trace.numbers import is_integer
 from ..core import checks
 from ..core.checks import FLOATS, Tile
-from ..core.dimensions import tile_for
+from ..core.dimensions import block_size_for
 from ..core.registry import operator
 
 _INDICES = (int64, int32)
@@ -53,7 +53,7 @@ def embedding(input: Any, weight: Any, padding_idx: Any = None, *, out: Any = No
     checks.tensor("weight", weight, 2)
     out = checks.output(out, (*input.shape, weight.shape[1]), weight.element, (input, weight))
     to, indices = (out, input) if input.ndim else (out[None], input[None])
-    _lookup(indices.ndim, tile_for(weight.shape[1], _ELEMENTS, 16))(to, indices, weight)
+    _lookup(indices.ndim, block_size_for(weight.shape[1], _ELEMENTS, 16))(to, indices, weight)
     return out
 
 
@@ -139,7 +139,7 @@ def rotary_embedding(
     pairs, heads = int(triton.next_power_of_2(half)), [tensor.shape[positions.ndim] for tensor in tensors]
     most = _PAIRS // pairs
     groups = triton.cdiv(host.max(*heads, 1), most)
-    shares = tuple(tile_for(triton.cdiv(count, host.max(groups, 1)), most) for count in heads)
+    shares = tuple(block_size_for(triton.cdiv(count, host.max(groups, 1)), most) for count in heads)
     kernel = _rotary(positions.ndim, bool(is_neox), pairs, shares)
     kernel(positions, cos_sin_cache.unflatten(1, (2, half)), *tensors, groups=groups)
     return query, key

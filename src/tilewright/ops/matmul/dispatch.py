@@ -10,10 +10,10 @@ from triton import cdiv
 
 from ...plan.dtypes import float32, int8, int32, int64
 from ...trace import host
-from ...trace.layouts import every
-from ...trace.numbers import holds
+from ...trace.layouts import all_of
+from ...trace.numbers import guard
 from ..core.dimensions import on_cpu
-from ..core.registry import anywhere, on_gpus, pick, with_tma
+from ..core.registry import anywhere, on_gpus, pick_implementation, with_tma
 from . import kernels
 from . import tiles as product_tiles
 from .kernels import Form, Tiles
@@ -71,7 +71,7 @@ class Product:
 def few_vectors(matrix: Any, count: Any) -> bool:
     """Whether the matrix is best streamed past so many vectors, one at a time."""
     most = 4 if on_cpu() else 1
-    return holds((count <= most) & (matrix.stride(-1) == 1), "a row-major matrix multiplies few vectors")
+    return guard((count <= most) & (matrix.stride(-1) == 1), "a row-major matrix multiplies few vectors")
 
 
 def by_vectors(p: Product, up: Any = None, norm: tuple[Any, ...] = (), tiles: Tiles | None = None) -> None:
@@ -102,7 +102,7 @@ def _is_aligned(matrix: Any, pitch: int = 16) -> Any:
     """Whether TMA can read each matrix of the batch, and its lines are a multiple of `pitch` bytes apart."""
     *outer, row, column = ((step > 0) & (step * matrix.itemsize % pitch == 0) for step in matrix.stride())
     lines = (row & (matrix.stride(-1) == 1)) | (column & (matrix.stride(-2) == 1))
-    return lines & (matrix.data_ptr() % 16 == 0) & every(outer)
+    return lines & (matrix.data_ptr() % 16 == 0) & all_of(outer)
 
 
 def _packed(matrix: Any) -> Any:
@@ -120,9 +120,9 @@ def _packed(matrix: Any) -> Any:
 
 def _for_tma(matrix: Any, worth_a_copy: Any, reads: Any) -> Any:
     """TMA is slow on lines that straddle sectors of the cache, so a matrix that it reads often is copied even then."""
-    distinct = every(step != 0 for step in matrix.stride())  # or else a copy would be larger than the original
+    distinct = all_of(step != 0 for step in matrix.stride())  # or else a copy would be larger than the original
     aligned = _is_aligned(matrix, 32) | (_is_aligned(matrix) & (reads < 2048))
-    if holds(aligned, f"TMA can read {matrix.memory.name}") or not worth_a_copy & distinct:
+    if guard(aligned, f"TMA can read {matrix.memory.name}") or not worth_a_copy & distinct:
         return matrix
     return _packed(matrix.mT).mT if matrix.stride(-2) == 1 else _packed(matrix)
 
@@ -132,7 +132,7 @@ def _on_cpu(p: Product) -> None:
     _, m, n, _ = p.sizes
     if p.right.stride(-2) != 1:
         p = p.transposed() if m < n else p
-        if p.right.stride(-2) != 1 and every(step != 0 for step in p.right.stride()):
+        if p.right.stride(-2) != 1 and all_of(step != 0 for step in p.right.stride()):
             p = replace(p, right=_packed(p.right.mT).mT)
     by_tiles(p, product_tiles.for_cpu(p.right.shape[-2]), "pointers")
 
@@ -159,14 +159,14 @@ def multiply(p: Product) -> None:
     if k == 0:
         return by_vectors(p)
     streamed = p.transposed() if few_vectors(p.right, m) else p if few_vectors(p.left, n) else None
-    if streamed and pick(WAYS, "matrix_vector", *WAYS) == "matrix_vector":
+    if streamed and pick_implementation(WAYS, "matrix_vector", *WAYS) == "matrix_vector":
         return by_vectors(streamed)
     if on_cpu():
-        return _on_cpu(p) if pick(WAYS, "pointers", *WAYS) == "pointers" else by_vectors(p)
+        return _on_cpu(p) if pick_implementation(WAYS, "pointers", *WAYS) == "pointers" else by_vectors(p)
 
     tiles, parts = product_tiles.for_gpu(batch, m, n, k, p.left.itemsize, p.precision)
     tma = with_tma(host.target()) and (p.left.itemsize < 4 or p.precision == "tf32")
-    way = pick(WAYS, "split_k" if parts is not None else "tma" if tma else "pointers", *WAYS)
+    way = pick_implementation(WAYS, "split_k" if parts is not None else "tma" if tma else "pointers", *WAYS)
     if way == "split_k":
         parts = 2 if parts is None else parts
         _with_descriptors(p, tiles, parts) if tma else by_parts(p, tiles, "pointers", parts)

@@ -10,10 +10,10 @@ from ... import ops
 from ...errors import RefusedError
 from ...plan.dtypes import DTYPES, as_dtype, bfloat16, float32, int8
 from ...trace import host
-from ...trace.layouts import every, view_strides
+from ...trace.layouts import all_of, view_strides
 from ...trace.numbers import select
 from ..core import checks
-from ..core.registry import operator_with, pick
+from ..core.registry import operator_with, pick_implementation
 from .dispatch import WAYS, Product, by_vectors, few_vectors, multiply
 from .kernels import ACTIVATIONS
 
@@ -38,7 +38,7 @@ def _check_depth(names: str, a: Any, b: Any, columns: Any, rows: Any) -> None:
 def _check_broadcast(name: str, value: Any, sizes: tuple[Any, ...], dtypes: Any) -> None:
     checks.tensor(name, value, dtypes=dtypes)
     pairs = zip(value.shape[::-1], sizes[::-1], strict=False)
-    if value.ndim > len(sizes) or not every((size == wanted) | (size == 1) for size, wanted in pairs):
+    if value.ndim > len(sizes) or not all_of((size == wanted) | (size == 1) for size, wanted in pairs):
         raise RefusedError(f"{name} has the shape {value.shape}, which does not broadcast to {sizes}")
 
 
@@ -68,7 +68,7 @@ def matmul(input: Any, other: Any, *, allow_tf32: bool = False, out: Any = None)
     _check_depth("input other", input, other, left.shape[-1], right.shape[-1])
     rank = max(left.ndim, right.ndim)
     pairs = list(zip(*((*[1] * (rank - t.ndim), *t.shape[:-2]) for t in (left, right)), strict=True))
-    if not every((a == b) | (a == 1) | (b == 1) for a, b in pairs):
+    if not all_of((a == b) | (a == 1) | (b == 1) for a, b in pairs):
         raise RefusedError(f"the batches of input and other do not broadcast ({input.shape} and {other.shape})")
     batch = [select(a == 1, b, a) for a, b in pairs] if right.ndim > 2 else left.shape[:-2]
     sizes = *batch, *input.shape[-2:-1], *other.shape[-1:] * (other.ndim > 1)
@@ -90,7 +90,7 @@ def _scaled_sum(names: str, c: Any, a: Any, b: Any, beta: Any, alpha: Any, allow
     _check_depth(factors, a, b, a.shape[-1], right.shape[-1])
     checks.number("alpha", alpha)
     checks.number("beta", beta)
-    if not every(m == n for m, n in zip(a.shape[:-2], right.shape[:-2], strict=True)):
+    if not all_of(m == n for m, n in zip(a.shape[:-2], right.shape[:-2], strict=True)):
         raise RefusedError(f"the batches of {factors.replace(' ', ' and ')} differ ({a.shape} and {b.shape})")
     sizes = *a.shape[:-1], *b.shape[-1:] * (b.ndim > 1)
     if c is not None:
@@ -204,7 +204,7 @@ def _check_norm(input: Any, norm_weight: Any, eps: Any) -> None:
 
 def _fuses(product: Product) -> bool:
     few = few_vectors(product.right, product.left.shape[-2])
-    return pick(WAYS, "matrix_vector" if few else "pointers", *WAYS) == "matrix_vector"
+    return pick_implementation(WAYS, "matrix_vector" if few else "pointers", *WAYS) == "matrix_vector"
 
 
 def _normed(product: Product, norm_weight: Any, eps: Any) -> Product:

@@ -8,8 +8,8 @@ from typing import Any
 from triton import cdiv
 
 from ...trace import host
-from ...trace.numbers import holds
-from ..core.dimensions import on_cpu, tile_for
+from ...trace.numbers import guard
+from ..core.dimensions import block_size_for, on_cpu
 from ..core.registry import HOPPER_MULTIPROCESSORS
 from .kernels import Tiles
 
@@ -48,7 +48,7 @@ def _quickest(table: Mapping[Tiles, int], batch: Any, m: Any, n: Any) -> Tiles:
     while True:
         tiles = next(iter(times))
         time = times.pop(tiles)
-        if not times or holds(time <= host.min(*times.values()), f"{_label(tiles)} tiles are the quickest"):
+        if not times or guard(time <= host.min(*times.values()), f"{_label(tiles)} tiles are the quickest"):
             return tiles
 
 
@@ -80,7 +80,7 @@ def _tables(itemsize: int, precision: str) -> tuple[dict[Tiles, int], Tiles]:
 def for_gpu(batch: Any, m: Any, n: Any, k: Any, itemsize: int, precision: str) -> tuple[Tiles, Any]:
     """The tiles, and the number of parts of K, or None if it is not to be split."""
     # One pin settles the choices of all the products in a model, where guards on M would multiply its plans.
-    m = tile_for(m, 2**14, 16)
+    m = block_size_for(m, 2**14, 16)
     table, thin = _tables(itemsize, precision)
     tiles = thin if m <= thin.rows else None
     parts = _parts(tiles or list(table)[-1], batch, m, n, k)

@@ -18,7 +18,7 @@ from ...trace.numbers import is_integer
 from ..core import checks
 from ..core.checks import Tile
 from ..core.registry import operator
-from ..pointwise.engine import assign
+from ..pointwise.engine import copy_into
 
 _BIAS = 1.5 * 2**23
 
@@ -177,7 +177,7 @@ def grouped_matmul(
         topk_weights = topk_weights.reshape(count)
     optional = topk_weights, scales, zeros
     if out is None:
-        out = assign(host.empty(shape, input.element), 0)
+        out = copy_into(host.empty(shape, input.element), 0)
     else:
         checks.output(out, shape, input.element, (input, weight, *routes.values(), *optional))
 

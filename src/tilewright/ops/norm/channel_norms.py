@@ -18,7 +18,7 @@ from ...trace import host, layouts
 from ...trace.numbers import is_integer, is_number
 from ..core import checks
 from ..core.checks import Tile
-from ..core.dimensions import tile_for
+from ..core.dimensions import block_size_for
 from ..core.registry import operator
 from ..core.windows import allocate, has_channels_last
 
@@ -126,7 +126,7 @@ def _scaling(channels: int, run: int, weighted: bool, biased: bool) -> Kernel:
 def _box(x: Any) -> tuple[int, int]:
     """How many channels a tile has, and how long a run of each."""
     if has_channels_last(x):
-        channels = tile_for(x.shape[1], 64, 4)
+        channels = block_size_for(x.shape[1], 64, 4)
         return channels, 4096 // channels
     run = 64 if x.shape[2] <= 128 else 256 if x.shape[2] <= 2048 else 1024
     return 4096 // run, run

@@ -11,7 +11,7 @@ from ...errors import RefusedError
 from ...plan.dtypes import as_dtype, float32
 from ..core import checks
 from ..core.checks import FLOATS, Tile
-from ..core.dimensions import along
+from ..core.dimensions import move_dim_last
 from ..core.registry import operator_with
 from ..reduce import rows
 
@@ -60,7 +60,7 @@ def _along(name: str, application: Any, input: Any, dim: int, dtype: Any, out: A
         raise RefusedError(f"dtype must be {' or '.join(map(str, FLOATS))}, but is {result}")
     out = checks.output(out, input.shape, result, in_place=[input])
     x = input if result is float32 else input.to(result)
-    x, to = (along(tensor, dim) for tensor in (x, out))
+    x, to = (move_dim_last(tensor, dim) for tensor in (x, out))
     rows.reduce_rows(name, _WEIGHTS, application, (x, None), to)
     return out
 

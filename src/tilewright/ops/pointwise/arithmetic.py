@@ -9,7 +9,7 @@ from ...errors import RefusedError
 from ...language import libdevice
 from ...trace.numbers import is_integer, is_number
 from ..core import scalars
-from ..core.promotion import boolean, check_fits, dtype_of, promoted
+from ..core.promotion import boolean, check_fits, dtype_of, result_type
 from ..core.registry import operator
 from .engine import apply
 
@@ -17,7 +17,7 @@ _DIVISIONS = {None: scalars.quotient, "trunc": scalars.truncated_quotient, "floo
 
 
 def _refuse_bools(*operands: Any) -> None:
-    if promoted(operands) is boolean:
+    if result_type(operands) is boolean:
         raise RefusedError("it is not defined for bools. Use the bitwise operators, or cast them.")
 
 
@@ -72,7 +72,7 @@ def pow(input: Any, exponent: Any, *, out: Any = None) -> Any:
     """`input ** exponent`. For integers, a negative exponent must come in a tensor, and truncates the result."""
     if is_number(exponent) and exponent == 2:
         return apply("square", lambda x, _: x * x, input, exponent, out=out)
-    if promoted([input, exponent]).is_floating_point:
+    if result_type([input, exponent]).is_floating_point:
         if is_number(exponent) and exponent == 0.5:
             return sqrt(input, out=out)
         return apply("pow", libdevice.pow, input, exponent, rounds=True, out=out)
@@ -86,7 +86,7 @@ def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> A
     """`minimum(maximum(input, min), max)`. Each bound is a number, a tensor or `None`."""
     if min is None and max is None:
         raise RefusedError("give min, max or both")
-    check_fits(promoted([value for value in (input, min, max) if value is not None]), min, max)
+    check_fits(result_type([value for value in (input, min, max) if value is not None]), min, max)
     if min is None or max is None:
         return minimum(input, max, out=out) if min is None else maximum(input, min, out=out)
     return apply("clamp", lambda x, low, high: scalars.smaller(scalars.larger(x, low), high), input, min, max, out=out)
@@ -119,21 +119,21 @@ def sgn(input: Any, *, out: Any = None) -> Any:
 @operator
 def maximum(input: Any, other: Any, *, out: Any = None) -> Any:
     """The larger, or NaN if either is."""
-    check_fits(promoted([input, other]), input, other)
+    check_fits(result_type([input, other]), input, other)
     return apply("maximum", scalars.larger, input, other, out=out)
 
 
 @operator
 def minimum(input: Any, other: Any, *, out: Any = None) -> Any:
     """The smaller, or NaN if either is."""
-    check_fits(promoted([input, other]), input, other)
+    check_fits(result_type([input, other]), input, other)
     return apply("minimum", scalars.smaller, input, other, out=out)
 
 
 @operator
 def fmax(input: Any, other: Any, *, out: Any = None) -> Any:
     """The larger, or the one that is not NaN."""
-    check_fits(promoted([input, other]), input, other)
+    check_fits(result_type([input, other]), input, other)
     return apply("fmax", lambda a, b: ntl.where((a >= b) | (b != b), a, b), input, other, out=out)
 
 

@@ -13,9 +13,9 @@ from ...trace import host
 from ...trace.numbers import is_integer, is_number
 from ..core import checks
 from ..core.checks import Tile
-from ..core.promotion import working
+from ..core.promotion import compute_dtype
 from ..core.registry import operator
-from .engine import assign, packed
+from .engine import contiguous, copy_into
 
 _BLOCK = 2048
 _SELU_FLOOR = -1.7580993408473766
@@ -44,13 +44,13 @@ def _drop(input: Any, p: Any, seed: Any, numbers: tuple[Any, Any, Any], out: Any
         if seed is None:
             raise RefusedError("pass seed=, an int or a 0-D int64 tensor, and a new one for each call")
         checks.tensor("seed", seed, [0], [int64])
-    real = working(input.element)
+    real = compute_dtype(input.element)
     tensors = (Tensor(1), *(Tensor(0, dtype=dtype) for dtype in (int64, float64, real, real, real)), Tensor(1))
     kernel = make(_arrangement, _application, tensors, kernel_name="dropout", num_warps=4, num_stages=1)
-    x = packed(input)
+    x = contiguous(input)
     target = out if out.is_contiguous() else host.empty(out.shape, out.element)
     kernel(x.view(-1), seed, p * 2.0**31, *numbers, target.view(-1))
-    return out if target is out else assign(out, target)
+    return out if target is out else copy_into(out, target)
 
 
 @operator
@@ -59,7 +59,7 @@ def dropout(input: Any, p: float = 0.5, training: bool = True, *, seed: Any = No
     Training needs `seed`, an int or a 0-D int64 tensor. It and the row-major position decide, on every device."""
     out = _checked(input, p, out)
     if not training:
-        return assign(out, input)
+        return copy_into(out, input)
     return _drop(input, p, seed, (1 / (1 - p) if p < 1 else 0.0, -0.0, 0.0), out)
 
 
@@ -68,7 +68,7 @@ def alpha_dropout(input: Any, p: float = 0.5, training: bool = False, *, seed: A
     """The dropout for SELU networks, which keeps a mean of 0 and a variance of 1. `seed` is as for `dropout`."""
     out = _checked(input, p, out)
     if not training:
-        return assign(out, input)
+        return copy_into(out, input)
     scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5 if p < 1 else 0.0
     shift = -scale * _SELU_FLOOR * p
     return _drop(input, p, seed, (scale, shift, scale * _SELU_FLOOR + shift), out)

@@ -15,13 +15,21 @@ from ...jit.function import Function
 from ...plan.dtypes import DTYPES, DataType, as_dtype, float32, float64, int64
 from ...plan.values import dense_strides
 from ...trace import host
-from ...trace.layouts import every
-from ...trace.numbers import holds, is_integer
-from ...trace.tensor import TracedTensor
+from ...trace.layouts import all_of
+from ...trace.numbers import guard, is_integer
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
-from ..core.dimensions import Run, broadcast_shape, merged, on_cpu, side, stretched, viewed
-from ..core.promotion import converted, dtype_of, floating, promoted, working
+from ..core.dimensions import (
+    CoalescedDim,
+    broadcast_shape,
+    broadcast_to,
+    coalesce,
+    coalesced_views,
+    coarse_block_size,
+    on_cpu,
+)
+from ..core.promotion import compute_dtype, convert, dtype_of, result_type, to_float_dtype
 
 Operand = tuple[Any, tuple[DataType, ...]]  # a tensor or a number, and the dtypes that it is converted through
 _SQUARE = 64  # the side of a tile that is transposed
@@ -41,20 +49,20 @@ def _arrangement(*tensors: Any, tile: tuple[int, ...], transposing: bool) -> tup
 
 
 def _application(function: Any, routes: Any, out: Tile, *operands: Tile) -> None:
-    out = function(*[converted(value, *route) for value, route in zip(operands, routes, strict=True)])
+    out = function(*[convert(value, *route) for value, route in zip(operands, routes, strict=True)])
 
 
-def _runs(tensors: Sequence[TracedTensor]) -> tuple[list[Run], bool]:
+def _runs(tensors: Sequence[SymTensor]) -> tuple[list[CoalescedDim], bool]:
     """The output's densest dimension comes last. If an input has another, that comes before it, to be transposed."""
     shape = tensors[0].shape
-    dense = every(
+    dense = all_of(
         (step == wanted) | (size == 1)
         for tensor in tensors
         for size, step, wanted in zip(shape, tensor.stride(), dense_strides(shape), strict=True)
     )
-    if holds(dense, "the tensors are contiguous and of one shape"):
+    if guard(dense, "the tensors are contiguous and of one shape"):
         return [(tensors[0].numel(), (1,) * len(tensors))], False
-    runs = merged(tensors, range(len(shape)))
+    runs = coalesce(tensors, range(len(shape)))
     for at in range(1, len(tensors)):
         for dim, (_, steps) in enumerate(runs[:-1]):
             if (abs(steps[at]) == 1) & (abs(runs[-1][1][at]) > 1):
@@ -71,33 +79,33 @@ def _block(count: Any, itemsize: int) -> int:
 
 
 def tile_of_rows(rows: Any, width: Any, itemsize: int) -> tuple[int, int]:
-    columns = side(width, block := _block(rows * width, itemsize))
+    columns = coarse_block_size(width, block := _block(rows * width, itemsize))
     return block // columns, columns
 
 
-def _tile(runs: Sequence[Run], transposing: bool, itemsize: int) -> tuple[int, ...]:
+def _tile(runs: Sequence[CoalescedDim], transposing: bool, itemsize: int) -> tuple[int, ...]:
     if transposing:
-        columns = side(runs[-1][0], _SQUARE)
-        rows = side(runs[-2][0], _SQUARE) if columns == _SQUARE else _SQUARE**2 // columns
+        columns = coarse_block_size(runs[-1][0], _SQUARE)
+        rows = coarse_block_size(runs[-2][0], _SQUARE) if columns == _SQUARE else _SQUARE**2 // columns
         return rows, _SQUARE**2 // rows
     *outer, width = (size for size, _ in runs)
     return tile_of_rows(math.prod(outer), width, itemsize) if outer else (_block(width, itemsize),)
 
 
-def run(name: str, function: Any, operands: Sequence[Operand], out: TracedTensor) -> None:
+def run(name: str, function: Any, operands: Sequence[Operand], out: SymTensor) -> None:
     """Stores the function of operands that broadcast to `out`."""
     if out.numel() == 0:
         return
-    shaped = [at for at, (value, _) in enumerate(operands) if isinstance(value, TracedTensor) and value.ndim]
-    tensors = [out, *(stretched(operands[at][0], out.shape) for at in shaped)]
+    shaped = [at for at, (value, _) in enumerate(operands) if isinstance(value, SymTensor) and value.ndim]
+    tensors = [out, *(broadcast_to(operands[at][0], out.shape) for at in shaped)]
     runs, transposing = _runs(tensors)
     declared, values, routes = [Tensor(len(runs))], [], []
     for at, (value, route) in enumerate(operands):
-        if isinstance(value, TracedTensor):
+        if isinstance(value, SymTensor):
             source = value.element
             declared.append(Tensor(len(runs) if at in shaped else 0))
         else:
-            source = int64 if is_integer(value) else float32 if working(route[0]) is float32 else float64
+            source = int64 if is_integer(value) else float32 if compute_dtype(route[0]) is float32 else float64
             declared.append(Tensor(0, dtype=source))
             value = value * 1
         values.append(value)
@@ -112,7 +120,7 @@ def run(name: str, function: Any, operands: Sequence[Operand], out: TracedTensor
         num_stages=1,
         schedule="pointers",
     )
-    pieces, count = [viewed(tensors, runs)], runs[0][0]
+    pieces, count = [coalesced_views(tensors, runs)], runs[0][0]
     # A GPU loads whole vectors only where the length is a multiple of 16.
     if len(runs) == 1 and not on_cpu() and (count > _LONG) & (count % 16 != 0):
         cut = count // tile[0] * tile[0]
@@ -124,13 +132,13 @@ def run(name: str, function: Any, operands: Sequence[Operand], out: TracedTensor
 
 def result_for(operands: Sequence[Any], dtype: DataType, out: Any) -> Any:
     """The caller's `out`, which may be one of the operands, or a new tensor with the first one's order in memory."""
-    tensors = [value for value in operands if isinstance(value, TracedTensor)]
+    tensors = [value for value in operands if isinstance(value, SymTensor)]
     if not tensors:
         raise RefusedError("at least one operand must be a tensor")
     shape = broadcast_shape(tensors)
     if out is None:
-        return stretched(max(tensors, key=lambda tensor: tensor.ndim), shape).like(dtype)
-    return checks.output(out, shape, dtype, in_place=[stretched(tensor, shape) for tensor in tensors])
+        return broadcast_to(max(tensors, key=lambda tensor: tensor.ndim), shape).like(dtype)
+    return checks.output(out, shape, dtype, in_place=[broadcast_to(tensor, shape) for tensor in tensors])
 
 
 def apply(
@@ -147,14 +155,14 @@ def apply(
 
     Numbers and 0-D tensors keep that precision, unless `rounds` has them rounded to the common dtype first.
     """
-    common = floating(promoted(operands)) if to_float else promoted(operands)
-    inner, dtype = working(common), dtype or common
+    common = to_float_dtype(result_type(operands)) if to_float else result_type(operands)
+    inner, dtype = compute_dtype(common), dtype or common
     routed: list[Operand] = [
-        (value, (common, inner) if rounds or (isinstance(value, TracedTensor) and value.ndim) else (inner,))
+        (value, (common, inner) if rounds or (isinstance(value, SymTensor) and value.ndim) else (inner,))
         for value in operands
     ]
     for value in parameters:
-        if isinstance(value, TracedTensor):
+        if isinstance(value, SymTensor):
             raise RefusedError("a parameter such as alpha must be a number, not a tensor")
         if dtype_of(value).is_floating_point and not common.is_floating_point:
             raise RefusedError(f"with {common} operands, a parameter such as alpha cannot be a float")
@@ -168,9 +176,9 @@ def _same(value: Tile) -> Tile:
     return value
 
 
-def assign(out: TracedTensor, value: Any) -> Any:
+def copy_into(out: SymTensor, value: Any) -> Any:
     """Stores a tensor or a number that broadcasts to `out`, converted to its dtype. They must not overlap."""
-    if not isinstance(value, TracedTensor):
+    if not isinstance(value, SymTensor):
         run("fill", _same, [(value, (out.element,))], out)
     elif value.element is not out.element:
         run("cast", _same, [(value, (out.element,))], out)
@@ -180,9 +188,9 @@ def assign(out: TracedTensor, value: Any) -> Any:
     return out
 
 
-def packed(x: Any) -> Any:
+def contiguous(x: Any) -> Any:
     """`contiguous`, by the copy that is fast when it transposes."""
-    return x if x.is_contiguous() else assign(host.empty(x.shape, x.element), x)
+    return x if x.is_contiguous() else copy_into(host.empty(x.shape, x.element), x)
 
 
 def elementwise(function: Callable[..., Any] | None = None, *, to_float: bool = False, dtype: Any = None) -> Any:

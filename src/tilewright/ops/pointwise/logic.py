@@ -9,13 +9,13 @@ from ... import language as ntl
 from ...errors import RefusedError
 from ...plan.dtypes import DTYPES
 from ..core import checks
-from ..core.promotion import boolean, check_fits, dtype_of, promoted
+from ..core.promotion import boolean, check_fits, dtype_of, result_type
 from ..core.registry import operator
 from .engine import apply, result_for, run
 
 
 def _refuse_floats(*operands: Any) -> None:
-    if (dtype := promoted(operands)).is_floating_point:
+    if (dtype := result_type(operands)).is_floating_point:
         raise RefusedError(f"it takes integers and bools, not {dtype}")
 
 
@@ -102,7 +102,7 @@ def bitwise_not(input: Any, *, out: Any = None) -> Any:
 def where(condition: Any, input: Any, other: Any, *, out: Any = None) -> Any:
     """`input` where the bool tensor `condition` holds, and `other` elsewhere."""
     checks.tensor("condition", condition, dtypes=[boolean])
-    check_fits(dtype := promoted([input, other]), input, other)
+    check_fits(dtype := result_type([input, other]), input, other)
     out = result_for([input, other, condition], dtype, out)
     run("where", ntl.where, [(condition, ()), (input, (dtype,)), (other, (dtype,))], out)
     return out

@@ -9,7 +9,7 @@ from ...errors import RefusedError
 from ...plan.dtypes import int64
 from ..core import checks
 from ..core.checks import Tile
-from ..core.dimensions import along
+from ..core.dimensions import move_dim_last
 from ..core.registry import operator_with
 from . import rows
 
@@ -56,7 +56,7 @@ def argmax(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = Non
     elements wins, and NaN is greater than all.
     """
     checks.tensor("input", input)
-    x = input.flatten() if dim is None else along(input, dim)
+    x = input.flatten() if dim is None else move_dim_last(input, dim)
     if x.shape[-1] == 0:
         raise RefusedError(f"there is no greatest of no elements: input has the shape {input.shape}")
     shape = list(x.shape[:-1])

@@ -21,11 +21,11 @@ from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
 from ...plan.dtypes import DataType, int64
 from ...trace import host
-from ...trace.tensor import TracedTensor
+from ...trace.tensor import SymTensor
 from ..core import scalars
 from ..core.checks import Tile
-from ..core.dimensions import merged, on_cpu, side, viewed
-from ..core.promotion import converted, limits, working
+from ..core.dimensions import coalesce, coalesced_views, coarse_block_size, on_cpu
+from ..core.promotion import compute_dtype, convert, integer_limits
 
 _STEPS = Symbol("steps")  # the tiles in a stretch
 _TILE = 4096
@@ -57,10 +57,10 @@ class Walk:
     """How programs cover some tensors. The first is the input, and the others have its shape or size 1 in `dims`."""
 
     def __init__(
-        self, tensors: Sequence[TracedTensor], dims: Sequence[int], is_last: bool = False, sums: bool = False
+        self, tensors: Sequence[SymTensor], dims: Sequence[int], is_last: bool = False, sums: bool = False
     ) -> None:
-        kept = merged(tensors, [dim for dim in range(tensors[0].ndim) if dim not in dims])
-        reduced = merged(tensors[:1], dims)
+        kept = coalesce(tensors, [dim for dim in range(tensors[0].ndim) if dim not in dims])
+        reduced = coalesce(tensors[:1], dims)
         self.length = math.prod(size for size, _ in reduced)
         inner = []
         if (kept[-1][0] > 1) & (kept[-1][1][0] != 0) & (abs(kept[-1][1][0]) < abs(reduced[-1][1][0])):
@@ -71,12 +71,14 @@ class Walk:
         streams = sums and bool(inner) and tensors[0].itemsize in (2, 4) and host.target().backend == "cuda"
         self.stages, crowd, wider = (4, 4, 4 // tensors[0].itemsize) if streams else (1, 8, 1)
         # Partial results are few, and narrow tiles share them among more programs.
-        columns = [side(size, 16 if is_last and not on_cpu() else _COLUMNS * wider) for size in self._inner_sizes]
+        columns = [
+            coarse_block_size(size, 16 if is_last and not on_cpu() else _COLUMNS * wider) for size in self._inner_sizes
+        ]
         size, self._warps = (_COLUMNS_TILE * wider, 4) if columns else (_TILE, 8)
-        along = side(self.length, size // math.prod(columns))
+        along = coarse_block_size(self.length, size // math.prod(columns))
         self._tile = (size // along // math.prod(columns), along, *columns)
         own = [(size, steps * len(tensors)) for size, steps in reduced]
-        self.input = viewed(tensors[:1], [*kept, *own, *inner])[0]
+        self.input = coalesced_views(tensors[:1], [*kept, *own, *inner])[0]
         self._tensors, self._dims = tensors, dims
 
         tiles = cdiv(self.length, along)
@@ -87,17 +89,17 @@ class Walk:
         self._steps = host.max(cdiv(tiles, host.max(wanted, 1)), 2 if self.is_split else 1)
         self._stretches = cdiv(tiles, self._steps)
 
-    def view(self, at: int, walked: bool = False) -> TracedTensor:
+    def view(self, at: int, walked: bool = False) -> SymTensor:
         """Another of the tensors. It is `walked` if it has the input's length along the one reduced dimension."""
         count = len(self._tensors)
         middle = (self.length, (self._tensors[at].stride(self._dims[0]),) * count) if walked else (1, (1,) * count)
-        return viewed(self._tensors, [*self._kept, middle, *self._inner])[at]
+        return coalesced_views(self._tensors, [*self._kept, middle, *self._inner])[at]
 
     def partial(self, dtype: DataType) -> Any:
         """A new tensor with an element for each stretch."""
         return host.empty((*self._outer_sizes, self._stretches, *self._inner_sizes), dtype)
 
-    def over(self, *tensors: TracedTensor) -> Walk:
+    def over(self, *tensors: SymTensor) -> Walk:
         """The walk over partial results, in one stretch."""
         return Walk(tensors, [len(self._kept)], is_last=True)
 
@@ -129,7 +131,7 @@ class Fold:
             return 0
         if self.dtype.is_floating_point:
             return math.inf if self.kind == "min" else -math.inf
-        return limits(self.dtype)[self.kind == "min"]
+        return integer_limits(self.dtype)[self.kind == "min"]
 
     @property
     def of_partials(self) -> Fold:
@@ -138,8 +140,8 @@ class Fold:
 
 def _loaded(fold: Fold, tile: Tile) -> Tile:
     if fold.kind == "sum":
-        return converted(tile, *fold.route)
-    return ntl.where(tile.mask, converted(tile, *fold.route), ntl.full((), fold.neutral, fold.dtype))
+        return convert(tile, *fold.route)
+    return ntl.where(tile.mask, convert(tile, *fold.route), ntl.full((), fold.neutral, fold.dtype))
 
 
 def _best(kind: str, values: Tile) -> Tile:
@@ -181,14 +183,14 @@ def _logsumexp(fold: Fold, x: Tile, _: None, out: Tile) -> None:
 _APPLICATIONS: dict[str, Any] = {"sum": _sum, "max": _extreme, "min": _extreme, "logsumexp": _logsumexp}
 
 
-def _launch(fold: Fold, walk: Walk, divisor: Any, out: TracedTensor) -> None:
+def _launch(fold: Fold, walk: Walk, divisor: Any, out: SymTensor) -> None:
     application = functools.partial(_APPLICATIONS[fold.kind], fold)
     if walk.stages > 1:
         application = functools.partial(application, stages=walk.stages)
     walk.launch(fold.kind, application, "wnr", walk.input, divisor, out, dtype=fold.dtype)
 
 
-def reduce(fold: Fold, x: TracedTensor, dims: Sequence[int], out: TracedTensor, divisor: Any = None) -> None:
+def reduce(fold: Fold, x: SymTensor, dims: Sequence[int], out: SymTensor, divisor: Any = None) -> None:
     """`out` has size 1 in `dims`. Neither tensor is empty."""
     walk = Walk([x, out], dims, sums=fold.kind == "sum")
     if walk.is_split:
@@ -218,14 +220,14 @@ def _located(fold: Fold, dim: int, x: Tile, given: Tile, values: Tile, indices: 
         indices = ntl.min(chosen, 1, keep_dims=True)
 
 
-def locate(kind: str, x: TracedTensor, dim: int, values: TracedTensor, indices: TracedTensor) -> None:
+def locate(kind: str, x: SymTensor, dim: int, values: SymTensor, indices: SymTensor) -> None:
     """The "max" or "min" along a dimension, and its first index. A NaN beats every number."""
 
     def launch(fold: Fold, walk: Walk, *others: Any) -> None:
         application = functools.partial(_located, fold, len(walk._kept))
         walk.launch(f"{kind}_with_index", application, "wwrr", walk.input, *others)
 
-    fold, walk = Fold(kind, (x.element, working(x.element))), Walk([x, values, indices], [dim])
+    fold, walk = Fold(kind, (x.element, compute_dtype(x.element))), Walk([x, values, indices], [dim])
     if not walk.is_split:
         return launch(fold, walk, None, walk.view(1), walk.view(2))
     partials = walk.partial(fold.dtype), walk.partial(int64)
@@ -244,7 +246,7 @@ def _cumsum(fold: Fold, x: Tile, before: Tile, out: Tile) -> None:
         carry += ntl.sum(value, 1, keep_dims=True)
 
 
-def scan(fold: Fold, x: TracedTensor, dim: int, out: TracedTensor) -> None:
+def scan(fold: Fold, x: SymTensor, dim: int, out: SymTensor) -> None:
     def launch(fold: Fold, walk: Walk, before: Any) -> None:
         walk.launch("cumsum", functools.partial(_cumsum, fold), "wpw", walk.input, before, walk.view(1, walked=True))
 

@@ -15,15 +15,15 @@ from ...errors import RefusedError
 from ...plan.dtypes import DataType, as_dtype, float32, float64, int64
 from ...trace import host
 from ...trace.numbers import is_integer
-from ...trace.tensor import TracedTensor
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
-from ..core.dimensions import dimension
+from ..core.dimensions import normalize_dim
 from ..core.outputs import paired_outputs, reduced_shape, with_dims
-from ..core.promotion import boolean, floating, working
+from ..core.promotion import boolean, compute_dtype, to_float_dtype
 from ..core.registry import operator
 from ..pointwise.arithmetic import maximum, minimum
-from ..pointwise.engine import assign
+from ..pointwise.engine import copy_into
 from . import engine
 from .engine import Fold
 
@@ -32,7 +32,9 @@ _BLOCK = 1024
 
 
 def _dimensions(dim: Any, rank: int) -> list[int]:
-    named = [dimension(one, rank) for one in ([] if dim is None else dim if isinstance(dim, tuple | list) else [dim])]
+    named = [
+        normalize_dim(one, rank) for one in ([] if dim is None else dim if isinstance(dim, tuple | list) else [dim])
+    ]
     if len(set(named)) < len(named):
         raise RefusedError(f"the dimensions {named} name one twice")
     return sorted(named) if named and rank else list(range(rank))
@@ -41,7 +43,7 @@ def _dimensions(dim: Any, rank: int) -> list[int]:
 def _sum_of(input: Any, dtype: Any) -> Fold:
     checks.tensor("input", input)
     result = as_dtype(dtype) if dtype is not None else input.element if input.is_floating_point() else int64
-    return Fold("sum", (input.element, result, working(result) if result.is_floating_point else int64))
+    return Fold("sum", (input.element, result, compute_dtype(result) if result.is_floating_point else int64))
 
 
 def _reduced(fold: Fold, input: Any, dim: Any, keepdim: bool, out: Any, averages: bool = False) -> Any:
@@ -51,23 +53,23 @@ def _reduced(fold: Fold, input: Any, dim: Any, keepdim: bool, out: Any, averages
         raise RefusedError(f"there are no elements to take the {fold.kind} of, in a tensor of shape {input.shape}")
     out = checks.output(out, reduced_shape(input, dims, keepdim), fold.route[1], [input])
     if input.numel() == 0:
-        return assign(out, math.nan if averages else fold.neutral)
+        return copy_into(out, math.nan if averages else fold.neutral)
     engine.reduce(fold, input, dims, with_dims(out, dims, keepdim), length * 1.0 if averages else None)
     return out
 
 
 def _of_extremes(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> Any:
     checks.tensor("input", input)
-    return _reduced(Fold(kind, (input.element, input.element, working(input.element))), input, dim, keepdim, out)
+    return _reduced(Fold(kind, (input.element, input.element, compute_dtype(input.element))), input, dim, keepdim, out)
 
 
 def _with_indices(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> Any:
-    if isinstance(dim, TracedTensor):
+    if isinstance(dim, SymTensor):
         return (maximum if kind == "max" else minimum)(input, dim, out=out)
     if dim is None:
         return _of_extremes(kind, input, None, keepdim, out)
     checks.tensor("input", input)
-    dim = dimension(dim, input.ndim)
+    dim = normalize_dim(dim, input.ndim)
     dims = [dim] if input.ndim else []
     if dims and input.shape[dim] == 0:
         raise RefusedError(f"there are no elements to take the {kind} of, in a tensor of shape {input.shape}")
@@ -122,18 +124,18 @@ def min(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) 
 def logsumexp(input: Any, dim: Dims, keepdim: bool = False, *, out: Any = None) -> Any:
     """`log(sum(exp(input), dim))`, in one pass and with no overflow."""
     checks.tensor("input", input)
-    result = floating(input.element)
-    return _reduced(Fold("logsumexp", (input.element, result, working(result))), input, dim, keepdim, out)
+    result = to_float_dtype(input.element)
+    return _reduced(Fold("logsumexp", (input.element, result, compute_dtype(result))), input, dim, keepdim, out)
 
 
 @operator
 def cumsum(input: Any, dim: int, *, dtype: Any = None, out: Any = None) -> Any:
     """The running sum along `dim`. Integers and bools give int64."""
     fold = _sum_of(input, dtype)
-    dim = dimension(dim, input.ndim)
+    dim = normalize_dim(dim, input.ndim)
     out = checks.output(out, input.shape, fold.route[1], in_place=[input])
     if not input.ndim:
-        return assign(out, input)
+        return copy_into(out, input)
     if input.numel() != 0:
         engine.scan(fold, input, dim, out)
     return out
@@ -166,7 +168,7 @@ def bincount(input: Any, weights: Any = None, *, length: int, out: Any = None) -
     # Atomics on one address take turns, so programs spread over several copies of a short result.
     copies = host.min(cdiv(input.shape[0], 8 * _BLOCK), 2**17 // host.max(length, 1), 256)
     spreads = bool(copies > 1)
-    counts = assign(host.empty((copies, length), dtype) if spreads else out[None], 0)
+    counts = copy_into(host.empty((copies, length), dtype) if spreads else out[None], 0)
     tensors = (Tensor(1), None if weights is None else Tensor(1), Tensor(2))
     kernel = make(_count_arrangement, _count, tensors, kernel_name="bincount", num_warps=4, num_stages=1)
     kernel(*(tensor for tensor in (input, weights, counts) if tensor is not None))

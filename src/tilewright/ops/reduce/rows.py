@@ -21,12 +21,12 @@ from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import Kernel, make
 from ...plan.dtypes import DataType, float32
 from ...trace import host
-from ...trace.layouts import every
-from ...trace.numbers import holds, is_number
-from ...trace.tensor import TracedTensor
+from ...trace.layouts import all_of
+from ...trace.numbers import guard, is_number
+from ...trace.tensor import SymTensor
 from ..core.checks import Tile
-from ..core.dimensions import on_cpu, tile_for
-from ..core.registry import anywhere, pick
+from ..core.dimensions import block_size_for, on_cpu
+from ..core.registry import anywhere, pick_implementation
 
 WAYS = {"whole": anywhere, "split": anywhere}
 _WHOLE, _SPLIT = 16384, 4096  # the most elements in a tile of each
@@ -58,12 +58,12 @@ def spread(statistic: Tile) -> Tile:
 
 def _merged(operands: Sequence[Any]) -> list[Any]:
     """With one dimension of rows if the strides allow it, so that the kernel does not divide."""
-    tensors = [operand for operand in operands if isinstance(operand, TracedTensor)]
+    tensors = [operand for operand in operands if isinstance(operand, SymTensor)]
     outer = tensors[0].shape[:-1]
     pairs = itertools.product(tensors, range(1, len(outer)))
-    if not holds(every(t.stride(d - 1) == t.shape[d] * t.stride(d) for t, d in pairs), "the rows are evenly spaced"):
+    if not guard(all_of(t.stride(d - 1) == t.shape[d] * t.stride(d) for t, d in pairs), "the rows are evenly spaced"):
         return list(operands)
-    return [t.view((math.prod(outer), *t.shape[len(outer) :])) if isinstance(t, TracedTensor) else t for t in operands]
+    return [t.view((math.prod(outer), *t.shape[len(outer) :])) if isinstance(t, SymTensor) else t for t in operands]
 
 
 def _ranks(operands: Sequence[Any]) -> tuple[int | None, ...]:
@@ -148,13 +148,13 @@ def _run(kernel: Kernel, operands: Sequence[Any], **symbols: Any) -> None:
     kernel(*(operand for operand in operands if operand is not None), **symbols)
 
 
-def _least_rows(x: TracedTensor) -> int:
+def _least_rows(x: SymTensor) -> int:
     """A GPU reads well across rows, if those and not the columns are neighbours in memory."""
     return 16 if not on_cpu() and (x.stride(-2) == 1) & (x.stride(-1) > 1) else 1
 
 
-def _tile(x: TracedTensor, least_rows: int, most: int) -> tuple[int, int]:
-    columns = tile_for(x.shape[-1], most // least_rows, 16)
+def _tile(x: SymTensor, least_rows: int, most: int) -> tuple[int, int]:
+    columns = block_size_for(x.shape[-1], most // least_rows, 16)
     return max((256 if on_cpu() else 1024) // columns, least_rows), columns
 
 
@@ -168,9 +168,9 @@ def reduce_rows(name: str, reduction: Reduction, application: Any, inputs: Seque
     """`map_rows`, with a last operand `parts` for `statistics`. `inputs` are those of `reduction.read`."""
     x, *_ = given = _merged([*inputs, *others])
     least_rows, width = _least_rows(x), x.shape[-1]
-    if width <= _WHOLE // least_rows and pick(WAYS, "whole", "split") == "whole":
+    if width <= _WHOLE // least_rows and pick_implementation(WAYS, "whole", "split") == "whole":
         return _run(_kernel(name, application, _tile(x, least_rows, _WHOLE), (*_ranks(given), None), False), given)
-    pick(WAYS, "split")
+    pick_implementation(WAYS, "split")
     tile = least_rows, _SPLIT // least_rows
     tiles = triton.cdiv(width, tile[1])
     most = _FEW_PARTS if tiles <= _FEW_PARTS else tile[1] // 4

@@ -17,9 +17,9 @@ from ...arrange.host.kernel import make
 from ...errors import RefusedError
 from ...plan.dtypes import DataType, int32, int64
 from ...trace import host
-from ...trace.tensor import TracedTensor
+from ...trace.tensor import SymTensor
 from ..core.checks import Tile
-from ..core.dimensions import on_cpu, tile_for
+from ..core.dimensions import block_size_for, on_cpu
 from .radix_select import narrowed, ordinal
 
 _LAST = 2**63 - 1  # the key of padding
@@ -126,7 +126,7 @@ def index_in(word: Tile) -> Tile:
     return word.to(ntl.int32)
 
 
-def order(x: TracedTensor, keep: Any, descending: bool = False, nan_first: bool = False) -> Any:
+def order(x: SymTensor, keep: Any, descending: bool = False, nan_first: bool = False) -> Any:
     """For each row of a matrix that is not empty, its first `keep` elements in order, to be read with `index_in`."""
     if x.shape[1] > 2**31 - 2**22:
         raise RefusedError("a dimension that is put in order can have at most 2**31 - 2**22 elements")
@@ -135,7 +135,7 @@ def order(x: TracedTensor, keep: Any, descending: bool = False, nan_first: bool 
     # A tile fits the registers of one warp, so no stage goes through shared memory.
     dtypes, size = ((int64, int32), 512) if x.element.bits == 64 else ((int64,), 1024)
     declared = [Tensor(3) if at % 2 < len(dtypes) else None for at in range(4)]
-    run = tile_for(length, size, 16)
+    run = block_size_for(length, size, 16)
     runs, width = cdiv(length, run), host.min(run, keep)
     words = [host.empty((rows, runs, width), dtype) for dtype in dtypes]
     make(

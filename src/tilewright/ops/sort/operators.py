@@ -14,14 +14,14 @@ from ...language import libdevice
 from ...plan.dtypes import DataType, float64, int64
 from ...trace import host
 from ...trace.numbers import is_integer, is_number
-from ...trace.tensor import TracedTensor
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
-from ..core.dimensions import along, dimension, merged, viewed
+from ..core.dimensions import coalesce, coalesced_views, move_dim_last, normalize_dim
 from ..core.outputs import paired_outputs, reduced_shape
-from ..core.promotion import working
+from ..core.promotion import compute_dtype
 from ..core.registry import operator
-from ..pointwise.engine import assign, packed
+from ..pointwise.engine import contiguous, copy_into
 from . import bitonic, radix_select
 from .bitonic import index_in
 
@@ -29,11 +29,11 @@ _BLOCK = 1024
 _INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 
 
-def _rows(input: TracedTensor, dim: int | None) -> Any:
+def _rows(input: SymTensor, dim: int | None) -> Any:
     """A matrix with a row for each line along `dim`, or with one row of everything."""
-    x = input if dim is None else along(input, dim)
+    x = input if dim is None else move_dim_last(input, dim)
     if dim is None or x.ndim > 2:
-        x = packed(x)
+        x = contiguous(x)
         length = x.numel() if dim is None else x.shape[-1]
         return x._with((1 if dim is None else math.prod(x.shape[:-1]), length), (length, 1))
     return x if x.ndim == 2 else x[None]
@@ -46,9 +46,12 @@ def _arrangement(*tensors: Any, shared: int) -> tuple[Any, ...]:
 
 def _launch(name: str, application: Any, shared: list[Any], *flat: Any) -> None:
     """`flat` are walked together in row-major order, whatever their shapes. Some may be `None`."""
-    views = [None if one is None else viewed([one], merged([one], range(one.ndim), reorder=False))[0] for one in flat]
+    views = [
+        None if one is None else coalesced_views([one], coalesce([one], range(one.ndim), reorder=False))[0]
+        for one in flat
+    ]
     tensors: list[Any] = [
-        Tensor(one.ndim) if isinstance(one, TracedTensor) else Tensor(0, dtype=float64) for one in shared
+        Tensor(one.ndim) if isinstance(one, SymTensor) else Tensor(0, dtype=float64) for one in shared
     ]
     tensors += [None if view is None else Tensor(view.ndim) for view in views]
     arrangement = functools.partial(_arrangement, shared=len(shared))
@@ -72,14 +75,14 @@ def _take(x: Tile, order: Tile, values: Tile, indices: Tile) -> None:
 def _sorted(input: Any, dim: int, keep: Any, descending: bool, values: Any, indices: Any) -> None:
     if indices.numel() != 0:
         x = _rows(input, dim)
-        outputs = (None if one is None else along(one, dim) for one in (values, indices))
+        outputs = (None if one is None else move_dim_last(one, dim) for one in (values, indices))
         _launch("take_in_order", _take, [x, bitonic.order(x, keep, descending)], *outputs)
 
 
 def _line(input: Any, dim: Any) -> tuple[int, Any]:
     """A dimension, and its length."""
     checks.tensor("input", input)
-    dim = dimension(dim, input.ndim)
+    dim = normalize_dim(dim, input.ndim)
     return dim, input.shape[dim] if input.ndim else 1
 
 
@@ -139,7 +142,7 @@ def median(input: Any, dim: int | None = None, keepdim: bool = False, *, out: An
         checks.tensor("input", input)
         out = checks.output(out, (), input.element, [input])
         if input.numel() == 0 and input.is_floating_point():
-            return assign(out, math.nan)
+            return copy_into(out, math.nan)
         length, outputs = input.numel(), [out, None]
     else:
         dim, length = _line(input, dim)
@@ -198,7 +201,7 @@ def quantile(
     shape = reduced_shape(input, range(input.ndim) if dim is None else [dim], keepdim)
     out = checks.output(out, (*(() if is_number(q) else q.shape), *shape), input.element, [input, q])
     if out.numel() != 0:
-        x, dtype = _rows(input, dim), working(input.element)
+        x, dtype = _rows(input, dim), compute_dtype(input.element)
         # PyTorch rounds the rank to the input's precision, which decides between neighbours.
         application = functools.partial(_quantile, interpolation, dtype, dtype if length <= 2**24 else float64)
         _launch("quantile", application, [x, bitonic.order(x, length, nan_first=True), q], out)

@@ -10,10 +10,10 @@ from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
 from ...plan.dtypes import DataType, int32, int64
 from ...trace import host
-from ...trace.tensor import TracedTensor
+from ...trace.tensor import SymTensor
 from ..core.checks import Tile
-from ..core.dimensions import tile_for
-from ..core.promotion import converted, working
+from ..core.dimensions import block_size_for
+from ..core.promotion import compute_dtype, convert
 
 RUN = 4096  # the most of a row that one program searches
 _FOR_A_WARP = 512
@@ -27,7 +27,7 @@ def ordinal(value: Tile, dtype: DataType, nan_first: bool) -> Tile:
         if dtype.name.startswith("u") and dtype.bits >= 32:
             return value.to(width, bitcast=True) ^ (-top - 1)
         return value.to(width)
-    real = converted(value, dtype, working(dtype))
+    real = convert(value, dtype, compute_dtype(dtype))
     bits = real.to(width, bitcast=True)
     return ntl.where(real != real, -top if nan_first else top, ntl.where(bits < 0, -(bits & top), bits))
 
@@ -58,10 +58,10 @@ def _narrow(
 
 
 def _launch(name: str, application: Any, tiled: list[Any], *others: Any) -> None:
-    run = tile_for(tiled[0].shape[1], RUN, 16)
+    run = block_size_for(tiled[0].shape[1], RUN, 16)
     tile = max(_FOR_A_WARP // run, 1), run
     tensors = [None if one is None else Tensor(2) for one in tiled]
-    tensors += [Tensor(one.ndim) if isinstance(one, TracedTensor) else Tensor(0, dtype=int32) for one in others]
+    tensors += [Tensor(one.ndim) if isinstance(one, SymTensor) else Tensor(0, dtype=int32) for one in others]
     arrangement = functools.partial(_arrangement, tile=tile, count=len(tiled))
     kernel = make(
         arrangement, application, tensors, kernel_name=name, num_warps=max(run // _FOR_A_WARP, 1), num_stages=1
@@ -93,7 +93,7 @@ def _middle(dtype: DataType, x: Tile, order: Tile) -> None:
     order.source[x.offsets(0), 0] = ntl.min(ntl.broadcast_to(x.offsets(1)[None, :], x.shape), 1, where=rank == count)
 
 
-def middles(x: TracedTensor) -> Any:
+def middles(x: SymTensor) -> Any:
     """A column with the index of each row's lower median, or of its first NaN. A row has at most `RUN` elements."""
     found = host.empty((x.shape[0], 1), int32)
     _launch("middle", functools.partial(_middle, x.element), [x], found)

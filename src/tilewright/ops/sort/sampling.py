@@ -25,7 +25,7 @@ from ...trace import host
 from ...trace.numbers import is_integer, is_number
 from ..core import checks
 from ..core.checks import FLOATS, Tile
-from ..core.dimensions import tile_for
+from ..core.dimensions import block_size_for
 from ..core.registry import operator
 from ..reduce.argmax import ordered
 
@@ -239,7 +239,7 @@ def sample(
     if is_number(top_p) and not (top_p >= 0) & (top_p <= 1):
         raise RefusedError(f"top_p must be from 0 to 1, but is {top_p}")
     x, parts = logits.reshape(count, vocabulary), triton.cdiv(vocabulary, _PART)
-    most = tile_for(parts, _LARGEST_VOCABULARY // _PART, 64)
+    most = block_size_for(parts, _LARGEST_VOCABULARY // _PART, 64)
 
     def run(application: Any, *operands: Any) -> None:
         ranks = tuple(0 if is_number(operand) else operand.ndim for operand in operands)
