@@ -43,6 +43,10 @@ class CompileError(Error):
     """A kernel cannot be compiled for a target."""
 
 
+class OutOfResourcesError(CompileError, LimitError):
+    """A compiled kernel needs more of something than its target's traits allow."""
+
+
 class TuningError(Error):
     """None of a function's candidates works."""
 

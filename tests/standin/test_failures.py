@@ -231,7 +231,7 @@ def test_an_empty_tensor_gives_an_empty_result_with_no_launch_or_allocation(gpu)
 
 def test_a_kernel_that_does_not_fit_the_device_is_refused(cuda):
     cuda.configure(capability0=86, kernel_threads=64)
-    with pytest.raises(tw.LimitError, match="needs 131072 bytes of shared memory, but Stand-in 86.* has 101376"):
+    with pytest.raises(tw.LimitError, match="needs 131072 bytes of shared memory, and cuda:86 has 101376"):
         hungry(*hungry_arguments(cuda))
     with pytest.raises(tw.DeviceError, match="128 threads but its registers allow 64"):
         add(*vectors(cuda)[:2])

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from ..errors import CompileError
+from ..errors import CompileError, OutOfResourcesError
 from ..log import log
 from ..plan.binary import Binary, Target
 from ..store import cache
@@ -67,7 +67,13 @@ def _obtain(source: KernelSource, target: Target, key: str) -> Binary:
         return json.dumps(binary_json(binary)).encode() + b"\n" + binary.image
 
     metadata, _, image = cache.fetch("binaries", key, make).partition(b"\n")
-    return binary_from_json(json.loads(metadata), image)
+    binary = binary_from_json(json.loads(metadata), image)
+    if (needed := binary.metadata.shared_bytes) > (limit := target.traits.shared_memory):
+        raise OutOfResourcesError(
+            f"{source.name} needs {needed} bytes of shared memory, and {target} has {limit}. "
+            "Use smaller tiles or fewer stages."
+        )
+    return binary
 
 
 def submit(source: KernelSource, target: Target) -> Future[Binary]:

@@ -3,20 +3,50 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import replace
 from typing import Any
 
 import triton
 from triton.backends.nvidia.compiler import CUDAOptions, get_ptxas
 
 from ..plan.binary import Target, TensorMap
+from ..plan.traits import Traits
 from .gpu import GpuBackend, option_names
 from .miscompiles import overwrites_an_operand
 from .source import Descriptor, KernelSource
 
 _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}  # where CUtensorMapDataType differs from the device's numbering
 _TF32 = 11
-_TENSOR_MEMORY_COLUMNS = 512
 _REGISTER_COUNT = b"\x04\x2f\x08\x00"  # starts that attribute in a cubin's .nv.info section
+
+# Shared memory is from the CUDA programming guide's table of compute capabilities.
+_TURING = Traits(shared_memory=64 * 1024, multiprocessors=40)  # Triton does not use its tensor cores
+_AMPERE = Traits(
+    shared_memory=163 * 1024,
+    multiprocessors=108,
+    tensor_core_dtypes=frozenset(("float16", "bfloat16", "tf32", "int8")),
+    async_copy=True,
+)
+_ADA = replace(
+    _AMPERE,
+    shared_memory=99 * 1024,
+    multiprocessors=128,
+    tensor_core_dtypes=_AMPERE.tensor_core_dtypes | {"float8_e4m3fn", "float8_e5m2"},
+)
+_WITH_TMA = replace(_ADA, tma=True, dependent_launch=True)
+_TRAITS = {
+    75: _TURING,
+    80: _AMPERE,
+    86: replace(_AMPERE, shared_memory=99 * 1024, multiprocessors=84),
+    87: replace(_AMPERE, multiprocessors=16),
+    89: _ADA,
+    90: replace(_WITH_TMA, shared_memory=227 * 1024, multiprocessors=132, wgmma=True),
+    100: replace(_WITH_TMA, shared_memory=227 * 1024, multiprocessors=148, tensor_memory_columns=512),
+    120: replace(_WITH_TMA, multiprocessors=170),
+    121: replace(_WITH_TMA, multiprocessors=48),
+}
+# Other architectures that Triton may compile for, each with the one above that it is like.
+_ALIKE = {88: 86, **dict.fromkeys(range(101, 120), 100), **dict.fromkeys(range(122, 130), 120)}
 
 
 def _section(cubin: bytes, wanted: bytes) -> bytes:
@@ -28,13 +58,13 @@ def _section(cubin: bytes, wanted: bytes) -> bytes:
 
 class _Cuda(GpuBackend):
     name = "cuda"
-    architectures = ("80", "86", "89", "90", "100", "120")
+    architectures = tuple(map(str, _TRAITS))
     options = option_names(CUDAOptions)
 
     def target(self, architecture: str) -> Target:
-        if not architecture.isdigit() or int(architecture) not in (75, 80, 86, 87, 88, 89, 90, *range(100, 130)):
+        if not architecture.isdigit() or (number := int(architecture)) not in _TRAITS.keys() | _ALIKE:
             raise ValueError(architecture)
-        return Target(self.name, int(architecture), 32)
+        return Target(self.name, number, 32, _TRAITS[_ALIKE.get(number, number)])
 
     def toolchain(self, target: Target) -> str:
         knobs = triton.knobs
@@ -64,8 +94,8 @@ class _Cuda(GpuBackend):
         return maps
 
     def details(self, target: Target, stages: dict[str, Any], metadata: dict[str, Any]) -> dict[str, int]:
-        if (metadata.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
-            raise ValueError(f"it needs {metadata['tmem_size']} columns of tensor memory, and there are 512")
+        if (metadata.get("tmem_size") or 0) > (columns := target.traits.tensor_memory_columns):
+            raise ValueError(f"it needs {metadata['tmem_size']} columns of tensor memory, and there are {columns}")
         major = int(self._ptxas_version(target).split(".")[0])
         if major < 13 and overwrites_an_operand(stages["ptx"], stages["cubin"]):
             raise ValueError(

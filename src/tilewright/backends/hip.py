@@ -9,20 +9,30 @@ import triton
 from triton.backends.amd.compiler import HIPOptions
 
 from ..plan.binary import Target
+from ..plan.traits import Traits
 from .gpu import GpuBackend, option_names
 
 _HIP_6 = 60_000_000
+_MATRIX_CORES = frozenset(("float16", "bfloat16", "int8"))
+_TRAITS = {
+    "gfx942": Traits(shared_memory=64 * 1024, multiprocessors=304, tensor_core_dtypes=_MATRIX_CORES),
+    "gfx950": Traits(
+        shared_memory=160 * 1024,
+        multiprocessors=256,
+        tensor_core_dtypes=_MATRIX_CORES | {"float8_e4m3fn", "float8_e5m2"},
+    ),
+}
 
 
 class _Hip(GpuBackend):
     name = "hip"
-    architectures = ("gfx942", "gfx950")
+    architectures = tuple(_TRAITS)
     options = option_names(HIPOptions)
 
     def target(self, architecture: str) -> Target:
         if architecture not in self.architectures:
             raise ValueError(architecture)
-        return Target(self.name, architecture, 64)
+        return Target(self.name, architecture, 64, _TRAITS[architecture])
 
     def toolchain(self, target: Target) -> str:
         knobs = {name: value for name, value in triton.knobs.amd.knobs.items() if "path" not in name}

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+
+from .traits import Traits
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """What to compile for. It names no device."""
+    """An architecture to compile for, such as cuda:90. It names no particular device."""
 
     backend: str
     architecture: int | str
     warp_size: int
+    traits: Traits = field(default_factory=Traits, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.backend}:{self.architecture}"

@@ -9,6 +9,7 @@ from ..errors import ArgumentError, RefusedError
 from ..plan.binary import Target
 from ..plan.dtypes import as_dtype
 from ..plan.expr import Input, leaf
+from ..plan.traits import Traits
 from ..plan.values import MULTIPROCESSORS
 from .layouts import sizes_from
 from .numbers import extreme, wrap
@@ -56,6 +57,11 @@ def target() -> Target:
     """The target that the host code is being traced for."""
     traced: Target = current().target
     return traced
+
+
+def traits() -> Traits:
+    """What the hardware of that target offers."""
+    return target().traits
 
 
 def multiprocessors() -> Any:

@@ -41,7 +41,7 @@ def finish_compiling(request: Request, pending: Pending, prepared: bool = False)
         except CompileError as error:
             # Some kernels cannot take 64-bit integers. A call that has one then finds no binary.
             if width(needs) == width(pending[0][0]):
-                raise CompileError(f"{request.origin}: {error}") from None
+                raise type(error)(f"{request.origin}: {error}") from None
     launch = Launch(request.source.name, request.grid, request.operands, (), identity(request.source))
     return launch.with_variants(tuple(variants))
 

@@ -12,6 +12,7 @@ from triton.compiler import make_backend
 from ... import _native
 from ...errors import CompileError
 from ...plan.binary import Binary, KernelMetadata, Property, Target
+from ...plan.traits import Traits
 from ..backend import Backend, Convention
 from ..source import KernelSource
 from ..triton_compat import frontend
@@ -51,7 +52,7 @@ class _Cpu(Backend):
         architecture = architecture or _native.Session(_DLPACK_CPU, 0, 0).target.partition(":")[2]
         if architecture not in self.architectures:
             raise ValueError(architecture)
-        return Target(self.name, architecture, 1)
+        return Target(self.name, architecture, 1, Traits(is_cpu=True, shared_memory=_MAX_TILE_BYTES))
 
     def missing(self) -> str:
         return "" if toolchain.command() else "there is no C compiler. Install gcc or clang, or set CC."
