@@ -317,7 +317,7 @@ REFUSALS = {
     "that of the keys is 8": lambda: sdpa(X, X[..., :8], X),
     "from 1 to 256": lambda: sdpa(*[torch.zeros(1, 257)] * 3),
     "key must be float32": lambda: sdpa(X, X.half(), X),
-    "cannot be broadcast": lambda: sdpa(X, X, X, X),
+    "does not broadcast": lambda: sdpa(X, X, X, X),
     "dropout": lambda: sdpa(X, X, X, dropout_p=0.1),
     "softcap must be": lambda: sdpa(X, X, X, softcap=-1.0),
     "window_size must be": lambda: sdpa(X, X, X, window_size=4),

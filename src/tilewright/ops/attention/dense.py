@@ -17,6 +17,7 @@ from ...trace import host
 from ...trace.layouts import all_of
 from ...trace.numbers import select
 from ..core import checks
+from ..core.broadcasting import broadcast_argument
 from ..core.checks import Tile
 from ..core.registry import anywhere, operator_with, pick_implementation, with_tma
 from .online_softmax import (
@@ -122,13 +123,6 @@ def launch(query: Any, key: Any, value: Any, out: Any, mask: Any, rules: Rules, 
     kernel(query, key, value, out, *masks, *rules.given(), group=group_of(heads, key.shape[-3]), together=together)
 
 
-def _broadcast(name: str, tensor: Any, sizes: tuple[Any, ...]) -> Any:
-    pairs = zip(reversed(tensor.shape), reversed(sizes), strict=False)
-    if tensor.ndim > len(sizes) or not all_of((own == size) | (own == 1) for own, size in pairs):
-        raise RefusedError(f"{name} has the shape {tensor.shape}, which cannot be broadcast to {sizes}")
-    return tensor.expand(sizes)
-
-
 @operator_with(_WAYS)
 def scaled_dot_product_attention(
     query: Any,
@@ -166,9 +160,9 @@ def scaled_dot_product_attention(
     host.require(host.max(length, keys) <= LONGEST, "a sequence may have at most 2**30 positions")
     if value.shape[-2] != keys:
         raise RefusedError(f"there are {keys} keys but {value.shape[-2]} values")
-    key = _broadcast("key", key, (*batch, key_heads, keys, sizes[0]))
-    value = _broadcast("value", value, (*batch, key_heads, keys, sizes[1]))
-    mask = None if attn_mask is None else _broadcast("attn_mask", attn_mask, (*batch, heads, length, keys))
+    key = broadcast_argument("key", key, (*batch, key_heads, keys, sizes[0]))
+    value = broadcast_argument("value", value, (*batch, key_heads, keys, sizes[1]))
+    mask = None if attn_mask is None else broadcast_argument("attn_mask", attn_mask, (*batch, heads, length, keys))
 
     # One guard for all three keeps `prepare` from compiling every mixture of descriptors and pointers.
     suits = query.itemsize == 2 and mask is None and with_tma(host.target())

@@ -1,4 +1,4 @@
-"""Broadcasts, orders and merges dimensions, so that a kernel sees as few as the strides allow."""
+"""Orders and merges dimensions, so that a kernel sees as few as the strides allow."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import triton
 
 from ...errors import RefusedError
 from ...trace import host
-from ...trace.layouts import all_of, statically_equal
-from ...trace.numbers import guard, is_integer, select
+from ...trace.layouts import all_of
+from ...trace.numbers import is_integer
 from ...trace.tensor import SymTensor
 
 CoalescedDim = tuple[Any, tuple[Any, ...]]  # a size, and each tensor's stride
@@ -35,28 +35,6 @@ def normalize_dim(dim: Any, rank: int) -> int:
     if not -max(rank, 1) <= dim < max(rank, 1):
         raise RefusedError(f"the dimension {dim} is out of range for a tensor of {rank} dimensions")
     return int(dim) % max(rank, 1)
-
-
-def broadcast_shape(tensors: Sequence[SymTensor]) -> tuple[Any, ...]:
-    rank = max(tensor.ndim for tensor in tensors)
-    shapes = [(1,) * (rank - tensor.ndim) + tensor.shape for tensor in tensors]
-    shape = shapes[0]
-    for other in shapes[1:]:
-        shape = tuple(
-            a if statically_equal(a, b) or statically_equal(b, 1) else select(a == 1, b, a)
-            for a, b in zip(shape, other, strict=True)
-        )
-    fits = all_of((a == b) | (a == 1) for other in shapes for a, b in zip(other, shape, strict=True))
-    if not guard(fits, "the shapes broadcast"):
-        raise RefusedError(f"the shapes {[tensor.shape for tensor in tensors]} do not broadcast")
-    return shape
-
-
-def broadcast_to(tensor: SymTensor, shape: Sequence[Any]) -> SymTensor:
-    """`expand`, for a shape that the tensor is known to broadcast to."""
-    added = len(shape) - tensor.ndim
-    own = zip(tensor.shape, shape[added:], tensor.stride(), strict=True)
-    return tensor._with(tuple(shape), (0,) * added + tuple(select(a == b, step, 0) for a, b, step in own))
 
 
 def coalesce(tensors: Sequence[SymTensor], dims: Iterable[int], reorder: bool = True) -> list[CoalescedDim]:

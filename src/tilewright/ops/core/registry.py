@@ -1,4 +1,4 @@
-"""Declares operators, and the ways in which each can be carried out."""
+"""Declares operators, and the implementations that each has."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...plan.binary import Target
 from ...trace import host
 from ...trace.recorder import current
 
-Serves = Callable[[Target], bool]
+Serves = Callable[[Target], bool]  # whether a target has an implementation
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
 
 
@@ -36,45 +36,52 @@ _GENERIC = {"generic": anywhere}
 
 
 class Operator(Function):
-    """A function of the library. It has the one implementation "generic", unless `ways` lists others."""
+    """A function of the library. It has the one implementation "generic", unless `offered` lists others."""
 
-    def __init__(self, body: Callable[..., Any], ways: Mapping[str, Serves] | None = None) -> None:
+    def __init__(self, body: Callable[..., Any], offered: Mapping[str, Serves] | None = None) -> None:
         @functools.wraps(body)
         def named(*args: Any, **kwargs: Any) -> Any:
             try:
-                if not ways:
+                if not offered:
                     pick_implementation(_GENERIC, "generic")
                 return body(*args, **kwargs)
             except RefusedError as error:
                 raise RefusedError(f"{body.__name__}: {error}") from None
 
         super().__init__(named)
-        self._ways = ways or _GENERIC
+        self._implementations = offered or _GENERIC
 
     def configured(self, /, **choices: object) -> Operator:
         """`implementation=` takes one of the names that `ops.implementations` lists."""
         wanted = choices.get("implementation")
-        if wanted is not None and wanted not in self._ways:
-            raise ArgumentError(f"{self.__name__} has no implementation {wanted!r}. It has: {', '.join(self._ways)}.")
+        if wanted is not None and wanted not in self._implementations:
+            raise ArgumentError(
+                f"{self.__name__} has no implementation {wanted!r}. It has: {', '.join(self._implementations)}."
+            )
         return super().configured(**choices)
 
 
 def operator(body: Callable[..., Any]) -> Operator:
+    """Declares an operator that has one implementation."""
     return Operator(body)
 
 
-def operator_with(ways: Mapping[str, Serves]) -> Callable[[Callable[..., Any]], Operator]:
-    return lambda body: Operator(body, ways)
+def operator_with(offered: Mapping[str, Serves]) -> Callable[[Callable[..., Any]], Operator]:
+    """Declares an operator with several implementations, among which its body calls `pick_implementation`."""
+    return lambda body: Operator(body, offered)
 
 
-def pick_implementation(ways: Mapping[str, Serves], best: str, *others: str) -> str:
-    """One of the ways that can take this call. Only `configured(implementation=...)` gets any but the first."""
-    able = [way for way in dict.fromkeys((best, *others)) if ways[way](host.target())]
+def pick_implementation(offered: Mapping[str, Serves], best: str, *others: str) -> str:
+    """Returns `best`, or if the target lacks it the first of `others` that it has. All must be able to take this call.
+
+    Only `configured(implementation=...)` gets any other, so implementations are never tuned against each other.
+    """
+    able = [name for name in dict.fromkeys((best, *others)) if offered[name](host.target())]
     return host.choose("implementation", able) if current().is_configured("implementation") else able[0]
 
 
-def implementations(name: str, device: Any) -> list[str]:
-    """The ways in which an operator can run on a device, such as "cuda" or a tensor's, or on a target."""
+def implementations(name: str, device: object) -> list[str]:
+    """Lists the implementations that an operator has for a device, such as "cuda" or a tensor's, or on a target."""
     from ... import ops
 
     if not isinstance(found := getattr(ops, name, None), Operator):
@@ -86,4 +93,4 @@ def implementations(name: str, device: Any) -> list[str]:
         and (not number or (number.isdigit() and int(number) < 64))
     )
     target = parse_target(_native.Session(_DLPACK_TYPES[backend], int(number or 0), 0).target if is_device else device)
-    return [way for way, serves in found._ways.items() if serves(target)]
+    return [label for label, serves in found._implementations.items() if serves(target)]

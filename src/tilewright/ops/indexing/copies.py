@@ -16,6 +16,7 @@ from ...trace.layouts import all_of
 from ...trace.numbers import is_integer, is_number
 from ...trace.tensor import SymTensor
 from ..core import checks
+from ..core.broadcasting import broadcast_argument
 from ..core.checks import Tile
 from ..core.dimensions import normalize_dim
 from ..core.promotion import check_fits, result_type
@@ -87,7 +88,7 @@ def copy(input: Any, *, out: Any = None) -> Any:
     if out is None:
         return _copied(input, None)
     checks.tensor("out", out)
-    checks.writable("out", out, in_place=[input.expand(out.shape)])
+    checks.writable("out", out, in_place=[broadcast_argument("input", input, out.shape)])
     return copy_into(out, input)
 
 

@@ -11,8 +11,8 @@ from ...errors import RefusedError
 from ...plan.dtypes import DTYPES, as_dtype, bfloat16, float32, int8
 from ...trace import host
 from ...trace.layouts import all_of, view_strides
-from ...trace.numbers import select
 from ..core import checks
+from ..core.broadcasting import broadcast_argument, broadcast_shapes
 from ..core.registry import operator_with, pick_implementation
 from .dispatch import WAYS, Product, by_vectors, few_vectors, multiply
 from .kernels import ACTIVATIONS
@@ -37,9 +37,7 @@ def _check_depth(names: str, a: Any, b: Any, columns: Any, rows: Any) -> None:
 
 def _check_broadcast(name: str, value: Any, sizes: tuple[Any, ...], dtypes: Any) -> None:
     checks.tensor(name, value, dtypes=dtypes)
-    pairs = zip(value.shape[::-1], sizes[::-1], strict=False)
-    if value.ndim > len(sizes) or not all_of((size == wanted) | (size == 1) for size, wanted in pairs):
-        raise RefusedError(f"{name} has the shape {value.shape}, which does not broadcast to {sizes}")
+    broadcast_argument(name, value, sizes)
 
 
 def _precision(a: Any, allow_tf32: bool) -> str:
@@ -66,11 +64,7 @@ def matmul(input: Any, other: Any, *, allow_tf32: bool = False, out: Any = None)
     _factors("input other", input, other, _SOME, _SOME)
     left, right = input if input.ndim > 1 else input[None], other.mT if other.ndim > 1 else other[None]
     _check_depth("input other", input, other, left.shape[-1], right.shape[-1])
-    rank = max(left.ndim, right.ndim)
-    pairs = list(zip(*((*[1] * (rank - t.ndim), *t.shape[:-2]) for t in (left, right)), strict=True))
-    if not all_of((a == b) | (a == 1) | (b == 1) for a, b in pairs):
-        raise RefusedError(f"the batches of input and other do not broadcast ({input.shape} and {other.shape})")
-    batch = [select(a == 1, b, a) for a, b in pairs] if right.ndim > 2 else left.shape[:-2]
+    batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]], "the batches of input and other")
     sizes = *batch, *input.shape[-2:-1], *other.shape[-1:] * (other.ndim > 1)
     out = checks.output(out, sizes, input.element, (input, other))
     matrices = out if other.ndim > 1 else out[..., None]

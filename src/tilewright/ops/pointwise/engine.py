@@ -19,11 +19,10 @@ from ...trace.layouts import all_of
 from ...trace.numbers import guard, is_integer
 from ...trace.tensor import SymTensor
 from ..core import checks
+from ..core.broadcasting import broadcast_shapes, broadcast_to
 from ..core.checks import Tile
 from ..core.dimensions import (
     CoalescedDim,
-    broadcast_shape,
-    broadcast_to,
     coalesce,
     coalesced_views,
     coarse_block_size,
@@ -135,7 +134,7 @@ def result_for(operands: Sequence[Any], dtype: DataType, out: Any) -> Any:
     tensors = [value for value in operands if isinstance(value, SymTensor)]
     if not tensors:
         raise RefusedError("at least one operand must be a tensor")
-    shape = broadcast_shape(tensors)
+    shape = broadcast_shapes([tensor.shape for tensor in tensors])
     if out is None:
         return broadcast_to(max(tensors, key=lambda tensor: tensor.ndim), shape).like(dtype)
     return checks.output(out, shape, dtype, in_place=[broadcast_to(tensor, shape) for tensor in tensors])
