@@ -96,7 +96,8 @@ class Module:
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _PUNCTUATION = re.compile(_STRING + r"|->|[][<>(){},]")
-_OPERATION = re.compile(r'(?:(%[^"]*) = )?"([\w.]+)"\(([^)]*)\)(?:\[([^]]*)\])?(?: <\{(.*)\}>)?(.*)')
+_NESTING = dict.fromkeys("[<({", 1) | dict.fromkeys("]>)}", -1)
+_OPERATION = re.compile(r'(?:(%[^"]*) = )?"([\w.]+)"\(([^)]*)\)(?:\[([^]]*)\])?(.*)')
 _TAIL = re.compile(r".* : \(.*\) -> (.*?)(?: loc\((.*)\))?")
 
 
@@ -104,11 +105,21 @@ def _split(text: str) -> list[str]:
     """At the commas outside brackets and strings."""
     parts, depth, start = [], 0, 0
     for match in _PUNCTUATION.finditer(text):
-        depth += (match[0] in ("[", "<", "(", "{")) - (match[0] in ("]", ">", ")", "}"))
+        depth += _NESTING.get(match[0], 0)
         if match[0] == "," and depth == 0:
             parts.append(text[start : match.start()].strip())
             start = match.end()
     return [*parts, text[start:].strip()] if text.strip() else []
+
+
+def _take_properties(text: str) -> tuple[str, str]:
+    """Splits off the ` <{...}>` that may start `text`. Brackets are counted, since a layout has the same ones."""
+    depth = 0
+    for match in _PUNCTUATION.finditer(text) if text.startswith(" <{") else ():
+        depth += _NESTING.get(match[0], 0)
+        if depth == 0:
+            return text[3 : match.start() - 1], text[match.end() :]
+    return "", text
 
 
 class _Reader:
@@ -148,7 +159,8 @@ class _Reader:
         match = _OPERATION.fullmatch(line)
         if not match:
             raise NotImplementedError(f"the IR {line[:80]!r}")
-        results, name, operands, successors, properties, tail = match.groups("")
+        results, name, operands, successors, tail = match.groups("")
+        properties, tail = _take_properties(tail)
         operation = Operation(name, [self._use(operand) for operand in _split(operands)], block)
         operation.successors, operation.properties = _split(successors), properties
         for operand in operation.operands:
@@ -156,7 +168,8 @@ class _Reader:
         while tail.endswith("{"):
             tail = self._region(operation)
         ending = _TAIL.fullmatch(tail)
-        assert ending, tail
+        if not ending:
+            raise NotImplementedError(f"the IR {line[:80]!r}")
         types = _split(ending[1][1:-1] if ending[1].startswith("(") else ending[1])
         names = []
         for group in _split(results):

@@ -20,11 +20,12 @@ _HARMLESS = _names(
     ttg.warp_specialize ttg.warp_specialize.partitions ttg.warp_yield gluon.set_auto_layout"""
 )
 _READS = _names(
-    """tt.load tt.descriptor_load tt.descriptor_gather ttg.async_copy_global_to_local
-    ttng.async_tma_copy_global_to_local ttng.async_tma_gather"""
+    """tt.load tt.atomic_load tt.atomic_poll tt.descriptor_load tt.descriptor_gather ttg.async_copy_global_to_local
+    ttng.async_tma_copy_global_to_local ttng.async_tma_gather amdg.buffer_load amdg.buffer_load_to_local"""
 )
+_SHARED_READS = frozenset(("ttg.local_load", "ttg.local_gather"))
 # What these store or return is data, even when it is an address.
-_WRITES_FIRST = frozenset(("tt.store", "tt.atomic_rmw", "tt.atomic_cas"))
+_WRITES_FIRST = frozenset(("tt.store", "tt.atomic_store", "tt.atomic_rmw", "tt.atomic_cas"))
 _OPAQUE = frozenset(("tt.elementwise_inline_asm", "tt.extern_elementwise"))
 
 
@@ -60,7 +61,9 @@ def _flows(op: Operation, module: Module) -> Iterable[tuple[Value, Value]]:
         assert op.block.parent
         blocks = {block.label: block for region in op.block.parent.regions if op.block in region for block in region}
         aligned = [(values, blocks[label].arguments) for label, values in op.branches()]
-    elif op.name == "ttg.warp_specialize.partitions":
+    elif op.name == "ttg.warp_specialize":
+        aligned = [(exits[0], op.results)]
+    elif op.name == "ttg.warp_specialize.partitions":  # up to Triton 3.6, what they capture is on the parent
         assert op.block.parent
         aligned = [(op.operands or op.block.parent.operands, arguments) for arguments in entries]
     elif op.name not in _READS and op.name not in _WRITES_FIRST:
@@ -94,7 +97,7 @@ def written_arguments(module: Module) -> tuple[set[int], bool]:
         elif op.name not in _HARMLESS | _READS and not op.name.startswith(("arith.", "math.", "scf.", "cf.")):
             targets.update(op.operands)
     pointers = {index for index, argument in enumerate(arguments) if _is_address(argument)}
-    made = [op for op in operations if op.name in ("tt.int_to_ptr", "tt.load")]
+    made = [op for op in operations if op.name == "tt.int_to_ptr" or op.name in _READS or op.name in _SHARED_READS]
     unknown = reach(result for op in made for result in op.results if _is_address(result))
     reached = {index: reach([arguments[index]]) for index in pointers}
     # Assembly or a library function with side effects may take any 64-bit integer for an address.

@@ -25,12 +25,12 @@ if platform.machine() == "aarch64":
     _VECTOR_BYTES = {"armv8-a": 16}
 _FRONTEND = Target("cuda", 89, 32)  # the last that has no tensor maps, and the first with both 8-bit floats
 _PASSES = (
-    "inliner",
-    "rewrite_tensor_pointer",
-    "rewrite_tensor_descriptor_to_pointer",
-    "canonicalizer",
-    "cse",
-    "symbol_dce",
+    "common.inliner",
+    "ttir.rewrite_tensor_pointer",
+    "ttir.rewrite_tensor_descriptor_to_pointer",
+    "common.canonicalizer",
+    "common.cse",
+    "common.symbol_dce",
 )
 _DLPACK_CPU = 1
 _MAX_TILE_BYTES = 2**30

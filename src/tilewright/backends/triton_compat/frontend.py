@@ -151,10 +151,10 @@ def make_module(source: KernelSource, target: Target, compiler: Any, options: An
 
 
 def run_passes(module: Any, *names: str) -> None:
-    """Skips those that this version of Triton no longer has."""
+    """Runs passes named as "common.cse" is, and skips those that this version of Triton no longer has."""
     manager = ir.pass_manager(module.context)
-    for name in names:
-        if add := getattr(passes.common, f"add_{name}", None) or getattr(passes.ttir, f"add_{name}", None):
+    for group, _, name in (name.partition(".") for name in names):
+        if add := getattr(getattr(passes, group), f"add_{name}", None):
             add(manager)
     manager.run(module, "tilewright")
 
@@ -176,7 +176,7 @@ def written_operands(source: KernelSource, module: Any) -> tuple[tuple[int, ...]
         file.flush()
         copy = ir.parse_mlir_module(file.name, module.context)
     copy.context = module.context
-    if not source.kernel.is_gluon():
-        run_passes(copy, "inliner", "symbol_dce")
+    # Without inlining, a helper that is called with an input and with an output would make both count as written.
+    run_passes(copy, "gluon.inliner" if source.kernel.is_gluon() else "common.inliner", "common.symbol_dce")
     written, indirect = written_arguments(read(copy))
     return tuple(operands[index] for index in sorted(written)), indirect
