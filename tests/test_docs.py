@@ -7,7 +7,8 @@ import pytest
 from processes import run_python
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PATTERNS = "README.md", "docs/*.md", "examples/*/README.md", "benchmarks/README.md"
+PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 
 
 def blocks_of(page):

@@ -1,0 +1,135 @@
+"""Fills the manual's tables and plots from benchmarks/results/. Run it after a benchmark.
+
+A page marks a place with `<!-- KIND NAME -->` and `<!-- end -->`, where NAME is a results file and KIND is one of
+`BLOCKS`. Everything between the two marks is replaced.
+"""
+
+import hashlib
+import re
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT / "benchmarks"))
+from report import OURS, RESULTS, Report, markdown_table, shown  # noqa: E402
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PICTURES = ROOT / "docs" / "pictures"
+
+
+def load(name: str) -> Report:
+    return Report.read(RESULTS / f"{name}.json")
+
+
+def speedups(name: str) -> dict[str, list[float]]:
+    """Returns each case's speed-up over its fastest peer, by table."""
+    tables = load(name).tables().items()
+    return {title: found for title, rows in tables if (found := [it for row in rows if (it := row.speedup())])}
+
+
+def summary(name: str) -> str:
+    """Returns a plot of the speed-ups, and a line for each table."""
+    tables, lines = load(name).tables(), []
+    for title, found in speedups(name).items():
+        peers = dict.fromkeys(peer for row in tables[title] for peer in row.figures if peer != OURS)
+        spread = statistics.geometric_mean(found), min(found), max(found)
+        lines.append([title, ", ".join(peers), str(len(found)), *(f"{speedup:.2f}×" for speedup in spread)])
+    table = markdown_table(
+        ["Speed-up over the fastest peer", "Peers", "Cases", "Geometric mean", "Worst", "Best"], lines
+    )
+    picture = f"![The speed-up of each case over its fastest peer](pictures/{name}.png)"
+    return "\n\n".join([load(name).provenance(), picture, table])
+
+
+def headlines() -> str:
+    """Returns the README's table."""
+    launch, tuning, operators, llama = map(load, ("launch", "tuning", "operators", "llama"))
+    from_c, from_python, to_torch = (
+        launch.find("Ratio of host times", case).figures[OURS]
+        for case in ("C ÷ bare", "Python ÷ bare", "Python ÷ `torch.add(out=)`")
+    )
+    tuned, matmuls = tuning.find("First result", "From a cold cache"), speedups("operators")["matmul"]
+    attention, decoding = operators.find("causal attention", "4×32×4096×128"), llama.find("Generating", "Batch 1")
+    lines = [
+        (
+            "Host time of a launch",
+            f"{from_c:.2f}× the bare driver call's from C, and {from_python:.2f}× from Python, "
+            f"which is {to_torch:.2f}× that of `torch.add(out=)`",
+            launch,
+        ),
+        ("Tuning a matmul from a cold cache", f"{tuned.speedup():.1f}× as fast as `triton.autotune`", tuning),
+        (
+            "matmul, with no tuning",
+            f"{statistics.geometric_mean(matmuls):.2f}× cuBLAS's speed, as a geometric mean of {len(matmuls)} shapes",
+            operators,
+        ),
+        (
+            f"Causal attention, {attention.case}",
+            f"{attention.speedup('FlashAttention-2'):.2f}× FlashAttention-2's speed, "
+            f"and {attention.speedup('cuDNN'):.2f}× cuDNN's",
+            operators,
+        ),
+        (
+            "Decoding a 1.2B Llama, batch 1",
+            f"{shown(decoding.figures[OURS])} tokens/s, {decoding.speedup():.1f}× compiled `transformers`"
+            + (f" ({decoding.note})" if decoding.note else ""),
+            llama,
+        ),
+    ]
+    return markdown_table(["Work", "Result", "GPU"], ([*cells, it.hardware.split(",")[0]] for *cells, it in lines))
+
+
+BLOCKS = {"results": lambda name: load(name).markdown(), "summary": summary, "headlines": headlines}
+MARKED = re.compile(rf"^(<!-- ({'|'.join(BLOCKS)})((?: \S+)?) -->\n).*?^<!-- end -->", re.DOTALL | re.MULTILINE)
+
+
+def filled(text: str) -> str:
+    return MARKED.sub(lambda mark: f"{mark[1]}{BLOCKS[mark[2]](*mark[3].split())}\n<!-- end -->", text)
+
+
+def marked(kind: str) -> set[str]:
+    """Returns the results files that some page shows in a block of this kind."""
+    marks = (mark for page in PAGES for mark in MARKED.finditer(page.read_text()))
+    return {mark[3].strip() for mark in marks if mark[2] == kind}
+
+
+def fingerprint(name: str) -> str:
+    """Returns a digest of a plot's data. The picture carries it, as its pixels vary with Matplotlib's version."""
+    return hashlib.sha256(repr(speedups(name)).encode()).hexdigest()
+
+
+def draw(name: str) -> None:
+    from matplotlib.figure import Figure
+
+    tables = speedups(name)
+    figure = Figure(figsize=(8, 1 + 0.24 * len(tables)), layout="constrained")
+    axes = figure.subplots()
+    for line, found in enumerate(tables.values()):
+        axes.scatter(found, [line] * len(found), s=16, alpha=0.6, color="tab:blue", linewidths=0)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_yticks(range(len(tables)), list(tables))
+    axes.set(xlabel="speed-up over the fastest peer, with a dot for each case", ylim=(len(tables) - 0.5, -0.5))
+    axes.grid(alpha=0.25)
+    figure.savefig(PICTURES / f"{name}.png", dpi=90, metadata={"Comment": fingerprint(name)})
+
+
+def stale() -> Iterator[Path]:
+    """Yields the pages and pictures that do not show today's results files."""
+    yield from (page for page in PAGES if filled(page.read_text()) != page.read_text())
+    for name in sorted(marked("summary")):
+        picture = PICTURES / f"{name}.png"
+        if not picture.exists() or fingerprint(name).encode() not in picture.read_bytes():
+            yield picture
+
+
+if __name__ == "__main__":
+    for path in list(stale()):
+        if path.suffix == ".png":
+            draw(path.stem)
+        else:
+            path.write_text(filled(path.read_text()))
+        print(f"Wrote {path.relative_to(ROOT)}")
