@@ -1,4 +1,4 @@
-// What the extension knows of each array type. tilewright/arrays.py supplies it.
+// What the extension knows of each array type. tilewright/arrays/ supplies it.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-"""TILEWRIGHT_LOG, warnings and progress."""
+"""All that Tilewright tells the user besides errors: the log, warnings and a line of progress."""
 
 import contextlib
 import os
@@ -6,13 +6,15 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 
+from .environment import switch
 from .errors import TilewrightWarning
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def log(message: str) -> None:
-    if os.environ.get("TILEWRIGHT_LOG", "0") not in ("", "0"):
+    """Writes a line to stderr if TILEWRIGHT_LOG is on."""
+    if switch("TILEWRIGHT_LOG", False):
         sys.stderr.write(f"tilewright: {message}\n")
 
 

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from signatures import SCALARS, scalars_kernel
 
 import tilewright as tw
-from tilewright.arrays import torch_shortcut
 
 add, add_into = tw.function(kernels.add), tw.function(kernels.add_into)
 
@@ -208,9 +207,10 @@ def test_a_pytorch_tensor_whose_memory_is_not_its_value_is_refused(device, torch
 
 @pytest.mark.parametrize("found", [True, False])
 def test_pytorch_tensors_read_alike_with_and_without_the_shortcut(device, torch, monkeypatch, found):
-    assert torch_shortcut.find(), "this PyTorch takes the slower way"
-    if not found:
-        monkeypatch.setattr(torch_shortcut, "find", lambda: None)
+    from tilewright.arrays import torch_shortcut
+
+    monkeypatch.setenv("TILEWRIGHT_TORCH_SHORTCUT", "on" if found else "off")
+    assert bool(torch_shortcut.find()) == found, torch_shortcut.obstacle()
     kind = type("NewToTheExtension", (torch.Tensor,), {})
     x = torch.arange(6000.0, device=device.name)[1::2].as_subclass(kind)
     assert add(x, x).tolist() == list(range(2, 12000, 4))

@@ -12,6 +12,7 @@ from dataclasses import replace
 from .. import _native
 from ..backends.compiler import WORKERS
 from ..backends.registry import backend_named
+from ..environment import SWITCH_WORDS
 from ..errors import ArgumentError, CompileError, Error, OutOfMemoryError, TuningError
 from ..log import log, progress
 from ..plan.binary import Target
@@ -48,7 +49,7 @@ def budget() -> float:
     """In seconds, for one function and bucket. 0 turns tuning off."""
     text = os.environ.get("TILEWRIGHT_TUNE", "").strip().lower() or "on"
     try:
-        seconds = {"on": _DEFAULT_SECONDS, "off": 0.0}[text] if text in ("on", "off") else float(text)
+        seconds = _DEFAULT_SECONDS * SWITCH_WORDS[text] if text in SWITCH_WORDS else float(text)
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < 1e6:

@@ -1,0 +1,63 @@
+"""What the extension asks of an array library. The base class serves any array that has `__dlpack__`.
+
+`runtime/python/library.h` is the other side: it reads an adapter's attributes once, and calls its methods.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from ..errors import ArgumentError
+from ..plan.dtypes import unpack_dtype
+
+Array = TypeVar("Array")
+Sizes = tuple[int, ...]
+
+
+class Adapter(Generic[Array]):
+    """Reads and makes the arrays of one type. Dtypes arrive packed, strides in elements and offsets in bytes."""
+
+    buffer = False  # read it through the buffer protocol
+    exchange = True  # read it through DLPack's C exchange API, where the type has one
+    generic = True  # take results from that API too
+    # PyTorch has these, as `Library` in library.h describes them.
+    requires_grad: object = None
+    is_negative: object = None
+    shortcut: bytes | None = None
+    empty_on_gpu: object = None
+    current_gpu: Callable[[], int] | None = None
+    dtypes: Mapping[int, object] | None = None
+
+    def __init__(self, kind: type[Array]) -> None:
+        self.kind = kind
+
+    @staticmethod
+    def hides_its_data(kind: type[Array]) -> bool:
+        """Returns whether the memory of such an array does not alone say what its values are."""
+        return False
+
+    def export(self, array: Array) -> tuple[object, int | None]:
+        """Returns a DLPack capsule, and the true dtype if the capsule's is a stand-in."""
+        producer: Any = array
+        try:
+            return producer.__dlpack__(max_version=(1, 0)), None
+        except TypeError:  # it predates DLPack 1.0
+            return producer.__dlpack__(), None
+
+    def stream(self, array: Array) -> int:
+        """Returns the stream that the library now queues work on. `__dlpack__` orders an array before stream 0."""
+        return 0
+
+    def empty(self, like: Array, shape: Sizes, strides: Sizes, dtype: int, row_major: bool) -> Array:
+        """Returns a new array on the device of `like`."""
+        standard: Any = like  # of the array API standard
+        if not row_major or not hasattr(like, "__array_namespace__"):
+            raise ArgumentError(f"cannot make this result as a {type(like).__name__}; pass an output to write into")
+        namespace = standard.__array_namespace__()
+        made: Array = namespace.empty(shape, dtype=getattr(namespace, unpack_dtype(dtype).name), device=standard.device)
+        return made
+
+    def view(self, base: Array, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> Array:
+        """Returns an array over the memory of `base`."""
+        raise ArgumentError(f"cannot return a view of a {type(base).__name__}; return a whole tensor")
