@@ -1,1 +1,1 @@
-"""Frozen values that every later stage shares."""
+"""Frozen values that every later stage shares. `tree.py` defines a plan, and is the place to start."""

@@ -1,4 +1,4 @@
-"""Targets and compiled kernels."""
+"""Targets, and the compiled kernels that a backend makes for them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Target:
 
 
 class Property(enum.IntFlag):
-    """What a binary may assume of an operand."""
+    """What a binary may assume of an integer or a pointer. These are Triton's specializations."""
 
     NONE = 0
     MULTIPLE_OF_16 = 1
@@ -33,12 +33,15 @@ class Property(enum.IntFlag):
 
     @classmethod
     def of(cls, value: int) -> Property:
+        """Returns all the properties that a value has."""
         return cls((value % 16 == 0) | (value == 1) << 1 | (-(2**31) <= value < 2**31) << 2)
 
 
 @dataclass(frozen=True, slots=True)
 class TensorMap:
-    box: tuple[int, ...]  # innermost first
+    """What the runtime needs, besides a tensor's layout, to encode a TMA descriptor for it."""
+
+    box: tuple[int, ...]  # the block's shape, innermost first
     element_type: int  # a CUtensorMapDataType
     element_bytes: int
     swizzle: int
@@ -61,6 +64,8 @@ class Parameter:
 
 @dataclass(frozen=True, slots=True)
 class KernelMetadata:
+    """What the runtime must know to launch a binary."""
+
     symbol: str
     parameters: tuple[Parameter, ...]
     writes: tuple[int, ...]  # the operands that it may write through
@@ -69,19 +74,22 @@ class KernelMetadata:
     scratch_bytes: int = 0  # for each block
     cluster: int = 1
     cooperative: bool = False
-    dependent: bool = False
+    dependent: bool = False  # it may start before the previous launch has ended
     indirect: bool = False  # it may also write through addresses that it makes from data
-    least_driver: int = 0
+    least_driver: int = 0  # the oldest version of the driver that loads it
     registers: int = 0  # 0 where unknown
     work: int = 0  # on a CPU, roughly the operations of one program; 0 if there is no known bound
 
 
 @dataclass(frozen=True)
 class Binary:
+    """One specialization of a kernel, compiled for one target."""
+
     target: str
     image: bytes
     metadata: KernelMetadata
 
     @cached_property
     def digest(self) -> str:
+        """The name under which a bundle stores it, once however many plans launch it."""
         return hashlib.sha256(f"{self.target}{self.metadata}".encode() + self.image).hexdigest()[:24]

@@ -1,9 +1,10 @@
-"""Element types, and their names in other libraries."""
+"""Element types, and how the dtypes of PyTorch, NumPy and Triton map to them."""
 
 from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
+from typing import Protocol
 
 from ..errors import ArgumentError
 
@@ -13,7 +14,7 @@ class DataType:
     """An element type. It compares equal to the same type of PyTorch, NumPy or Triton, and to its name."""
 
     name: str
-    code: int  # DLPack's
+    code: int  # DLPack's type code
     bits: int
     triton: str  # as in a kernel's signature
 
@@ -27,7 +28,7 @@ class DataType:
 
     @property
     def packed(self) -> int:
-        """The bytes of its DLDataType, as one integer."""
+        """The bytes of its DLDataType as one integer, which is how the runtime passes a dtype."""
         return self.code | self.bits << 8 | 1 << 16
 
     def __eq__(self, other: object) -> bool:
@@ -39,6 +40,15 @@ class DataType:
     def __repr__(self) -> str:
         return self.name
 
+
+class ForeignDType(Protocol):
+    """A dtype of PyTorch, NumPy or Triton."""
+
+    @property
+    def itemsize(self) -> int: ...
+
+
+DTypeLike = DataType | str | type | ForeignDType  # what `as_dtype` takes; a type is NumPy's, such as `np.float32`
 
 DTYPES = {
     dtype.name: dtype
@@ -62,6 +72,7 @@ _BY_NAME = {"int1": DTYPES["bool"]} | {dtype.triton: dtype for dtype in DTYPES.v
 
 
 def find_dtype(value: object) -> DataType | None:
+    """Returns the dtype that a value stands for, or None. It never imports an array library."""
     if isinstance(value, DataType):
         return value
     if isinstance(value, str):
@@ -76,6 +87,7 @@ def find_dtype(value: object) -> DataType | None:
 
 
 def as_dtype(value: object) -> DataType:
+    """Returns the dtype that a value stands for, or raises an error that lists the supported ones."""
     dtype = find_dtype(value)
     if dtype is None:
         raise ArgumentError(f"{value!r} is not a supported dtype. These are: {', '.join(DTYPES)}.")
@@ -83,6 +95,7 @@ def as_dtype(value: object) -> DataType:
 
 
 def unpack_dtype(packed: int) -> DataType:
+    """Returns the dtype with this `DataType.packed`."""
     if packed not in _BY_PACKED:
         described = f"code {packed & 255} with {packed >> 8 & 255} bits and {packed >> 16} lanes"
         raise ArgumentError(f"DLPack's dtype {described} is not supported. These are: {', '.join(DTYPES)}.")

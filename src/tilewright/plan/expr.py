@@ -1,4 +1,7 @@
-"""Expressions over a call's inputs, with the runtime's meaning: checked int64, and float64."""
+"""Expressions over a call's sizes, strides and scalars. Guards, grids and kernel arguments are made of them.
+
+They mean what they do in the runtime (`runtime/src/program.cpp`): int64 with overflow as an error, and float64.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import LimitError
 
@@ -18,40 +21,57 @@ Number = int | float
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
+class Leaf(Protocol):
+    """A hashable description of an unknown number."""
+
+    @property
+    def label(self) -> str: ...
+    @property
+    def real(self) -> bool: ...
+    @property
+    def natural(self) -> bool: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Input:
+    """A number that the runtime reads from a call's arguments into a register."""
+
     register: int
-    label: str
-    real: bool = False
+    label: str  # for messages, such as "x.shape[0]"
+    real: bool = False  # a float64, and not an int64
     natural: bool = False  # never negative
 
 
 class Expr:
-    """Equal expressions are one object. Make them with `constant`, `leaf` and `build`."""
+    """A node of an expression. Make one with `constant`, `leaf` or `build`.
+
+    Nodes are interned, so equal expressions are one object and `is` compares them.
+    """
 
     __slots__ = ("__weakref__", "boolean", "natural", "op", "operands", "real", "value")
-    op: str
+    op: str  # "constant", "leaf", or a key of OPERATIONS
     operands: tuple[Expr, ...]
     value: Any  # a constant's number, or a leaf's description
-    real: bool
-    natural: bool
-    boolean: bool
+    real: bool  # it is a float64
+    natural: bool  # it is never negative
+    boolean: bool  # it is 0 or 1
 
     def __repr__(self) -> str:
         return show(self)
 
 
 def signed(value: int) -> int:
-    """The int64 with the low 64 bits of a value."""
+    """Returns the int64 with the low 64 bits of a value."""
     return (value + 2**63) % 2**64 - 2**63
 
 
 def bits_of(value: Number) -> int:
-    """What a register holds for a value."""
+    """Returns the bits that a register holds for a value, as an int64."""
     return int(struct.unpack("<q", struct.pack("<d", value))[0]) if isinstance(value, float) else signed(value)
 
 
 def _bucket(state: int, size: int) -> int:
+    """Mixes a size's next power of two into a hash, so that one guard can select a tuning bucket."""
     product = (state ^ next_power_of_2(size).bit_length()) * 0x9E3779B97F4A7C15 % 2**64
     return signed(product ^ product >> 32)
 
@@ -100,13 +120,13 @@ _interned: weakref.WeakValueDictionary[tuple[object, ...], Expr] = weakref.WeakV
 _interning = threading.RLock()
 
 
-def _intern(key: tuple[object, ...], operands: tuple[Expr, ...], value: object, *traits: bool) -> Expr:
+def _intern(key: tuple[object, ...], operands: tuple[Expr, ...], value: object, *flags: bool) -> Expr:
     with _interning:
         expr = _interned.get(key)
         if expr is None:
             expr = _interned[key] = Expr()
             expr.op, expr.operands, expr.value = str(key[0]), operands, value
-            expr.real, expr.natural, expr.boolean = traits
+            expr.real, expr.natural, expr.boolean = flags
         return expr
 
 
@@ -122,8 +142,8 @@ def constant(value: Number) -> Expr:
     return _intern(("constant", _checked(value)), (), int(value), False, value >= 0, value in (0, 1))
 
 
-def leaf(description: Any) -> Expr:
-    """An `Input`, or anything else hashable that has its `label`, `real` and `natural`."""
+def leaf(description: Leaf) -> Expr:
+    """Returns the expression for an unknown number, such as an `Input`."""
     return _intern(("leaf", description), (), description, description.real, description.natural, False)
 
 
@@ -131,6 +151,7 @@ ZERO, ONE = constant(0), constant(1)
 
 
 def apply(op: str, *values: Number) -> Number:
+    """Computes an operation on plain numbers. What the runtime would refuse raises `LimitError`."""
     try:
         return _checked(OPERATIONS[op](*values))
     except (ArithmeticError, ValueError) as error:
@@ -138,6 +159,7 @@ def apply(op: str, *values: Number) -> Number:
 
 
 def build(op: str, *operands: Expr) -> Expr:
+    """Returns the expression for an operation, with constants folded and simple identities applied."""
     if all(operand.op == "constant" for operand in operands):
         return constant(apply(op, *(operand.value for operand in operands)))
     if op in _COMMUTATIVE and operands[0].op == "constant":
@@ -145,18 +167,19 @@ def build(op: str, *operands: Expr) -> Expr:
     if simpler := _simplify(op, *operands):
         return simpler
     values = operands[1:] if op == "select" else operands
-    passes_on = op in _BITWISE or op in ("select", "min", "max")
-    boolean = op in _COMPARISONS or (passes_on and all(value.boolean for value in values))
+    gives_an_operand = op in _BITWISE or op in ("select", "min", "max")
+    boolean = op in _COMPARISONS or (gives_an_operand and all(value.boolean for value in values))
     natural = (
         boolean
         or op in ("next_power_of_2", "bit_length")
-        or (any if op == "max" else all)(value.natural for value in values) * (op in _KEEP_NATURAL or passes_on)
+        or (any if op == "max" else all)(value.natural for value in values) * (op in _KEEP_NATURAL or gives_an_operand)
     )
     real = op in _REAL or (op == "select" and values[0].real)
     return _intern((op, *operands), operands, None, real, bool(natural), boolean)
 
 
 def _simplify(op: str, a: Expr, b: Expr | None = None, c: Expr | None = None) -> Expr | None:
+    """Returns a simpler equivalent of an operation, or None. `build` has put any constant on the right."""
     if b is None:
         return None
     if op == "select":
@@ -177,7 +200,7 @@ def _simplify(op: str, a: Expr, b: Expr | None = None, c: Expr | None = None) ->
         return {"min": b, "max": a}.get(op, ZERO)
     if op == "sub" and b.value != INT64_MIN:
         return build("add", a, constant(-b.value))
-    if op == "add" and b is ONE and (smeared := _unsmear(a)):
+    if op == "add" and b is ONE and (smeared := _smeared_operand(a)):
         return build("next_power_of_2", build("add", smeared, ONE))
     inner = a.operands[1] if len(a.operands) == 2 and a.operands[1].op == "constant" else None
     if inner and op == a.op and op in ("add", "mul", "bit_xor"):
@@ -188,8 +211,8 @@ def _simplify(op: str, a: Expr, b: Expr | None = None, c: Expr | None = None) ->
     return None
 
 
-def _unsmear(expr: Expr) -> Expr | None:
-    """Recognises `n |= n >> 1` up to `n |= n >> 32`, which is how Triton finds the next power of two."""
+def _smeared_operand(expr: Expr) -> Expr | None:
+    """Returns `n` if the expression is `n |= n >> 1` up to `n |= n >> 32`, as in `triton.next_power_of_2`."""
     for shift in (32, 16, 8, 4, 2, 1):
         if expr.op != "bit_or" or expr.operands[1] is not build("shift_right", expr.operands[0], constant(shift)):
             return None
@@ -198,7 +221,7 @@ def _unsmear(expr: Expr) -> Expr | None:
 
 
 def postorder(roots: Iterable[Expr], done: Container[Expr] = ()) -> Iterator[Expr]:
-    """Each expression under the roots once, operands first, without those in `done`."""
+    """Yields each expression under the roots once, operands first, and skips those in `done`."""
     seen: set[Expr] = set()
     for root in roots:
         stack = [(root, False)]
@@ -213,7 +236,7 @@ def postorder(roots: Iterable[Expr], done: Container[Expr] = ()) -> Iterator[Exp
 
 
 class Evaluator:
-    """The values of expressions for one call."""
+    """Computes the values of expressions for one call, given what is in each register."""
 
     def __init__(self, inputs: list[Any]) -> None:
         self.inputs = inputs
@@ -229,6 +252,7 @@ class Evaluator:
         return values[root]
 
 
+# Each operation's symbol in Python, and its precedence.
 _INFIX = {
     **dict.fromkeys(("add", "fadd"), ("+", 6)),
     **dict.fromkeys(("sub", "fsub"), ("-", 6)),
@@ -246,20 +270,20 @@ _INFIX = {
 }
 
 
-def show(expr: Expr, binding: int = 0, depth: int = 8) -> str:
-    """The expression as Python would write it, for messages."""
+def show(expr: Expr, outer_precedence: int = 0, depth: int = 8) -> str:
+    """Returns the expression as Python would write it, for messages."""
     if not expr.operands:
         return repr(expr.value) if expr.op == "constant" else str(expr.value.label)
     if depth == 0:
         return "..."
     if expr.op not in _INFIX:
         return f"{expr.op}({', '.join(show(operand, 0, depth - 1) for operand in expr.operands)})"
-    (a, b), (symbol, strength) = expr.operands, _INFIX[expr.op]
+    (a, b), (symbol, precedence) = expr.operands, _INFIX[expr.op]
     if expr.op == "bit_xor" and b is ONE and a.op in ("eq", "lt"):
-        (a, b), symbol, strength = a.operands, "!=" if a.op == "eq" else ">=", 1
+        (a, b), symbol, precedence = a.operands, "!=" if a.op == "eq" else ">=", 1
     if expr.op == "add" and b.op == "constant" and INT64_MIN < b.value < 0:
         b, symbol = constant(-b.value), "-"
     if a.op == "constant" and symbol in ("<", ">="):
         a, b, symbol = b, a, ">" if symbol == "<" else "<="
-    text = f"{show(a, strength + (strength == 1), depth - 1)} {symbol} {show(b, strength + 1, depth - 1)}"
-    return f"({text})" if strength < binding else text
+    text = f"{show(a, precedence + (precedence == 1), depth - 1)} {symbol} {show(b, precedence + 1, depth - 1)}"
+    return f"({text})" if precedence < outer_precedence else text

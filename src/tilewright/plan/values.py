@@ -1,9 +1,9 @@
-"""Arguments and results, as the runtime sees them."""
+"""The values that cross between Python and the runtime: a call's arguments and its results."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from .dtypes import DataType
 from .expr import Expr
@@ -13,6 +13,8 @@ MULTIPROCESSORS, DEVICE_MODEL, DEVICE_INPUTS = 0, 1, 2
 MAX_RANK = 16
 # Stands for a default that the runtime cannot hold, such as a function.
 OWN_DEFAULT = "\x01default"
+
+_Size = TypeVar("_Size")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,8 @@ class TensorInfo:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """A tensor's dtype, shape and strides in a plan. Strides are in elements."""
+
     dtype: DataType
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
@@ -56,13 +60,15 @@ class Form:
 
 @dataclass(frozen=True, slots=True)
 class TensorResult:
+    """A tensor that a plan returns: an argument or a buffer, or a view of one."""
+
     memory: int
     view: Layout | None = None  # without one, the memory as passed or allocated
     offset: Expr | None = None  # of the view, in bytes
 
 
 def static_form(value: object) -> Form | None:
-    """The form of a value that is neither a number, a tensor nor a container."""
+    """Returns the form of None, a bool, a string or a dtype, and None for any other value."""
     if value is None:
         return Form("none")
     for kind, python_type in (("bool", bool), ("string", str), ("dtype", DataType)):
@@ -72,7 +78,7 @@ def static_form(value: object) -> Form | None:
 
 
 def container_items(value: object) -> tuple[str, list[Any]] | None:
-    """A container's kind and its items in order."""
+    """Returns the kind and the items of a tuple, list or dict, and None for any other value."""
     if isinstance(value, dict):
         return "dict", [part for pair in value.items() for part in pair]
     if isinstance(value, tuple | list):
@@ -80,8 +86,9 @@ def container_items(value: object) -> tuple[str, list[Any]] | None:
     return None
 
 
-def dense_strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
-    strides = [1]
+def dense_strides(shape: tuple[_Size, ...]) -> tuple[_Size | int, ...]:
+    """Returns the strides of a row-major tensor, whose sizes may be plain or symbolic."""
+    strides: list[Any] = [1]
     for size in reversed(shape[1:]):
         strides.append(size * strides[-1])
     return tuple(reversed(strides)) if shape else ()

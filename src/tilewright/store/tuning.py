@@ -46,12 +46,13 @@ def _from_json(entry: dict[str, Any]) -> TuningResult:
 
 
 def stored(key: TuningKey, toolchain: str) -> TuningResult | None:
+    """Returns the result that the disk cache has for a key and a compiler's version, if any."""
     content = cache.read("tuning", identity(key, toolchain))
     return None if content is None else _from_json(json.loads(content))
 
 
 def fetch(key: TuningKey, toolchain: str, tune: Callable[[], TuningResult]) -> TuningResult:
-    """Of the processes that share a cache, one tunes and all take its result."""
+    """Returns the cached result, or tunes and stores it. Of the processes that share a cache, only one tunes."""
     content = cache.fetch("tuning", identity(key, toolchain), lambda: json.dumps(_to_json(tune())).encode())
     return _from_json(json.loads(content))
 
@@ -67,6 +68,7 @@ def export(path: str | os.PathLike[str]) -> int:
 
 
 def read_file(path: str | os.PathLike[str]) -> list[TuningResult]:
+    """Returns the results in a file that `export` wrote."""
     try:
         with open(path, "rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)

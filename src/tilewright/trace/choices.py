@@ -1,10 +1,15 @@
-"""`tw.choose`, and `triton.autotune` read as a choice."""
+"""The records behind `tw.choose`, and how a kernel under `triton.autotune` is read as one more choice.
+
+An option is stored and configured by its label, which is its text. `Tracer.choose` makes the choices.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+from triton.runtime.autotuner import Autotuner, Config
 
 from ..call import label_of
 from ..errors import ArgumentError
@@ -14,10 +19,14 @@ from .numbers import is_integer, is_number, specialize
 from .oracle import Preference
 from .tensor import SymTensor
 
+_Option = TypeVar("_Option")
+
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    options: tuple[str, ...]  # labels
+    """One call of `tw.choose`: the labels of its options, and of the one that it returned."""
+
+    options: tuple[str, ...]
     taken: str
 
 
@@ -25,21 +34,21 @@ class Choice:
 class Scope:
     """One run of a function, or of a kernel under `triton.autotune`. Its choices are tuned together."""
 
-    subject: Callable[[], Subject]
-    sizes: tuple[Expr, ...]
-    first_launch: int
-    first_memory: int
+    subject: Callable[[], Subject]  # lazy, since it hashes the source and most scopes have no choices
+    sizes: tuple[Expr, ...]  # what its bucket is made from
+    first_launch: int  # an index into `Tracer.requests`
+    first_memory: int  # an index into `Tracer.tensors`
     parent: Scope | None
-    fixed: dict[str, str] | None  # under `configured`
-    preference: Preference | None = None  # set by its first open choice
+    fixed: dict[str, str] | None  # the labels that `configured` has set; None if it may be tuned
+    preference: Preference | None = None  # set by its first choice that has several options
     choices: dict[str, Choice] = field(default_factory=dict)
     results: list[SymTensor] = field(default_factory=list)
-    completed: bool = False
+    completed: bool = False  # it returned, and did not raise
     end_launch: int = 0
 
 
 def parse_configuration(text: str) -> dict[str, str]:
-    """Reads the runtime's canonical form."""
+    """Returns the settings in the runtime's text for a configuration, such as "block=64,shape=(2,3)"."""
     settings, depth, start = [], 0, 0
     for at, character in enumerate(text + ","):
         depth += (character in "([") - (character in ")]")
@@ -49,8 +58,8 @@ def parse_configuration(text: str) -> dict[str, str]:
     return dict(setting.split("=", 1) for setting in settings if setting)
 
 
-def labels_of(options: Sequence[Any], label: Callable[[Any], str] = label_of) -> tuple[str, ...]:
-    """An option with no text of its own, or with that of an earlier one, goes by its position."""
+def labels_of(options: Sequence[_Option], label: Callable[[_Option], str] = label_of) -> tuple[str, ...]:
+    """Returns each option's label. One with no text, or with that of an earlier one, is labelled by its position."""
     labels: list[str] = []
     for position, option in enumerate(options):
         text = label(option)
@@ -59,6 +68,7 @@ def labels_of(options: Sequence[Any], label: Callable[[Any], str] = label_of) ->
 
 
 def position_of(name: str, label: str, labels: tuple[str, ...]) -> int:
+    """Returns the index of the option that a label or a position, such as "#1", names."""
     positions = [f"#{position}" for position in range(len(labels))]
     for known in (labels, positions):
         if label in known:
@@ -66,18 +76,19 @@ def position_of(name: str, label: str, labels: tuple[str, ...]) -> int:
     raise ArgumentError(f"{name}={label} is not an option. These are: {'; '.join(labels)}.")
 
 
-def _settings(config: Any) -> dict[str, str]:
+def _settings(config: Config) -> dict[str, str]:
     return {name: label_of(specialize(value)) for name, value in config.all_kwargs().items()}
 
 
-def config_label(config: Any) -> str:
+def config_label(config: Config) -> str:
+    """Returns the label of a `triton.Config`, such as "BLOCK=64, num_warps=4, num_stages=3"."""
     return ", ".join(
         f"{name}={label}" for name, label in _settings(config).items() if (name, label) != ("num_ctas", "1")
     )
 
 
-def matching_configs(name: str, configs: list[Any], fixed: dict[str, str]) -> tuple[list[Any], set[str]]:
-    """Those that agree with `configured(BLOCK=64)`, and the names that had a say."""
+def matching_configs(name: str, configs: list[Config], fixed: dict[str, str]) -> tuple[list[Config], set[str]]:
+    """Returns the configs that agree with `configured(BLOCK=64)`, and the names of the settings that applied."""
     used = {setting for config in configs for setting in _settings(config)} & fixed.keys()
     matching = [config for config in configs if all(_settings(config).get(key) == fixed[key] for key in used)]
     if not matching:
@@ -86,8 +97,8 @@ def matching_configs(name: str, configs: list[Any], fixed: dict[str, str]) -> tu
     return matching, used
 
 
-def autotune_key(tuner: Any, named: dict[str, Any]) -> tuple[str, list[Any]]:
-    """What Triton's key holds: as text, apart from the integers, which are bucketed."""
+def autotune_key(tuner: Autotuner, named: dict[str, object]) -> tuple[str, list[Any]]:
+    """Returns what Triton's autotuning key holds: its integers, which are bucketed, after the rest as text."""
     texts, sizes = [], []
     for name in tuner.arg_names:
         value = named.get(name)
@@ -103,8 +114,13 @@ def autotune_key(tuner: Any, named: dict[str, Any]) -> tuple[str, list[Any]]:
     return ", ".join(texts), sizes
 
 
-def pruned_configs(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any], estimate: bool) -> list[Any]:
-    """The performance model would pin sizes, so it is asked in trials alone."""
+def pruned_configs(
+    tuner: Autotuner, named: dict[str, object], kwargs: dict[str, object], estimate: bool
+) -> list[Config]:
+    """Returns the configs that `early_config_prune` leaves, and with `estimate` the best of them by `perf_model`.
+
+    The performance model would specialize sizes, so only trials ask for it.
+    """
     configs = list(tuner.configs)
     if tuner.early_config_prune and len(configs) > 1:
         configs = list(tuner.early_config_prune(configs, named, **kwargs) or ())

@@ -1,4 +1,8 @@
-"""What can be said of an expression from the ranges of its variables. It may overestimate, and never underestimates."""
+"""Interval analysis: the values that an expression can take, given the ranges of its variables.
+
+`prepare.py` uses it to skip the branches that no input reaches. It may overestimate, which costs a plan that is never
+used. It never underestimates, which would lose a plan.
+"""
 
 from __future__ import annotations
 
@@ -11,20 +15,22 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..plan.expr import INT64_MAX, INT64_MIN, ONE, OPERATIONS, Expr, next_power_of_2, postorder
+from ..plan.expr import INT64_MAX, INT64_MIN, ONE, OPERATIONS, Expr, Number, next_power_of_2, postorder
 
 INFINITY: Any = math.inf
-_VAST, _HUGE = 2**61, 2**256
+_PRACTICALLY_UNBOUNDED, _WIDEN_PAST = 2**61, 2**256
 
 
 @dataclass(frozen=True, slots=True)
 class Range:
+    """The multiples of `multiple` from `low` to `high`, inclusive. An end with no bound is infinite."""
+
     low: Any = -INFINITY
     high: Any = INFINITY
-    multiple: int = 1  # of every value
+    multiple: int = 1
 
     @staticmethod
-    def of(value: Any) -> Range:
+    def of(value: Number) -> Range:
         return Range(value, value, abs(value) if isinstance(value, int) else 1)
 
     @property
@@ -33,10 +39,10 @@ class Range:
 
     @property
     def bounded(self) -> bool:
-        return bool(self.high - self.low < _VAST)
+        return bool(self.high - self.low < _PRACTICALLY_UNBOUNDED)
 
     def meet(self, other: Range) -> Range:
-        """Raises `Impossible` if they share no value."""
+        """Returns the intersection. Raises `Impossible` if it is empty."""
         low, high, step = max(self.low, other.low), min(self.high, other.high), math.lcm(self.multiple, other.multiple)
         if step == 0:
             low, high = max(low, 0), min(high, 0)
@@ -48,6 +54,7 @@ class Range:
         return Range.of(low) if low == high else Range(low, high, step)
 
     def admits(self, other: Range) -> bool:
+        """Whether the two ranges share a value."""
         try:
             return bool(self.meet(other))
         except Impossible:
@@ -55,7 +62,7 @@ class Range:
 
 
 class Impossible(BaseException):
-    """No input gets here. Host code must not catch it."""
+    """Raised on a path that no input takes. It is no `Exception`, so that host code does not catch it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +78,8 @@ class Variable:
         return bool(self.range.low >= 0)
 
 
-Facts = dict[Expr, Range]
-_EITHER = Range(0, 1)
+Facts = dict[Expr, Range]  # what the guards so far say about some expressions
+_TRUE_OR_FALSE = Range(0, 1)
 
 
 def _sum(a: Range, b: Range) -> Range:
@@ -83,7 +90,10 @@ def _product(a: Range, b: Range) -> Range:
     corners = [x and y and x * y for x in (a.low, a.high) for y in (b.low, b.high)]
     low, high = min(corners), max(corners)
     # Widened, since an int past the range of floats cannot be added to infinity.
-    low, high = -INFINITY if low < -_HUGE else min(low, _HUGE), INFINITY if high > _HUGE else max(high, -_HUGE)
+    low, high = (
+        -INFINITY if low < -_WIDEN_PAST else min(low, _WIDEN_PAST),
+        INFINITY if high > _WIDEN_PAST else max(high, -_WIDEN_PAST),
+    )
     return Range(low, high, a.multiple * b.multiple)
 
 
@@ -110,12 +120,13 @@ def _remainder(a: Range, b: Range) -> Range:
     return Range(0, min(b.high - 1, a.high if a.low >= 0 else INFINITY), step)
 
 
-def _rising(function: Callable[[int], int], a: Range) -> Range:
+def _monotonic(function: Callable[[int], int], a: Range) -> Range:
+    """Returns the range of a function that never decreases, with negative arguments taken as 0."""
     return Range(function(max(a.low, 0)), a.high if a.high == INFINITY else function(max(a.high, 0)))
 
 
 def _power_of_2(exponent: Range) -> Range:
-    return _rising(lambda count: 1 << min(count, 64), exponent)
+    return _monotonic(lambda count: 1 << min(count, 64), exponent)
 
 
 def _bit_and(a: Range, b: Range) -> Range:
@@ -128,34 +139,35 @@ def _bit_and(a: Range, b: Range) -> Range:
 def _bit_or(a: Range, b: Range) -> Range:
     if min(a.low, b.low) < 0:
         return Range()
-    return Range(max(a.low, b.low), _rising(lambda n: next_power_of_2(n + 1) - 1, _either(a, b)).high)
+    return Range(max(a.low, b.low), _monotonic(lambda n: next_power_of_2(n + 1) - 1, _union(a, b)).high)
 
 
-def _either(a: Range, b: Range) -> Range:
+def _union(a: Range, b: Range) -> Range:
     return Range(min(a.low, b.low), max(a.high, b.high), math.gcd(a.multiple, b.multiple))
 
 
+# The range of each operation's result, from those of its operands.
 _RULES: dict[str, Callable[..., Range]] = {
     "add": _sum,
     "sub": _difference,
     "mul": _product,
     "floordiv": _quotient,
     "mod": _remainder,
-    "min": lambda a, b: Range(min(a.low, b.low), min(a.high, b.high), _either(a, b).multiple),
-    "max": lambda a, b: Range(max(a.low, b.low), max(a.high, b.high), _either(a, b).multiple),
+    "min": lambda a, b: Range(min(a.low, b.low), min(a.high, b.high), _union(a, b).multiple),
+    "max": lambda a, b: Range(max(a.low, b.low), max(a.high, b.high), _union(a, b).multiple),
     "bit_and": _bit_and,
     "bit_or": _bit_or,
     "shift_left": lambda a, b: _product(a, _power_of_2(b)),
     "shift_right": lambda a, b: _quotient(a, _power_of_2(b)),
-    "next_power_of_2": lambda a: _rising(next_power_of_2, a),
-    "bit_length": lambda a: _rising(int.bit_length, a) if a.low >= 0 else Range(0, 64),
-    "select": lambda condition, a, b: (a if condition.low else b) if condition.single else _either(a, b),
+    "next_power_of_2": lambda a: _monotonic(next_power_of_2, a),
+    "bit_length": lambda a: _monotonic(int.bit_length, a) if a.low >= 0 else Range(0, 64),
+    "select": lambda condition, a, b: (a if condition.low else b) if condition.single else _union(a, b),
 }
 
 
 @functools.lru_cache(maxsize=4096)
 def _polynomial(expr: Expr) -> dict[tuple[Expr, ...], int]:
-    """A coefficient for each product of what is not a sum or a product."""
+    """Expands an expression into a sum of products: a coefficient for each tuple of factors."""
     if expr.op == "constant":
         return {(): expr.value}
     if expr.op not in ("add", "sub", "mul"):
@@ -174,23 +186,24 @@ def _polynomial(expr: Expr) -> dict[tuple[Expr, ...], int]:
 
 
 def _compare(expr: Expr, known: Facts) -> Range:
+    """Returns the range of a comparison. It subtracts the sides as polynomials, so that common terms cancel."""
     a, b = expr.operands
     terms = Counter(_polynomial(a))
     terms.subtract(_polynomial(b))
     products = (functools.reduce(_product, map(known.__getitem__, term), Range.of(n)) for term, n in terms.items())
     gap = functools.reduce(_sum, products, Range.of(0)).meet(_difference(known[a], known[b]))
     if expr.op == "lt":
-        return _EITHER.meet(Range(int(gap.high < 0), int(gap.low < 0)))
+        return _TRUE_OR_FALSE.meet(Range(int(gap.high < 0), int(gap.low < 0)))
     zero = Range.of(0)
-    return _EITHER.meet(Range(int(gap == zero), int(gap.admits(zero) and known[a].admits(known[b]))))
+    return _TRUE_OR_FALSE.meet(Range(int(gap == zero), int(gap.admits(zero) and known[a].admits(known[b]))))
 
 
 def ranges(roots: Iterable[Expr], facts: Facts) -> Facts:
-    """The range of everything under the roots. Raises `Impossible` if the facts contradict each other there."""
+    """Returns the range of everything under the roots. Raises `Impossible` if the facts contradict each other there."""
     known: Facts = {}
     for expr in postorder(roots):
         operands = [known[operand] for operand in expr.operands]
-        found = _EITHER if expr.boolean else Range(0) if expr.natural else Range()
+        found = _TRUE_OR_FALSE if expr.boolean else Range(0) if expr.natural else Range()
         if not operands:
             found = Range.of(expr.value) if expr.op == "constant" else expr.value.range
         elif all(operand.single for operand in operands):
@@ -209,6 +222,7 @@ def range_of(expr: Expr, facts: Facts) -> Range:
 
 
 def _implied(expr: Expr, truth: int, known: Facts) -> list[tuple[Expr, Range]]:
+    """Returns the ranges that a condition's operands must lie in, if the condition has this truth."""
     a, b = expr.operands[:2]
     value = Range.of(truth)
     if expr.op == "bit_xor" and b is ONE:
@@ -249,9 +263,9 @@ def _narrow(variable: Expr, expr: Expr, facts: Facts) -> Range:
     whole = range_of(variable, facts)
     low, high = max(whole.low, INT64_MIN), min(whole.high, INT64_MAX)
     # Trimming the last few values from an end that has no bound would be slow, and gain nothing.
-    if low > INT64_MIN or not possible(low, -_VAST):
+    if low > INT64_MIN or not possible(low, -_PRACTICALLY_UNBOUNDED):
         low = first_possible(low, high)
-    if high < INT64_MAX or not possible(max(low, _VAST), high):
+    if high < INT64_MAX or not possible(max(low, _PRACTICALLY_UNBOUNDED), high):
         high = first_possible(high, low)
     if not possible(low, high):
         raise Impossible
@@ -259,7 +273,7 @@ def _narrow(variable: Expr, expr: Expr, facts: Facts) -> Range:
 
 
 def assume(facts: Facts, expr: Expr, within: Range) -> Facts:
-    """The facts with one more. Raises `Impossible` if it contradicts them."""
+    """Returns the facts after learning that `expr` is `within` a range. Raises `Impossible` on a contradiction."""
     facts, pending = dict(facts), [(expr, within)]
     while pending:
         part, wanted = pending.pop()
@@ -274,12 +288,12 @@ def assume(facts: Facts, expr: Expr, within: Range) -> Facts:
     for variable in postorder((expr,)):
         if variable.op == "leaf" and not variable.real:
             facts[variable] = _narrow(variable, expr, facts)
-    ranges(facts, facts)
+    ranges(facts, facts)  # raises if the narrower variables contradict an earlier fact
     return facts
 
 
 def values_of(expr: Expr, facts: Facts, limit: int) -> list[Any] | None:
-    """A superset of the expression's values, or None if it is unbounded or has more than `limit`."""
+    """Returns a superset of the expression's values, or None if it is unbounded or has more than `limit`."""
     known = ranges((expr,), facts)
     found: dict[Expr, list[Any] | None] = {}
     for part, within in known.items():
@@ -301,7 +315,8 @@ def values_of(expr: Expr, facts: Facts, limit: int) -> list[Any] | None:
     return values if values is not None and len(values) <= limit and bounded else None
 
 
-def _results(op: str, listed: list[Any]) -> Iterable[Any]:
-    for operands in itertools.product(*listed):
+def _results(op: str, listed: Iterable[list[Number] | None]) -> Iterable[Number]:
+    """Yields an operation's result for each combination of its operands' values."""
+    for operands in itertools.product(*(values or () for values in listed)):
         with contextlib.suppress(ArithmeticError, ValueError):
             yield OPERATIONS[op](*operands)

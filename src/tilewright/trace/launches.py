@@ -1,9 +1,14 @@
-"""Reads a kernel's launch as Triton would, into a source to compile and the operands to give it."""
+"""Turns `kernel[grid](...)` into a source to compile and the operands to launch it with.
+
+Arguments are typed and specialized as Triton would. Start at `read_launch`; `lower.py` compiles what it returns.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
+
+from triton.runtime.jit import JITFunction, KernelParam
 
 from ..backends.registry import backend_named
 from ..backends.source import Constant, Descriptor, KernelSource, Scalar, rebuild
@@ -11,24 +16,28 @@ from ..backends.triton_compat.frontend import descriptor_type, kernel_constant
 from ..plan.binary import Property
 from ..plan.expr import ONE, Expr, constant, signed
 from ..plan.tree import Operand
+from . import numbers
 from .numbers import SymBool, SymUnsigned, expr_of, is_integer, is_number, is_symbolic, specialize
 from .recorder import current, origin, untraceable
 from .tensor import SymTensor
 
-_ALL = Property.MULTIPLE_OF_16 | Property.ONE | Property.FITS_32_BITS
+_ALL_PROPERTIES = Property.MULTIPLE_OF_16 | Property.ONE | Property.FITS_32_BITS
 
 
 @dataclass(frozen=True, slots=True)
 class Typed:
-    """A number with the type of its parameter, such as "fp64", or "" for Triton's pick. Only that shapes code."""
+    """A kernel argument with an explicit type, such as "fp64", or "" to let Triton pick one.
 
-    value: Any
+    The kernel is not specialized on its value, except on whether an int fits 32 bits.
+    """
+
+    value: numbers.Scalar
     type: str
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """A launch before compiling. Its operands number memories as `Memory.index` does."""
+    """A launch that is not compiled yet. Its operands number memories as `Memory.index` does."""
 
     source: KernelSource
     grid: tuple[Expr, ...]
@@ -36,8 +45,13 @@ class Request:
     origin: str
 
 
-class _Reader:
-    def __init__(self, kernel: Any) -> None:
+class _ArgumentReader:
+    """Reads one launch's arguments, and collects in `operands` what the runtime must pass.
+
+    Throughout, `watched` holds the properties of a value that the kernel may be specialized on.
+    """
+
+    def __init__(self, kernel: JITFunction) -> None:
         self.kernel = kernel
         self.operands: list[Operand] = []
 
@@ -45,21 +59,21 @@ class _Reader:
         self.operands.append(operand)
         return len(self.operands) - 1
 
-    def _pointer(self, tensor: Any, watched: Property) -> int:
-        tensor = current().own(tensor)
-        return self._add(Operand("pointer", expr_of(tensor.offset), watched, tensor.memory.index))
+    def _pointer(self, tensor: object, watched: Property) -> int:
+        view = current().own(tensor)
+        return self._add(Operand("pointer", expr_of(view.offset), watched, view.memory.index))
 
-    def parameter(self, parameter: Any, value: Any) -> Any:
+    def parameter(self, parameter: KernelParam, value: object) -> Any:
         if parameter.is_constexpr:
             return self._constant(value)
         watched = backend_named(current().target.backend).specializes
         if parameter.do_not_specialize:
             watched &= Property.FITS_32_BITS
         if parameter.do_not_specialize_on_alignment:
-            watched &= ~Property.MULTIPLE_OF_16 & _ALL
+            watched &= ~Property.MULTIPLE_OF_16 & _ALL_PROPERTIES
         return self._argument(parameter.name, value, parameter.annotation_type, watched, parameter.is_const)
 
-    def _constant(self, value: Any) -> Constant:
+    def _constant(self, value: object) -> Constant:
         if isinstance(value, SymTensor):
             raise untraceable(f"{self.kernel.__name__} is given a tensor as a constexpr", "Remove that annotation.")
         return Constant(kernel_constant(self.kernel, value, specialize))
@@ -86,7 +100,7 @@ class _Reader:
             "A kernel takes tensors, numbers, descriptors and tuples of these; annotate anything else tl.constexpr.",
         )
 
-    def _number(self, name: str, value: Any, declared: str, watched: Property) -> Scalar:
+    def _number(self, name: str, value: numbers.Scalar, declared: str, watched: Property) -> Scalar:
         if not is_integer(value) or declared.startswith(("fp", "bf")):
             if declared and not declared.startswith(("fp", "bf")):
                 raise untraceable(f"{name} of {self.kernel.__name__} is declared {declared}", "It is given a float.")
@@ -100,10 +114,11 @@ class _Reader:
                 raise OverflowError(f"{name} of {self.kernel.__name__} is declared {declared}, and is 2**63 or more")
             bits = expr_of(value) if is_symbolic(value) else constant(signed(int(value)))
             return Scalar(name, "u64", self._add(Operand("int", bits)))
-        watched &= Property.MULTIPLE_OF_16 if declared else _ALL
+        watched &= Property.MULTIPLE_OF_16 if declared else _ALL_PROPERTIES
         return Scalar(name, declared or "int", self._add(Operand("int", expr_of(value), watched)))
 
     def _descriptor(self, name: str, value: Any, kind: str) -> Descriptor:
+        """Adds a tensor descriptor's operands: its base, shape, strides and two flags, in that order."""
         first = self._pointer(value.base, Property.NONE)
         flags = value.padding == "nan", bool(getattr(value, "round_f32_to_tf32", False))
         for number in (*value.shape, *value.strides, *flags):
@@ -111,7 +126,8 @@ class _Reader:
         return Descriptor(name, kind, first, len(value.shape), *flags)
 
 
-def read_launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+def read_launch(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    """Returns the request for a call of `JITFunction.run` with these arguments."""
     options = dict(kwargs)
     grid = options.pop("grid")
     if options.pop("warmup", False):
@@ -129,7 +145,7 @@ def read_launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
     if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3 or not all(map(is_integer, grid)):
         raise untraceable(f"the grid of {kernel.__name__} is not valid", "A grid is a tuple of one to three ints.")
 
-    reader = _Reader(kernel)
+    reader = _ArgumentReader(kernel)
     arguments = tuple(reader.parameter(parameter, bound.arguments[parameter.name]) for parameter in kernel.params)
     options = {
         name: specialize(value) for name, value in ({"debug": kernel.debug} | options).items() if value is not None

@@ -1,4 +1,8 @@
-"""The arithmetic of shapes and strides. It branches only where the answer changes what is launched."""
+"""The arithmetic of shapes and strides behind `views.py`, on plain or symbolic sizes.
+
+Each branch on a symbolic size is a guard, and can double the number of plans. So this code uses `select`, `&` and `|`
+where it can, and branches only where the answer changes what is launched.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +13,26 @@ from typing import Any
 
 from ..errors import RefusedError
 from ..plan.values import dense_strides
-from .numbers import expr_of, extreme, guard, is_integer, select
+from .numbers import Condition, Scalar, Size, Symbolic, expr_of, extreme, guard, is_integer, select
 
-Shape = tuple[Any, ...]
+Shape = tuple[Size, ...]  # sizes, or strides in elements
 
 
-def statically_equal(a: Any, b: Any) -> bool:
+def statically_equal(a: Scalar, b: Scalar) -> bool:
     """Whether two numbers are equal for every call that gets here. It adds no guard."""
     return expr_of(a) is expr_of(b)
 
 
-def all_of(conditions: Iterable[Any]) -> Any:
-    result = True
+def all_of(conditions: Iterable[Condition | Symbolic]) -> Condition:
+    """Returns the conjunction of conditions. It adds no guard, where `all` would add one for each."""
+    result: Condition = True
     for condition in conditions:
         result = result & condition
     return result
 
 
 def sizes_from(given: tuple[Any, ...]) -> Shape:
-    """Takes both `f(2, 3)` and `f((2, 3))`."""
+    """Returns the sizes in a `*args`, which may be written `f(2, 3)` or `f((2, 3))`."""
     sizes = tuple(given[0]) if len(given) == 1 and not is_integer(given[0]) and hasattr(given[0], "__len__") else given
     for size in sizes:
         if not is_integer(size):
@@ -35,30 +40,38 @@ def sizes_from(given: tuple[Any, ...]) -> Shape:
     return tuple(size * 1 if hasattr(size, "_traced") else int(size) for size in sizes)
 
 
-def axis(dim: Any, rank: int) -> int:
+def axis(dim: Size, rank: int) -> int:
+    """Returns a dimension's index from 0, given one that may be negative."""
     if not -rank <= (index := int(dim)) < rank:
         raise IndexError(f"dimension {index} is out of range for {rank} dimensions")
     return index % rank
 
 
 def is_contiguous(shape: Shape, strides: Shape, name: str) -> bool:
-    """As in PyTorch, the stride of a dimension of size 1 does not matter, and none of an empty tensor's do."""
+    """Whether a layout is row-major and dense, as one guard that names the tensor.
+
+    As in PyTorch, the stride of a dimension of size 1 does not matter, and none of an empty tensor's do.
+    """
     dense = dense_strides(shape)
     fits = all_of((stride == wanted) | (size == 1) for size, stride, wanted in zip(shape, strides, dense, strict=True))
     return guard(fits | (math.prod(shape) == 0), f"{name}.is_contiguous()")
 
 
 def strides_like(shape: Shape, strides: Shape, name: str) -> Shape:
-    """Dense strides in the same order. An expanded tensor has no order, and gives row-major ones."""
+    """Returns dense strides that order the dimensions as `strides` does, as `torch.empty_like` would.
+
+    An expanded tensor has no order, and gives row-major strides.
+    """
     dense = dense_strides(shape)
     if len(shape) < 2 or is_contiguous(shape, strides, name):
         return dense
-    steps = [abs(stride) for stride in strides]
-    ordered = all_of((step != 0) | (size == 1) for step, size in zip(steps, shape, strict=True))
+    magnitudes = [abs(stride) for stride in strides]
+    ordered = all_of((stride != 0) | (size == 1) for stride, size in zip(magnitudes, shape, strict=True))
 
-    def stride(dim: int) -> Any:
+    def stride(dim: int) -> Size:
         inner = (
-            steps[other] < steps[dim] if other <= dim else steps[other] <= steps[dim] for other in range(len(shape))
+            magnitudes[other] < magnitudes[dim] if other <= dim else magnitudes[other] <= magnitudes[dim]
+            for other in range(len(shape))
         )
         return math.prod(select(is_inner, size, 1) for is_inner, size in zip(inner, shape, strict=True))
 
@@ -66,10 +79,11 @@ def strides_like(shape: Shape, strides: Shape, name: str) -> Shape:
 
 
 def complete_shape(shape: Shape, wanted: Shape) -> Shape:
-    """Fills in a size of -1, and checks the number of elements."""
+    """Returns `wanted` with its size of -1 filled in, and checks that it has as many elements as `shape`."""
     old = list(shape)
     unknown = [dim for dim, size in enumerate(wanted) if size < 0]
     new = []
+    # Sizes that are on both sides cancel, which keeps them out of the guards.
     for size in (size for dim, size in enumerate(wanted) if dim not in unknown):
         matches = [index for index, other in enumerate(old) if statically_equal(size, other)]
         old.pop(matches[0]) if matches else new.append(size)
@@ -82,11 +96,12 @@ def complete_shape(shape: Shape, wanted: Shape) -> Shape:
 
 
 def view_strides(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
-    """The strides under which the same memory has another shape, if there are any."""
+    """Returns the strides under which the same memory has the shape `wanted`, or None if that needs a copy."""
     old = [(size, stride) for size, stride in zip(shape, strides, strict=True) if not statically_equal(size, 1)]
     new = list(wanted)
-    head: list[Any] = []
-    tail: list[Any] = []
+    head: list[Size] = []
+    tail: list[Size] = []
+    # Dimensions that stay as they are, at either end, keep their strides without a guard.
     while old and new and statically_equal(old[0][0], new[0]):
         head.append(old.pop(0)[1])
         new.pop(0)
@@ -102,29 +117,32 @@ def view_strides(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
     return None if middle is None else (*head, *middle, *tail)
 
 
-def _regroup(old: list[tuple[Any, Any]], new: list[Any]) -> list[Any] | None:
-    """Deals out each evenly spaced run of old dimensions to the new ones, from the innermost."""
-    strides: list[Any] = []
+def _regroup(old: list[tuple[Size, Size]], new: list[Size]) -> list[Size] | None:
+    """Returns strides for the sizes `new`, given the (size, stride) pairs `old`, or None if there are none.
+
+    From the innermost, it merges old dimensions while they are evenly spaced, and splits each such run among new ones.
+    """
+    strides: list[Size] = []
     while old:
         count, unit = old.pop()
         while old and old[-1][1] == count * unit:
             count = count * old.pop()[0]
-        dealt = 1
-        while new and dealt < count:
-            strides.insert(0, dealt * unit)
-            dealt = dealt * new.pop()
-        if dealt != count:
+        covered: Size = 1
+        while new and covered < count:
+            strides.insert(0, covered * unit)
+            covered = covered * new.pop()
+        if covered != count:
             return None
     return [1] * len(new) + strides
 
 
-def slice_range(index: slice, size: Any) -> tuple[Any, Any, Any]:
-    """The start, length and step."""
+def slice_range(index: slice, size: Size) -> tuple[Size, Size, Size]:
+    """Returns the start, length and step of a slice of a dimension, clamped as Python does."""
     step = 1 if index.step is None else index.step
     if step <= 0:
         raise RefusedError("the step of a slice must be positive")
 
-    def bound(value: Any, default: Any) -> Any:
+    def bound(value: Size | None, default: Size) -> Any:
         if value is None:
             return default
         return select(value < 0, extreme("max", (value + size, 0)), extreme("min", (value, size)))

@@ -1,4 +1,4 @@
-"""From a trace to a path: compiles its launches and places its temporaries."""
+"""Turns a finished trace into a path: compiles its launches, and places its temporaries in one workspace."""
 
 from __future__ import annotations
 
@@ -21,17 +21,20 @@ from .oracle import Needs
 from .run import Trace
 from .tracer import Tracer
 
-_ALIGNMENT = 256
-Pending = list[tuple[Needs, Future[Binary]]]
+_ALIGNMENT = 256  # of each temporary in the workspace, in bytes
+Pending = list[tuple[Needs, Future[Binary]]]  # the specializations of one launch, while they compile
 
 
 def start_compiling(tracer: Tracer, request: Request) -> Pending:
+    """Submits each specialization of a launch that the oracle wants to the compiler's threads."""
     wanted = tracer.oracle.specializations(request.grid, request.operands, tracer.addresses)
     return [(needs, compiler.submit(request.source.specialized(needs), tracer.target)) for needs in wanted]
 
 
 def finish_compiling(request: Request, pending: Pending, prepared: bool = False) -> Launch:
-    def width(needs: Needs) -> int:
+    """Waits for a launch's binaries, and returns it with them as its variants."""
+
+    def int32_count(needs: Needs) -> int:
         return sum(bool(need & Property.FITS_32_BITS) for need in needs)
 
     variants = []
@@ -40,44 +43,52 @@ def finish_compiling(request: Request, pending: Pending, prepared: bool = False)
             variants.append(Variant(future.result(), needs, prepared))
         except CompileError as error:
             # Some kernels cannot take 64-bit integers. A call that has one then finds no binary.
-            if width(needs) == width(pending[0][0]):
+            if int32_count(needs) == int32_count(pending[0][0]):
                 raise type(error)(f"{request.origin}: {error}") from None
     launch = Launch(request.source.name, request.grid, request.operands, (), identity(request.source))
     return launch.with_variants(tuple(variants))
 
 
 def compile_launches(tracer: Tracer, requests: Sequence[Request]) -> list[Launch]:
+    """Compiles launches in parallel, and returns them in order."""
     pending = [start_compiling(tracer, request) for request in requests]
     return list(map(finish_compiling, requests, pending))
 
 
-def bytes_of(layout: Layout) -> Expr:
+def _size_in_bytes(layout: Layout) -> Expr:
     return functools.reduce(lambda a, b: build("mul", a, b), (*layout.shape, constant(layout.dtype.itemsize)))
 
 
 def _starts_early(request: Request, launch: Launch) -> bool:
-    """A dependent launch may touch memory while those before it still run, unless its kernel is known to wait first."""
+    """Whether a launch may touch memory while those before it still run.
+
+    A dependent launch may, unless its kernel is known to wait first.
+    """
     dependent = any(variant.binary.metadata.dependent for variant in launch.variants)
     return dependent and not getattr(request.source.kernel.fn, "waits_first", False)
 
 
-def _place(
+def _place_temporaries(
     sizes: dict[int, Expr], requests: Sequence[Request], launches: Sequence[Launch]
 ) -> tuple[dict[int, Expr], Expr]:
-    """Each temporary's offset, and the workspace's size. Those whose lives do not overlap share a slot."""
-    lives: dict[int, list[int]] = {}
+    """Returns each temporary's offset in the workspace, and the workspace's size.
+
+    Temporaries whose lifetimes, counted in launches, do not overlap share a slot.
+    """
+    lifetimes: dict[int, list[int]] = {}
     for index, launch in enumerate(launches):
         for operand in launch.operands:
             if operand.kind == "pointer" and operand.memory in sizes:
-                lives.setdefault(operand.memory, [index, index])[1] = index
+                lifetimes.setdefault(operand.memory, [index, index])[1] = index
     overlaps = list(map(_starts_early, requests, launches))
     # A kernel that follows addresses from data may reach a temporary that it is not given.
-    shared = not any(variant.binary.metadata.indirect for launch in launches for variant in launch.variants)
+    may_share = not any(variant.binary.metadata.indirect for launch in launches for variant in launch.variants)
     slots: list[list[int]] = []
-    for memory, life in lives.items():
-        while life[1] + 1 < len(launches) and overlaps[life[1] + 1]:
-            life[1] += 1
-        free = [slot for slot in slots if shared and lives[slot[-1]][1] < life[0]]
+    for memory, lifetime in lifetimes.items():
+        while lifetime[1] + 1 < len(launches) and overlaps[lifetime[1] + 1]:
+            lifetime[1] += 1
+        free = [slot for slot in slots if may_share and lifetimes[slot[-1]][1] < lifetime[0]]
+        # A slot that already has this size does not grow.
         free.sort(key=lambda slot: all(sizes[other] is not sizes[memory] for other in slot))
         free[0].append(memory) if free else slots.append([memory])
 
@@ -93,15 +104,17 @@ def _place(
 
 
 def lower(trace: Trace, launches: Sequence[Launch], provisional: bool = False) -> Path:
+    """Returns the path for a trace and its compiled launches. It ends in a plan, or in the trace's refusal."""
     tracer = trace.tracer
     if trace.result is None:
         refusal = Refusal(type(trace.refusal).__name__, str(trace.refusal) or _raised_at(trace.refusal))
         return Path(trace.root, tuple(tracer.steps), refusal)
 
+    # A plan numbers the arguments, then the returned buffers, then the workspace, which holds all other buffers.
     arguments = len(tracer.addresses)
     numbers = {index: number for number, index in enumerate([*range(arguments), *trace.returned])}
-    temporaries = {index: bytes_of(layout) for index, layout in enumerate(trace.layouts) if index not in numbers}
-    offsets, workspace = _place(temporaries, tracer.requests, launches)
+    temporaries = {index: _size_in_bytes(layout) for index, layout in enumerate(trace.layouts) if index not in numbers}
+    offsets, workspace = _place_temporaries(temporaries, tracer.requests, launches)
 
     def moved(operand: Operand) -> Operand:
         if operand.kind != "pointer":
@@ -121,11 +134,12 @@ def lower(trace: Trace, launches: Sequence[Launch], provisional: bool = False) -
 
 
 def compiled(trace: Trace, provisional: bool = False) -> Path:
+    """Compiles a trace's launches, and returns its path."""
     return lower(trace, compile_launches(trace.tracer, [] if trace.refusal else trace.tracer.requests), provisional)
 
 
 def _raised_at(error: BaseException | None) -> str:
-    """A message for a bare `assert`."""
+    """Returns the line that raised an error, as the message for a bare `assert`."""
     assert error
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{os.path.basename(place.filename)}:{place.lineno}: {place.line}"

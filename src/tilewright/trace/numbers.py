@@ -1,4 +1,8 @@
-"""Symbolic numbers. Arithmetic builds expressions, a branch asks the oracle, and anything else pins."""
+"""Symbolic numbers: what host code gets for a size, a stride or a scalar argument while it is traced.
+
+Arithmetic on one builds an expression (`plan/expr.py`). A branch on one asks the oracle and records a guard. Anything
+else, such as `int()` or `range()`, specializes it: the plan is then guarded on its exact value.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard
 
 from .. import _native
 from ..plan.expr import INT64_MAX, INT64_MIN, ONE, Expr, build, constant, show
@@ -18,14 +22,17 @@ from .recorder import Recorder, current, untraceable
 
 
 class Symbolic:
+    """A number whose value only a call knows. It is valid during the trace that made it."""
+
     __slots__ = ("_expr", "_recorder")
     _traced = True
-    __array_ufunc__ = None  # has NumPy's scalars defer to the methods here
+    __array_ufunc__ = None  # makes NumPy's scalars defer to the methods here
 
     def __init__(self, expr: Expr, recorder: Recorder) -> None:
         self._expr, self._recorder = expr, recorder
 
-    def _pinned(self) -> Any:
+    def _specialized(self) -> Any:
+        """Returns the plain value, and guards the plan on it."""
         expr = expr_of(self)
         return expr.value if expr.op == "constant" else self._recorder.pin(expr)
 
@@ -33,24 +40,25 @@ class Symbolic:
         return bool(_binary("ne", self, 0))
 
     def __int__(self) -> int:
-        return int(self._pinned())
+        return int(self._specialized())
 
     def __float__(self) -> float:
-        return float(self._pinned())
+        return float(self._specialized())
 
     def __hash__(self) -> int:
-        return hash(self._pinned())
+        return hash(self._specialized())
 
-    def __round__(self, digits: Any = None) -> Any:
-        return round(self._pinned(), digits)
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._specialized(), digits)
 
     def __format__(self, specification: str) -> str:
+        """Formats the value. In the message of an error it shows the expression, so as not to specialize."""
         expr = self._recorder.resolve(self._expr)
         if expr.op != "constant":
             stale = self._recorder is not _native.recorder.get()
             if stale or (not self._recorder.oracle.is_single(expr) and _is_raising()):
                 return show(expr)
-        return format(self._pinned(), specification)
+        return format(self._specialized(), specification)
 
     def __repr__(self) -> str:
         return format(self)
@@ -64,10 +72,10 @@ class Symbolic:
     def __abs__(self) -> Any:
         return select(self <= 0, 0 - self, self)
 
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self, other: Scalar) -> Any:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> Any:
+    def __rdivmod__(self, other: Scalar) -> Any:
         return other // self, other % self
 
     def __deepcopy__(self, memo: object) -> Symbolic:
@@ -77,10 +85,10 @@ class Symbolic:
         return self
 
     def __getattr__(self, name: str) -> Any:
-        """Has the rest of a number's methods pin it."""
+        """Serves the other methods of `int` and `float` by specializing."""
         if name.startswith("_") or not hasattr(float if self._expr.real else int, name):
             raise AttributeError(f"a number has no attribute {name!r}")
-        return getattr(self._pinned(), name)
+        return getattr(self._specialized(), name)
 
     if TYPE_CHECKING:  # the operators themselves are added at the end of this module
 
@@ -93,22 +101,28 @@ class Symbolic:
         __lt__ = __le__ = __gt__ = __ge__ = _operator
 
 
-@functools.cache
-def _with_torch(plain: type, symbolic: str) -> type:
+@functools.lru_cache(maxsize=2)  # one for int and one for float
+def _torch_subclass(plain: type, symbolic: str) -> type:
     return type(plain.__name__, (plain, getattr(sys.modules["torch"], symbolic)), {})
 
 
-def _disguise(plain: type, symbolic: str) -> type:
-    """Makes `isinstance(n, int)` hold. PyTorch's argument parser pins or rejects a number unless it is its own."""
-    return _with_torch(plain, symbolic) if getattr(_native.recorder.get(), "watches_torch", False) else plain
+def _apparent_class(plain: type, symbolic: str) -> type:
+    """Returns the `__class__` that makes `isinstance(n, int)` or `isinstance(n, float)` true.
+
+    PyTorch's argument parser specializes or rejects a number unless it seems to be a `torch.SymInt` or
+    `torch.SymFloat`, so the class derives from that too while PyTorch is in use.
+    """
+    return _torch_subclass(plain, symbolic) if getattr(_native.recorder.get(), "watches_torch", False) else plain
 
 
 class SymInt(Symbolic):
+    """A symbolic integer in the range of int64."""
+
     __slots__ = ()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return _disguise(int, "SymInt")
+        return _apparent_class(int, "SymInt")
 
     def __index__(self) -> int:
         return int(self)
@@ -126,13 +140,15 @@ class SymInt(Symbolic):
 
 
 class SymBool(SymInt):
+    """A symbolic condition. Combining it with `&` and `|` adds no guard; taking its truth adds one."""
+
     __slots__ = ()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return bool
 
-    def _pinned(self) -> bool:
+    def _specialized(self) -> bool:
         return bool(self)
 
     def __bool__(self) -> bool:
@@ -140,23 +156,25 @@ class SymBool(SymInt):
 
 
 class SymUnsigned(SymInt):
-    """An int of 2**63 or more. A kernel can be given it, but any arithmetic pins it."""
+    """An int of 2**63 or more. A kernel can be given it, but any arithmetic specializes it."""
 
     __slots__ = ()
 
-    def _pinned(self) -> int:
-        return int(super()._pinned()) % 2**64
+    def _specialized(self) -> int:
+        return int(super()._specialized()) % 2**64
 
     def bit_length(self) -> Any:
         return 64
 
 
 class SymFloat(Symbolic):
+    """A symbolic float64."""
+
     __slots__ = ()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return _disguise(float, "SymFloat")
+        return _apparent_class(float, "SymFloat")
 
     def __floor__(self) -> Any:
         return wrap(build("floor", expr_of(self)))
@@ -175,6 +193,7 @@ Size = int | SymInt  # any integer of host code: a size, a stride or an int argu
 Scalar = int | float | Symbolic
 Condition = bool | SymBool
 
+# The prefixes of the bytecode instructions that consume the value of an expression.
 _ENDS_AN_EXPRESSION = ("RAISE", "STORE", "RETURN", "POP", "JUMP", "YIELD")
 
 
@@ -189,7 +208,8 @@ def _is_raising() -> bool:
     return False
 
 
-def is_symbolic(value: object) -> bool:
+# These look at `type(value)`, since `isinstance` believes `__class__`.
+def is_symbolic(value: object) -> TypeGuard[Symbolic]:
     return issubclass(type(value), Symbolic)
 
 
@@ -201,22 +221,23 @@ def is_number(value: object) -> bool:
     return issubclass(type(value), (int, Symbolic, numbers.Real))
 
 
-def last_known(value: Any) -> Expr:
-    """A number's expression, even after its trace has ended."""
-    if not is_symbolic(value):
-        return constant(int(value) if is_integer(value) else float(value))
-    expr: Expr = value._recorder.resolve(value._expr)
-    return expr
+def last_known(value: Scalar) -> Expr:
+    """Returns a number's expression, even after its trace has ended."""
+    if is_symbolic(value):
+        return value._recorder.resolve(value._expr)
+    return constant(int(value) if is_integer(value) else float(value))
 
 
-def expr_of(value: Any) -> Expr:
+def expr_of(value: Scalar) -> Expr:
+    """Returns a number's expression. A symbolic one must belong to the running trace."""
     expr = last_known(value)
-    if expr.op != "constant" and value._recorder is not _native.recorder.get():
+    if expr.op != "constant" and is_symbolic(value) and value._recorder is not _native.recorder.get():
         raise untraceable(f"{show(expr)} was kept from an earlier trace", "Host code must not store its values.")
     return expr
 
 
 def wrap(expr: Expr, boolean: bool = False) -> Any:
+    """Returns the number for an expression: a plain one if the guards so far fix its value, else a symbolic one."""
     if expr.op != "constant":
         expr = current().resolve(expr)
     if expr.op == "constant":
@@ -225,44 +246,47 @@ def wrap(expr: Expr, boolean: bool = False) -> Any:
 
 
 def specialize(value: Any) -> Any:
-    """The value with every symbolic number in it made plain."""
+    """Returns the value with each symbolic number in it made plain, and guards the plan on those numbers."""
     if is_symbolic(value):
-        return value._pinned()
+        return value._specialized()
     if isinstance(value, tuple | list):
         items = [specialize(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
     return value
 
 
-def guard(condition: Any, text: str, promised: bool = False) -> bool:
-    """`bool(condition)`, with a text for the guard."""
+def guard(condition: Condition, text: str, promised: bool = False) -> bool:
+    """Returns `bool(condition)`, and records the guard under `text` for messages.
+
+    A `promised` condition is taken as true without asking the oracle. Calls are still held to it.
+    """
     return bool(current().decide(expr_of(condition), text, promised) if is_symbolic(condition) else condition)
 
 
-def _exact(value: Any) -> bool:
-    """Whether a register holds the number as it is."""
+def _fits_register(value: Scalar) -> bool:
+    """Whether the runtime can compute with the number as an int64 or a float64."""
     if is_symbolic(value):
         return type(value) is not SymUnsigned
     return not is_integer(value) or INT64_MIN <= int(value) <= INT64_MAX
 
 
-def _real(expr: Expr) -> Expr:
+def _as_float(expr: Expr) -> Expr:
     return expr if expr.real else build("to_float", expr)
 
 
-def select(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """A choice between numbers that does not branch. An int beside a float becomes one."""
+def select(condition: Condition, if_true: Scalar, if_false: Scalar) -> Any:
+    """Returns one of two numbers without a guard, like `tl.where`. An int beside a float becomes a float."""
     if not is_symbolic(condition):
         return if_true if condition else if_false
     a, b = expr_of(if_true), expr_of(if_false)
-    return wrap(build("select", expr_of(condition), *((_real(a), _real(b)) if a.real or b.real else (a, b))))
+    return wrap(build("select", expr_of(condition), *((_as_float(a), _as_float(b)) if a.real or b.real else (a, b))))
 
 
-def extreme(name: str, values: tuple[Any, ...]) -> Any:
-    """`min` or `max`."""
+def extreme(name: Literal["min", "max"], values: tuple[Scalar, ...]) -> Any:
+    """Returns the `min` or `max` of some numbers without a guard."""
 
-    def pair(a: Any, b: Any) -> Any:
-        if not (is_symbolic(a) or is_symbolic(b)) or not (_exact(a) and _exact(b)):
+    def pair(a: Scalar, b: Scalar) -> Any:
+        if not (is_symbolic(a) or is_symbolic(b)) or not (_fits_register(a) and _fits_register(b)):
             return getattr(builtins, name)(a, b)
         if is_integer(a) and is_integer(b):
             return wrap(build(name, expr_of(a), expr_of(b)))
@@ -276,6 +300,7 @@ def _negated(condition: Expr) -> Expr:
 
 
 def _compare(name: str, a: Expr, b: Expr) -> Expr:
+    """Writes any of Python's six comparisons with the runtime's "equal" and "less than"."""
     if name in ("gt", "ge"):
         name, a, b = "l" + name[1], b, a
     if name == "ne":
@@ -286,28 +311,30 @@ def _compare(name: str, a: Expr, b: Expr) -> Expr:
 
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_INTEGER = {name: name for name in ("add", "sub", "mul", "floordiv", "mod")} | {
+# From Python's name for an operator to the runtime's.
+_INT_OPERATIONS = {name: name for name in ("add", "sub", "mul", "floordiv", "mod")} | {
     "and": "bit_and",
     "or": "bit_or",
     "xor": "bit_xor",
     "lshift": "shift_left",
     "rshift": "shift_right",
 }
-_TOTAL = ("add", "sub", "mul")
-_REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "pow": "fpow"}
+_FAST_OPERATORS = ("add", "sub", "mul")
+_FLOAT_OPERATIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "pow": "fpow"}
 
 
-def _binary(name: str, left: Any, right: Any) -> Any:
-    if name in _TOTAL and type(left) is SymInt and type(right) in (SymInt, int) and _exact(right):
+def _binary(name: str, left: Scalar, right: Scalar) -> Any:
+    """Applies Python's operator `__name__`. Where the runtime has no such operation, it specializes both sides."""
+    if name in _FAST_OPERATORS and type(left) is SymInt and type(right) in (SymInt, int) and _fits_register(right):
         # Most of a long trace is spent here.
         a = expr_of(left)
         return wrap(a if name == "mul" and type(right) is int and right == 1 else build(name, a, expr_of(right)))
     if not (is_number(left) and is_number(right)):
         return NotImplemented
     plain = getattr(operator, f"__{name}__")
-    if name in _COMPARISONS and type(left) is SymInt and not is_symbolic(right) and not _exact(right):
+    if name in _COMPARISONS and type(left) is SymInt and not is_symbolic(right) and not _fits_register(right):
         return plain(0, right)
-    if not (_exact(left) and _exact(right)):
+    if not (_fits_register(left) and _fits_register(right)):
         return plain(specialize(left), specialize(right))
     a, b = expr_of(left), expr_of(right)
     if name == "pow" and not a.real and not b.real:
@@ -315,10 +342,10 @@ def _binary(name: str, left: Any, right: Any) -> Any:
             return plain(specialize(left), exponent)
         return functools.reduce(operator.mul, [left] * exponent, 1)
     if a.real or b.real or name == "truediv":
-        a, b = _real(a), _real(b)
+        a, b = _as_float(a), _as_float(b)
     if name in _COMPARISONS:
         return wrap(_compare(name, a, b), boolean=True)
-    op = (_REAL if a.real else _INTEGER).get(name)
+    op = (_FLOAT_OPERATIONS if a.real else _INT_OPERATIONS).get(name)
     if op is None or a.op == b.op == "constant":
         return plain(specialize(left), specialize(right))
     if name in ("floordiv", "mod", "truediv") and not _is_positive(b) and right == 0:
@@ -333,11 +360,11 @@ def _is_positive(expr: Expr) -> bool:
     return expr.op == "max" and any(map(_is_positive, expr.operands))
 
 
-def _method(name: str, reflected: bool) -> Callable[[Any, Any], Any]:
+def _method(name: str, reflected: bool) -> Callable[[Symbolic, Scalar], Scalar]:
     return lambda self, other: _binary(name, other, self) if reflected else _binary(name, self, other)
 
 
-for _name in (*_COMPARISONS, *_INTEGER, *_REAL):
+for _name in (*_COMPARISONS, *_INT_OPERATIONS, *_FLOAT_OPERATIONS):
     setattr(Symbolic, f"__{_name}__", _method(_name, False))
     if _name not in _COMPARISONS:
         setattr(Symbolic, f"__r{_name}__", _method(_name, True))

@@ -1,52 +1,60 @@
-"""Who answers the host code's questions."""
+"""Oracles, which answer the questions that host code asks about symbolic numbers during a trace.
+
+`CallOracle` answers from a real call's arguments. `RangeOracle`, in `prepare.py`, answers from ranges.
+"""
 
 from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..plan.binary import Property
 from ..plan.expr import Evaluator, Expr, Number, next_power_of_2, signed
 from ..plan.tree import Guard, Operand
 from ..plan.tuning import Labels, Subject, TuningKey
 
-Needs = tuple[Property, ...]
+Needs = tuple[Property, ...]  # what one binary assumes of each operand of a launch
 
 
 @dataclass(frozen=True, slots=True)
 class Preference:
+    """The tuning result that one function's choices follow on a path."""
+
     key: TuningKey | None = None  # None on the path that serves every bucket
     labels: Labels | None = None  # None if nothing is tuned under the key
 
 
 class Oracle(abc.ABC):
+    """Decides the guards, the tuning results and the kernel specializations of one trace."""
+
     device_index: int | None = None  # known in a call only
 
     @abc.abstractmethod
-    def start(self, inputs: list[Any], last_strides: set[Expr]) -> None:
-        """Gives what was passed for each register after the device's, and the registers of innermost strides."""
+    def start(self, inputs: Sequence[Number | Expr], last_strides: set[Expr]) -> None:
+        """Receives what was passed for each register after the device's, and the registers of innermost strides."""
 
     @abc.abstractmethod
-    def answer(self, guard: Guard) -> Number: ...
+    def answer(self, guard: Guard) -> Number:
+        """Returns the value that the guard's expression has on this path."""
 
     def is_single(self, expr: Expr) -> bool:
-        """Whether the expression has one value."""
+        """Whether the expression has only one possible value."""
         return True
 
     @abc.abstractmethod
-    def prefer(self, subject: Subject, sizes: tuple[Expr, ...]) -> Preference: ...
+    def prefer(self, subject: Subject, sizes: tuple[Expr, ...]) -> Preference:
+        """Returns the tuning result for a subject whose bucket is made from these sizes."""
 
     @abc.abstractmethod
     def specializations(
         self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]
     ) -> list[Needs]:
-        """What to compile a launch for. `addresses` are those of the tensor arguments."""
+        """Returns the specializations to compile a launch for. `addresses` are those of the tensor arguments."""
 
 
 class CallOracle(Oracle):
-    """Answers from one call's arguments. Without `tuned`, it takes the defaults for every bucket."""
+    """Answers from one call's arguments. `tuned` looks up winners; without it, every choice takes its default."""
 
     def __init__(
         self,
@@ -58,7 +66,7 @@ class CallOracle(Oracle):
         self.device_index = device_index
         self._model, self._multiprocessors, self._tuned = model, multiprocessors, tuned
 
-    def start(self, inputs: list[Any], last_strides: set[Expr]) -> None:
+    def start(self, inputs: Sequence[Number | Expr], last_strides: set[Expr]) -> None:
         self.evaluate = Evaluator([self._multiprocessors, None, *inputs])
 
     def answer(self, guard: Guard) -> Number:

@@ -1,11 +1,15 @@
-"""Follows every path that ranges of arguments allow, by replaying the host code with different answers."""
+"""Ahead-of-time tracing: follows every path that ranges of arguments allow.
+
+`explore` runs the host code once for each path, with a `RangeOracle` that gives different answers each time.
+`intervals.py` tells which answers are possible.
+"""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import CompileError, LimitError, TraceError
 from ..plan.binary import Property, Target
@@ -24,38 +28,46 @@ MAX_BRANCHES = 128  # on one path, that the ranges leave open
 _INT32 = Range(-(2**31), 2**31 - 1)
 _MULTIPROCESSORS = leaf(Variable("tw.multiprocessors()", Range(1, 2**16)))
 
-# An answer, and the facts after it once they have been worked out.
-_Entry = tuple[Any, Facts | None]
+_VARIANTS = 5  # the most specializations of one launch
+
+# An answer to one question, and the facts after it once they have been worked out.
+_Answer = tuple[Any, Facts | None]
+_T = TypeVar("_T")
 
 
 class RangeOracle(Oracle):
-    """Repeats the answers of a script. Past its end it takes the first possible one, and notes the others."""
+    """Answers for one path through ranges of arguments.
 
-    def __init__(self, script: list[_Entry], tuning: Sequence[TuningResult]) -> None:
+    It first repeats the answers in `script`. Past its end it takes the first possible answer to each question, and adds
+    to `alternatives` a script for each other one.
+    """
+
+    def __init__(self, script: list[_Answer], tuning: Sequence[TuningResult]) -> None:
         self._script, self._position, self._tuning = script, 0, tuning
         self._facts: Facts = {}
         self._substituted: dict[Expr, Expr] = {}
         self._preferences: dict[tuple[Subject, tuple[Expr, ...]], Preference] = {}
         self._branches = 0
         self.model = ""  # whose tuning results this path takes, if any
-        self.alternatives: list[list[_Entry]] = []
-        self.widest = (0, "")  # the question with the most answers
+        self.alternatives: list[list[_Answer]] = []
+        self.widest_guard = (0, "")  # the most values that one guard had, and its text
 
-    def start(self, inputs: list[Any], last_strides: set[Expr]) -> None:
+    def start(self, inputs: Sequence[Number | Expr], last_strides: set[Expr]) -> None:
         self._inputs = [_MULTIPROCESSORS, *[ZERO] * (DEVICE_INPUTS - 1)]
         self._inputs += [value if isinstance(value, Expr) else constant(value) for value in inputs]
         self._last_strides = last_strides
 
-    def _over_variables(self, root: Expr) -> Expr:
+    def _substitute(self, root: Expr) -> Expr:
+        """Rewrites an expression over registers as one over the specs' variables."""
         done = self._substituted
         for expr in postorder((root,), done):
             if expr.operands:
-                done[expr] = self._decided(build(expr.op, *(done[operand] for operand in expr.operands)))
+                done[expr] = self._simplified(build(expr.op, *(done[operand] for operand in expr.operands)))
             else:
                 done[expr] = expr if expr.op == "constant" else self._inputs[expr.value.register]
         return done[root]
 
-    def _decided(self, expr: Expr) -> Expr:
+    def _simplified(self, expr: Expr) -> Expr:
         """Drops a `min`, `max` or `select` whose outcome is known, so that equal sizes are seen to be equal."""
         if expr.op not in ("min", "max", "select"):
             return expr
@@ -67,17 +79,19 @@ class RangeOracle(Oracle):
         return expr if not outcome.single else a if outcome.low else b
 
     def _range(self, expr: Expr) -> Range:
-        return range_of(self._over_variables(expr), self._facts)
+        return range_of(self._substitute(expr), self._facts)
 
     def is_single(self, expr: Expr) -> bool:
         return self._range(expr).single
 
-    def _fork(self, options: Callable[[], list[Any]], learn: Callable[[Any], Facts]) -> Any:
+    def _fork(self, options: Callable[[], list[_T]], learn: Callable[[_T], Facts]) -> _T:
+        """Answers the next question. `options` lists the possible answers; `learn` gives the facts after one."""
         if self._position == len(self._script):
             if not (answers := options()):
                 raise Impossible
             self.alternatives += [[*self._script, (other, None)] for other in answers[1:]]
             self._script.append((answers[0], self._facts if len(answers) == 1 else None))
+        answer: _T
         answer, facts = self._script[self._position]
         self._facts = learn(answer) if facts is None else facts
         self._script[self._position] = answer, self._facts
@@ -85,20 +99,20 @@ class RangeOracle(Oracle):
         return answer
 
     def answer(self, guard: Guard) -> Number:
-        expr = self._over_variables(guard.expr)
+        expr = self._substitute(guard.expr)
 
         def options() -> list[Any]:
             if guard.kind == "condition":
-                return self._truths(guard, expr)
+                return self._possible_truths(guard, expr)
             if (values := values_of(expr, self._facts, MAX_PATHS)) is None:
-                raise self._too_many(guard, expr)
-            self.widest = max(self.widest, (len(values), f"{guard.text} ({guard.origin})"))
+                raise self._too_many_values(guard, expr)
+            self.widest_guard = max(self.widest_guard, (len(values), f"{guard.text} ({guard.origin})"))
             return values
 
         value: Number = self._fork(options, lambda answer: assume(self._facts, expr, Range.of(answer)))
         return value
 
-    def _truths(self, guard: Guard, expr: Expr) -> list[int]:
+    def _possible_truths(self, guard: Guard, expr: Expr) -> list[int]:
         outcome = range_of(expr, self._facts)
         self._branches += not outcome.single
         if self._branches > MAX_BRANCHES:
@@ -109,7 +123,7 @@ class RangeOracle(Oracle):
             )
         return [truth for truth in (1, 0) if outcome.admits(Range.of(truth))]
 
-    def _too_many(self, guard: Guard, expr: Expr) -> TraceError:
+    def _too_many_values(self, guard: Guard, expr: Expr) -> TraceError:
         variables = [part for part in postorder((expr,)) if part.op == "leaf"]
         unbounded = [part for part in variables if not range_of(part, self._facts).bounded]
         names = " and ".join(part.value.label for part in unbounded or variables)
@@ -129,7 +143,8 @@ class RangeOracle(Oracle):
         return self._preferences[subject, sizes]
 
     def _preference(self, subject: Subject, sizes: tuple[Expr, ...]) -> Preference:
-        powers = [build("next_power_of_2", self._over_variables(size)) for size in sizes]
+        """Forks on the buckets that have a tuning result, and once on each path on the device model."""
+        powers = [build("next_power_of_2", self._substitute(size)) for size in sizes]
         results = [r for r in self._tuning if r.key.subject == subject and len(r.key.bucket) == len(sizes)]
 
         def within(bucket: tuple[int, ...] | None) -> Facts:
@@ -161,14 +176,18 @@ class RangeOracle(Oracle):
     ) -> list[Needs]:
         if any(self._range(size).high <= 0 for size in grid):
             return []
-        levels = [self._levels(operand, addresses) for operand in operands]
-        wanted = [tuple(by_level[level] for by_level in levels) for level in range(5)]
+        properties = [self._properties_by_variant(operand, addresses) for operand in operands]
+        wanted = [tuple(by_variant[variant] for by_variant in properties) for variant in range(_VARIANTS)]
         return list(dict.fromkeys(wanted))
 
-    def _levels(self, operand: Operand, addresses: Sequence[Expr]) -> list[Property]:
-        """With 32-bit ints: all that the ranges allow; aligned pointers and unit strides; nothing. Then with 64."""
+    def _properties_by_variant(self, operand: Operand, addresses: Sequence[Expr]) -> list[Property]:
+        """Returns what each specialization of a launch assumes of one operand, from the fastest to the most general.
+
+        Three take 32-bit ints, and assume all that the ranges allow, only aligned pointers and unit strides, or only
+        what is certain. The last two are the first and the third with 64-bit ints.
+        """
         if not operand.watched:
-            return [Property.NONE] * 5
+            return [Property.NONE] * _VARIANTS
         pointer = operand.kind == "pointer"
         base = addresses[operand.memory] if pointer and operand.memory < len(addresses) else ZERO
         values = self._range(build("add", operand.value, base))
@@ -181,17 +200,18 @@ class RangeOracle(Oracle):
             best = certain | Property(values.admits(Range(multiple=16)))
             usual = best if pointer else certain
         narrow = fits * values.admits(_INT32)
-        levels = (best | narrow, usual | narrow, certain | narrow, best, certain)
-        return [Property(level) & operand.watched for level in levels]
+        properties = (best | narrow, usual | narrow, certain | narrow, best, certain)
+        return [Property(assumed) & operand.watched for assumed in properties]
 
 
 def explore(
-    code: HostCode, configuration: str, values: Sequence[Any], target: Target, tuning: Sequence[TuningResult]
+    code: HostCode, configuration: str, values: Sequence[object], target: Target, tuning: Sequence[TuningResult]
 ) -> list[Trace]:
+    """Returns a trace for each path that the ranges in `values` allow. If every path refuses, it raises that error."""
     traces: list[Trace] = []
     # The shortest script first: it has the most branches left, so too many paths are found out soonest.
-    pending: list[list[_Entry]] = [[]]
-    widest = (0, "")
+    pending: list[list[_Answer]] = [[]]
+    widest_guard = (0, "")
     while pending:
         oracle = RangeOracle(pending.pop(0), tuning)
         try:
@@ -203,9 +223,9 @@ def explore(
                 raise
         for script in oracle.alternatives:
             bisect.insort(pending, script, key=len)
-        widest = max(widest, oracle.widest)
+        widest_guard = max(widest_guard, oracle.widest_guard)
         if len(traces) + len(pending) > MAX_PATHS:
-            cause = f" {widest[1]} alone has {widest[0]} values." if widest[0] > 2 else ""
+            cause = f" {widest_guard[1]} alone has {widest_guard[0]} values." if widest_guard[0] > 2 else ""
             raise LimitError(f"{code.name}: these ranges need more than {MAX_PATHS} plans.{cause} Narrow the Dims.")
     if refusal := all(made.refusal for made in traces) and traces[0].refusal:
         raise refusal
@@ -213,6 +233,7 @@ def explore(
 
 
 def compile_all(traces: Sequence[Trace], report: Callable[[str], None]) -> list[Path]:
+    """Compiles the launches of all the traces in parallel, and returns their paths."""
     work = [[(r, start_compiling(t.tracer, r)) for r in t.tracer.requests if not t.refusal] for t in traces]
     paths = []
     for number, (traced, launches) in enumerate(zip(traces, work, strict=True), 1):

@@ -1,4 +1,7 @@
-"""`tw.Spec` and `tw.Dim`: the arguments that `prepare` is to serve."""
+"""`tw.Spec` and `tw.Dim`, which describe the arguments that `prepare` compiles for.
+
+`described_arguments` turns them into tensors and numbers over variables with ranges (`intervals.py`).
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import Any
 
 from ..arrays import simplify
 from ..errors import ArgumentError
-from ..plan.dtypes import as_dtype, unpack_dtype
+from ..plan.dtypes import DataType, DTypeLike, as_dtype, unpack_dtype
 from ..plan.expr import INT64_MAX, INT64_MIN, ONE, Expr, build, constant, leaf
 from ..plan.values import MAX_RANK, TensorInfo, container_items
 from .intervals import INFINITY, Range, Variable
@@ -33,6 +36,9 @@ class Dim:
             raise ArgumentError(f"{self} allows no value")
 
 
+_Extent = int | str | Dim  # a size or a stride in a Spec
+
+
 def _range(dim: Dim) -> Range:
     return Range(dim.min, INFINITY if dim.max is None else dim.max, dim.multiple_of)
 
@@ -46,7 +52,12 @@ class Spec:
     """
 
     def __init__(
-        self, shape: Sequence[Any], dtype: Any, strides: Any = "contiguous", *, own_memory: bool = False
+        self,
+        shape: Sequence[_Extent],
+        dtype: DTypeLike | Sequence[DTypeLike],
+        strides: str | Sequence[_Extent] = "contiguous",
+        *,
+        own_memory: bool = False,
     ) -> None:
         self.shape, self.own_memory = _entries(shape, "shape"), bool(own_memory)
         self.dtypes = tuple(map(as_dtype, dtype if isinstance(dtype, tuple | list) else (dtype,)))
@@ -60,7 +71,8 @@ class Spec:
         return f"Spec({self.shape}, {self.dtypes[0] if len(self.dtypes) == 1 else self.dtypes}, {self.strides!r})"
 
 
-def _entries(given: Any, what: str) -> tuple[Any, ...]:
+def _entries(given: Sequence[_Extent], what: str) -> tuple[_Extent, ...]:
+    """Checks a Spec's shape or strides, and returns them as a tuple."""
     try:
         if isinstance(given, str) or len(given) > MAX_RANK:
             raise TypeError
@@ -72,7 +84,8 @@ def _entries(given: Any, what: str) -> tuple[Any, ...]:
         ) from None
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[object]:
+    """Yields the values inside nested tuples, lists and dicts."""
     if container := container_items(value):
         for item in container[1]:
             yield from _leaves(item)
@@ -80,17 +93,19 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-class _Reader:
-    def __init__(self, dims: dict[str, Dim], picks: dict[object, Any]) -> None:
+class _SpecReader:
+    """Turns specs into the tracer's arguments. `picks` has the dtype to take from each tuple of dtypes."""
+
+    def __init__(self, dims: dict[str, Dim], picks: dict[tuple[DataType, ...], DataType]) -> None:
         self._dims, self._picks = dims, picks
 
-    def _number(self, entry: int | str | Dim) -> Expr:
+    def _number(self, entry: _Extent) -> Expr:
         if isinstance(entry, int):
             return constant(entry)
         dim = entry if isinstance(entry, Dim) else self._dims.get(entry) or Dim(entry)
         return leaf(Variable(f"Dim({dim.name!r})", _range(dim).meet(Range())))
 
-    def read(self, value: Any, name: str) -> Any:
+    def read(self, value: object, name: str) -> Any:
         if isinstance(value, Spec):
             return self._tensor(value, name)
         if isinstance(value, Dim):
@@ -123,8 +138,8 @@ class _Reader:
         return TensorInfo(dtype, shape, strides, address, spec.own_memory)
 
 
-def described_arguments(given: dict[str, Any]) -> Iterator[list[Any]]:
-    """The arguments as the tracer takes them, once for each combination of dtypes."""
+def described_arguments(given: dict[str, object]) -> Iterator[list[Any]]:
+    """Yields the arguments as the tracer takes them, once for each combination of dtypes."""
     leaves = list(_leaves(given))
     specs = [value for value in leaves if isinstance(value, Spec)]
     dims: dict[str, Dim] = {}
@@ -133,5 +148,5 @@ def described_arguments(given: dict[str, Any]) -> Iterator[list[Any]]:
             raise ArgumentError(f"{entry} and {dims[entry.name]} have one name but different bounds")
     groups = list(dict.fromkeys(spec.dtypes for spec in specs))
     for picks in itertools.product(*groups):
-        reader = _Reader(dims, dict(zip(groups, picks, strict=True)))
+        reader = _SpecReader(dims, dict(zip(groups, picks, strict=True)))
         yield [reader.read(value, name) for name, value in given.items()]

@@ -1,18 +1,22 @@
-"""A shape and strides over memory, and the views that cost nothing at run time."""
+"""A traced tensor's shape and strides, and PyTorch's view methods, which launch nothing.
+
+`tensor.py` adds the methods that allocate or copy, and `layouts.py` has the arithmetic.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from ..errors import RefusedError
-from ..plan.dtypes import DataType, find_dtype
+from ..plan.dtypes import DataType, DTypeLike, find_dtype
 from ..plan.values import MAX_RANK, Layout
 from . import layouts
 from .layouts import Shape, axis, sizes_from
-from .numbers import extreme, is_integer, last_known, select
-from .recorder import untraceable
+from .numbers import Size, extreme, is_integer, last_known, select
+from .recorder import Recorder, untraceable
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -22,32 +26,39 @@ NO_DATA = "Host code sees sizes and strides only: do this in a kernel, or outsid
 
 @dataclass(frozen=True, eq=False)
 class Memory:
+    """An argument's storage, or a buffer that the host code allocated. Views of it share this object."""
+
     index: int  # the tensor arguments come first, then the buffers in the order of allocation
     name: str
-    tracer: Any
-    address: Any = None  # of an argument
-    own: bool = False  # it is promised to overlap no other
+    tracer: Recorder
+    address: Size | None = None  # of an argument; a buffer has none until the call
+    own: bool = False  # a Spec has promised that it overlaps no other
 
 
 class Strided:
+    """A view of a `Memory`. `element` is its dtype, and `steps` are its strides in elements."""
+
     def __init__(
-        self, memory: Memory, element: DataType, sizes: Shape, steps: Shape, offset: Any = 0, whole: bool = False
+        self, memory: Memory, element: DataType, sizes: Shape, steps: Shape, offset: Size = 0, whole: bool = False
     ) -> None:
         if len(sizes) > MAX_RANK:
             raise RefusedError(f"a tensor has at most {MAX_RANK} dimensions, not {len(sizes)}")
         self.memory, self.element, self.sizes, self.steps = memory, element, sizes, steps
         self.offset = offset  # in bytes
-        self.whole = whole  # it covers a buffer densely
+        self.whole = whole  # it has each element of a buffer exactly once
 
-    def _with(self, sizes: Shape, steps: Shape, shift: Any = 0, whole: bool = False) -> Self:
+    def _with(self, sizes: Sequence[Size], steps: Sequence[Size], shift: Size = 0, whole: bool = False) -> Self:
+        """Returns another view of the same memory, which starts `shift` elements further on."""
         offset = self.offset + shift * self.element.itemsize
         return type(self)(self.memory, self.element, tuple(sizes), tuple(steps), offset, whole and self.whole)
 
     def described(self) -> Layout:
+        """Returns the dtype, shape and strides as a plan holds them."""
         return Layout(self.element, tuple(map(last_known, self.sizes)), tuple(map(last_known, self.steps)))
 
     @property
     def shape(self) -> Shape:
+        # Multiplying by 1 gives a plain int for a size that the guards have fixed since the view was made.
         return tuple(size * 1 for size in self.sizes)
 
     @property
@@ -57,13 +68,21 @@ class Strided:
     def dim(self) -> int:
         return len(self.sizes)
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self, dim: int) -> Size: ...
+    @overload
+    def size(self, dim: None = None) -> Shape: ...
+    def size(self, dim: int | None = None) -> Shape | Size:
         return self.shape if dim is None else self.shape[axis(dim, self.ndim)]
 
-    def stride(self, dim: int | None = None) -> Any:
+    @overload
+    def stride(self, dim: int) -> Size: ...
+    @overload
+    def stride(self, dim: None = None) -> Shape: ...
+    def stride(self, dim: int | None = None) -> Shape | Size:
         return tuple(step * 1 for step in self.steps) if dim is None else self.steps[axis(dim, self.ndim)] * 1
 
-    def numel(self) -> Any:
+    def numel(self) -> Size:
         return math.prod(self.sizes)
 
     nelement = numel
@@ -76,7 +95,7 @@ class Strided:
 
     # ---- Views
 
-    def view(self, *shape: Any) -> Self:
+    def view(self, *shape: Size | Sequence[Size] | DTypeLike) -> Self:
         if len(shape) == 1 and (dtype := find_dtype(shape[0])):
             return self._reinterpreted(dtype)
         wanted = layouts.complete_shape(self.shape, sizes_from(shape))
@@ -85,6 +104,7 @@ class Strided:
         return self._with(wanted, strides, whole=True)
 
     def _reinterpreted(self, dtype: DataType) -> Self:
+        """Returns a view of the same bytes as another dtype. A change of width resizes the last dimension."""
         old, new = self.element.itemsize, dtype.itemsize
         sizes, steps = self.sizes, self.steps
         if old != new:
@@ -103,7 +123,7 @@ class Strided:
         dim = axis(dim, self.ndim)
         return self.view((*self.sizes[:dim], *sizes, *self.sizes[dim + 1 :]))
 
-    def permute(self, *dims: Any) -> Self:
+    def permute(self, *dims: int | Sequence[int]) -> Self:
         order = [axis(dim, self.ndim) for dim in sizes_from(dims)]
         if sorted(order) != list(range(self.ndim)):
             raise RefusedError(f"{tuple(order)} is not an order of {self.ndim} dimensions")
@@ -124,17 +144,18 @@ class Strided:
         step = sizes[at] * steps[at] if at < self.ndim else 1
         return self._with((*sizes[:at], 1, *sizes[at:]), (*steps[:at], step, *steps[at:]), whole=True)
 
-    def squeeze(self, dim: Any = None) -> Self:
+    def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
         named = range(self.ndim) if dim is None else [axis(d, self.ndim) for d in sizes_from((dim,))]
         kept = [d for d in range(self.ndim) if d not in named or self.sizes[d] != 1]
         return self._with(tuple(self.sizes[d] for d in kept), tuple(self.steps[d] for d in kept), whole=True)
 
-    def expand(self, *shape: Any) -> Self:
+    def expand(self, *shape: Size | Sequence[Size]) -> Self:
         wanted = sizes_from(shape)
         added = len(wanted) - self.ndim
         if added < 0 or not layouts.all_of(size >= 0 for size in wanted[:added]):
             raise RefusedError(f"a tensor of shape {self.shape} cannot be expanded to {wanted}")
-        sizes, steps = list(wanted[:added]), [0] * added
+        sizes = list(wanted[:added])
+        steps: list[Size] = [0] * added
         for size, step, new in zip(self.sizes, self.steps, wanted[added:], strict=True):
             new = size if new == -1 else new
             if not ((size == new) | ((size == 1) & (new >= 0))):
@@ -149,6 +170,7 @@ class Strided:
         return self.expand(other.shape)
 
     def __getitem__(self, index: Any) -> Self:
+        """Returns a view by basic indexing: ints, slices, None and an ellipsis."""
         parts = list(index) if isinstance(index, tuple) else [index]
         if not all(
             p is None or p is ... or type(p) is slice or (is_integer(p) and not isinstance(p, bool)) for p in parts
@@ -160,7 +182,9 @@ class Strided:
             raise IndexError(f"too many indices for a tensor of {self.ndim} dimensions")
         parts[ellipses[0] : ellipses[0] + 1] = [slice(None)] * rest
         dims = iter(zip(self.sizes, self.steps, strict=True))
-        sizes, steps, shift = [], [], 0
+        sizes: list[Size] = []
+        steps: list[Size] = []
+        shift: Size = 0
         for part in parts:
             size, step = (1, 1) if part is None else next(dims)
             if is_integer(part):
@@ -174,10 +198,10 @@ class Strided:
             shift += start * step
         return self._with(tuple(sizes), tuple(steps), shift)
 
-    def select(self, dim: int, index: Any) -> Self:
+    def select(self, dim: int, index: Size) -> Self:
         return self[(slice(None),) * axis(dim, self.ndim) + (index,)]
 
-    def narrow(self, dim: int, start: Any, length: Any) -> Self:
+    def narrow(self, dim: int, start: Size, length: Size) -> Self:
         dim = axis(dim, self.ndim)
         start = select(start < 0, start + self.sizes[dim], start)
         if not (start >= 0) & (length >= 0) & (start + length <= self.sizes[dim]):
@@ -185,6 +209,7 @@ class Strided:
         return self._with((*self.sizes[:dim], length, *self.sizes[dim + 1 :]), self.steps, start * self.steps[dim])
 
     def split(self, sizes: Any, dim: int = 0) -> tuple[Self, ...]:
+        """Splits into parts of one size, or of each size in a sequence."""
         total = self.size(dim)
         if is_integer(sizes):
             if (sizes < 0) | ((sizes == 0) & (total != 0)):
@@ -204,7 +229,7 @@ class Strided:
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         return tuple(self.select(dim, index) for index in range(self.size(dim)))
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Self]:
         return iter(self.unbind())
 
     def detach(self) -> Self:

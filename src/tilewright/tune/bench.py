@@ -1,4 +1,4 @@
-"""Traces, checks and times one scope's candidates in a sandbox."""
+"""Traces, checks and times the candidates of one scope on a device, for `search.py`."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ REFUSED = "the host code refuses: "
 
 
 class DeviceBench:
+    """The `Bench` for a real device. Candidates run in a sandbox, and must agree with the first that works."""
+
     def __init__(
         self, sandbox: Sandbox, key: TuningKey, trace_with: Callable[[Trial], Trace], before: Trace, start: int
     ) -> None:
-        """`start` is the number of launches that come before the scope in the trace `before`."""
+        """Runs the first `start` launches of the trace `before`, which precede the scope and make its inputs."""
         self._sandbox, self._session, self._key, self._trace_with = sandbox, sandbox.session, key, trace_with
         self._traces: dict[Candidate, tuple[Trace, list[Pending]]] = {}
         self._loaded: dict[Candidate, _native.Function] = {}
-        self._expected: dict[int, TensorInfo] | None = None  # by memory, and below 0 by result
+        # The first working candidate's outputs: by memory for what it wrote, and from -1 down for its results.
+        self._expected: dict[int, TensorInfo] | None = None
         self._comparer = Comparer(sandbox, before.tracer.target)
         self._flush_bytes = 4 * self._session.cache_bytes
         self._flush = sandbox.allocate(self._flush_bytes)
@@ -77,6 +80,7 @@ class DeviceBench:
             warn(f"{self._key.subject.name}: {show_labels(candidate.labels)} is dropped, since {candidate.problem}")
 
     def _run(self, candidate: Candidate) -> dict[int, TensorInfo]:
+        """Runs a candidate once on restored inputs, and returns its outputs, keyed as `_expected` is."""
         sandbox, (traced, pending) = self._sandbox, self._traces.pop(candidate)
         scope = traced.tracer.tried
         assert scope
@@ -92,6 +96,7 @@ class DeviceBench:
         return outputs
 
     def _agrees(self, key: int, found: TensorInfo | None) -> bool:
+        """Whether one output matches. Memory that the reference did not write must be as it was."""
         assert self._expected is not None
         expected = self._expected.get(key)
         if key >= 0:

@@ -1,4 +1,4 @@
-"""Whether two tensors on a device hold the same values, up to rounding."""
+"""Compares two candidates' outputs on the device, up to rounding."""
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
@@ -7,11 +7,11 @@ from __future__ import annotations
 import ctypes
 import math
 from dataclasses import replace
-from typing import Any
 
 import triton
 import triton.language as tl
 
+from .. import _native
 from ..errors import CompileError
 from ..plan.binary import Target
 from ..plan.dtypes import DTYPES
@@ -21,11 +21,13 @@ from ..trace.launches import Typed
 from ..trace.lower import compile_launches
 from ..trace.oracle import CallOracle
 from ..trace.run import trace
+from ..trace.tensor import SymTensor
 from ..trace.tracer import HostCode
 from .sandbox import Sandbox, Unsafe, runnable
 
 _BLOCK = 1024
-# By a float's bits, as a share of the largest magnitude among its neighbours. Candidates add in different orders.
+# The error allowed for a float of so many bits, as a share of the largest magnitude in its block.
+# Some is needed, since candidates add in different orders.
 _TOLERANCES = {8: 0.26, 16: 2e-2, 32: 2e-3, 64: 1e-9}
 
 
@@ -47,7 +49,8 @@ def compare_kernel(
         tl.store(differ, 1)
 
 
-def _compare(differ: Any, found: Any, expected: Any) -> None:
+def _compare(differ: SymTensor, found: SymTensor, expected: SymTensor) -> None:
+    """The host code that sets `differ` to 1 if the tensors differ."""
     tolerance = _TOLERANCES[found.element.bits] * found.is_floating_point()
     layout = (tuple(Typed(number, "i64") for number in part) for part in (found.sizes, found.steps, expected.steps))
     grid = ((found.numel() + _BLOCK - 1) // _BLOCK,)
@@ -55,7 +58,7 @@ def _compare(differ: Any, found: Any, expected: Any) -> None:
 
 
 def _simplified(found: TensorInfo, expected: TensorInfo) -> list[TensorInfo]:
-    """With few ranks and dtypes, since each needs a binary."""
+    """Returns the two tensors flattened if possible, and as unsigned if integers, so that fewer binaries are needed."""
     dtype = found.dtype if found.dtype.is_floating_point else DTYPES[f"uint{found.dtype.bits}"]
     count = math.prod(found.shape)
     if not found.shape or found.strides == expected.strides == dense_strides(found.shape):
@@ -64,12 +67,15 @@ def _simplified(found: TensorInfo, expected: TensorInfo) -> list[TensorInfo]:
 
 
 class Comparer:
+    """Runs the comparison kernel in a sandbox's session."""
+
     def __init__(self, sandbox: Sandbox, target: Target) -> None:
         self._session, self._target = sandbox.session, target
         self._flag = sandbox.allocate(4)
-        self._loaded: dict[tuple[TensorInfo, TensorInfo], Any] = {}
+        self._loaded: dict[tuple[TensorInfo, TensorInfo], _native.Function] = {}
 
     def agree(self, found: TensorInfo, expected: TensorInfo) -> bool:
+        """Whether two tensors have the same dtype, shape and values."""
         if (found.dtype, found.shape) != (expected.dtype, expected.shape):
             return False
         session = self._session

@@ -15,7 +15,7 @@ from ..store.bundle import Contents
 from ..trace.run import Trace
 
 _TRIAL = Interface("trial", "", (Declared("memory", "positional_only", Form("default")),))
-_PAGE = 4096  # a copy keeps its original's remainder by this
+_PAGE = 4096  # a copy's address equals its original's modulo this, so it is aligned alike
 
 
 class Unsafe(Exception):
@@ -23,12 +23,13 @@ class Unsafe(Exception):
 
 
 def tensor_at(trace: Trace, layout: Layout, address: int) -> TensorInfo:
+    """Returns the tensor that has this layout in the traced call, and starts at `address`."""
     shape, strides = (tuple(map(trace.evaluate, exprs)) for exprs in (layout.shape, layout.strides))
     return TensorInfo(layout.dtype, shape, strides, address)
 
 
 def extent(tensor: TensorInfo) -> tuple[int, int]:
-    """The address of its lowest element, and the bytes from there to the end of its highest."""
+    """Returns the address of a tensor's lowest element, and the bytes from there to the end of its highest."""
     if not math.prod(tensor.shape):
         return tensor.address, 0
     itemsize = tensor.dtype.itemsize
@@ -37,7 +38,7 @@ def extent(tensor: TensorInfo) -> tuple[int, int]:
 
 
 def runnable(trace: Trace, launches: Sequence[Launch], address_of: Callable[[int], int]) -> _native.Function:
-    """The launches with every number filled in, for `Session.run`."""
+    """Returns the launches as a function for `Session.run`, with every number and address filled in."""
     evaluate = trace.evaluate
 
     def filled(operand: Operand) -> Operand:
@@ -62,6 +63,7 @@ def runnable(trace: Trace, launches: Sequence[Launch], address_of: Callable[[int
 
 
 def _written(launches: Sequence[Launch]) -> set[int]:
+    """Returns the memories that the launches may write."""
     found = set()
     for launch in launches:
         for variant in launch.variants:
@@ -73,17 +75,21 @@ def _written(launches: Sequence[Launch]) -> set[int]:
 
 @dataclass(eq=False)
 class _Block:
-    """Arguments that overlap, or one buffer."""
+    """A range of memory that is copied as one: a buffer, or arguments that overlap."""
 
     start: int
     size: int
     shift: int = 0  # from the caller's memory to its copy
-    private: bool = False
+    private: bool = False  # the sandbox has its own copy, which candidates may write
     pristine: int | None = None  # where its content from before the scope is kept
 
 
 class Sandbox:
-    """Memories from `first_inner` on are made by the scope, so each candidate has its own."""
+    """Maps a trace's memories to addresses that are safe to run candidates on, and frees them on exit.
+
+    Memories before `first_inner` exist when the scope starts, and are copied if a launch may write them. Those from
+    `first_inner` on are allocated by the scope, so their sizes may differ between candidates.
+    """
 
     def __init__(self, session: _native.Session, trace: Trace, first_inner: int) -> None:
         self._owned: list[int] = []
@@ -111,6 +117,7 @@ class Sandbox:
         return self._owned[-1]
 
     def duplicate(self, address: int, size: int) -> int:
+        """Copies a range of bytes, and returns the copy's address."""
         start = self.allocate(size + _PAGE)
         start += (address - start) % _PAGE
         if size:
@@ -118,6 +125,7 @@ class Sandbox:
         return start
 
     def address_of(self, trace: Trace, memory: int) -> int:
+        """Returns where candidates find a memory. A buffer is allocated when it is first asked for."""
         if memory not in self._blocks:
             _, size = extent(tensor_at(trace, trace.layouts[memory], 0))
             if memory >= self._first_inner:
@@ -145,20 +153,22 @@ class Sandbox:
         return runnable(trace, launches, lambda memory: self.address_of(trace, memory))
 
     def tensor(self, memory: int) -> TensorInfo:
-        """An argument, or a buffer from before the scope, where candidates find it."""
+        """Returns an argument, or a buffer from before the scope, where candidates find it."""
         return tensor_at(self._trace, self._trace.layouts[memory], self.address_of(self._trace, memory))
 
     def pristine(self, memory: int) -> TensorInfo:
-        """The same as it was before the scope."""
+        """Returns the same tensor with the content that it had before the scope."""
         block, tensor = self._blocks[memory], self.tensor(memory)
         assert block.pristine is not None
         return replace(tensor, address=tensor.address - block.start - block.shift + block.pristine)
 
     def snapshot(self, tensor: TensorInfo) -> TensorInfo:
+        """Returns a copy of a tensor with the same strides."""
         start, size = extent(tensor)
         return replace(tensor, address=tensor.address - start + self.duplicate(start, size))
 
     def restore(self, clear_inner: bool = False) -> None:
+        """Undoes a candidate's writes. With `clear_inner` it also zeroes the scope's own buffers."""
         for block in set(self._blocks.values()):
             if block.pristine is not None and block.size:
                 self.session.copy(block.start + block.shift, block.pristine, block.size)

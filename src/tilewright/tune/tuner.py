@@ -1,4 +1,7 @@
-"""Settles the choices of one call: takes stored results, and tunes each scope that has none."""
+"""Settles the choices of one call: takes stored results, and tunes each scope that has none.
+
+A scope is one run of a function, or of a kernel under `triton.autotune` (`trace/choices.py`).
+"""
 
 from __future__ import annotations
 
@@ -29,24 +32,26 @@ from .sandbox import Sandbox, Unsafe
 from .search import Candidate, search, winner_of
 
 _DEFAULT_SECONDS = 10.0
-_timing = threading.Lock()  # two tunings at once would spoil each other's times
-_unstored: dict[TuningKey, TuningResult] = {}  # what the cache could not take
+_timing_lock = threading.Lock()  # two tunings at once would spoil each other's times
+# The results that the disk cache could not take. One that is evicted from here is tuned again.
+_unstored: dict[TuningKey, TuningResult] = {}
+_MAX_UNSTORED = 4096
 
 
-def _unlock() -> None:
-    global _timing
-    _timing = threading.Lock()
+def _reset_lock() -> None:
+    global _timing_lock
+    _timing_lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_unlock)
+os.register_at_fork(after_in_child=_reset_lock)
 
 
 class _AllRefused(Exception):
-    pass
+    """The host code refuses the call under every candidate, so there is nothing to store."""
 
 
 def budget() -> float:
-    """In seconds, for one function and bucket. 0 turns tuning off."""
+    """Returns the seconds that TILEWRIGHT_TUNE allows for one function and bucket. 0 turns tuning off."""
     text = os.environ.get("TILEWRIGHT_TUNE", "").strip().lower() or "on"
     try:
         seconds = _DEFAULT_SECONDS * SWITCH_WORDS[text] if text in SWITCH_WORDS else float(text)
@@ -58,6 +63,7 @@ def budget() -> float:
 
 
 def _reasons(failed: list[Candidate]) -> str:
+    """Returns a line for each distinct problem of the candidates."""
     by_problem: dict[str, list[Candidate]] = {}
     for candidate in failed:
         by_problem.setdefault(candidate.problem, []).append(candidate)
@@ -68,6 +74,8 @@ def _reasons(failed: list[Candidate]) -> str:
 
 
 class Tuner:
+    """Tunes one call. `trace` runs its host code with an oracle, and for a candidate with a trial."""
+
     def __init__(
         self, session: _native.Session, target: Target, trace: Callable[[Oracle, Trial | None], Trace]
     ) -> None:
@@ -84,11 +92,13 @@ class Tuner:
         return result.winner if (result := self.results[key]) else None
 
     def trace(self, trial: Trial | None = None, defaults: bool = False) -> Trace:
+        """Traces the call with the winners known so far, or with `defaults` as if nothing were tuned."""
         session = self._session
         oracle = CallOracle(session.index, session.model, session.multiprocessors, None if defaults else self._labels)
         return self._trace(oracle, trial)
 
     def settle(self) -> tuple[Trace, Path]:
+        """Tunes what has no result, and returns the call's trace and its compiled path."""
         traced = self._tuned_trace()
         failure = None
         try:
@@ -110,7 +120,10 @@ class Tuner:
         return untuned, replace(path, steps=steps)
 
     def _tuned_trace(self) -> Trace:
-        """Inner scopes end first, so each is tuned alone, before the one that encloses it."""
+        """Tunes one scope after another, and returns the trace with all their winners.
+
+        Inner scopes end first, so each is tuned alone, before the one that encloses it.
+        """
         failures: dict[TuningKey, Error] = {}
         while True:
             traced = self.trace()
@@ -135,11 +148,12 @@ class Tuner:
                 failures[key] = error
 
     def _result(self, key: TuningKey, traced: Trace, scope: Scope) -> TuningResult:
+        """Returns a scope's result, tuned here or by another process. It has no winner if no trial can be made."""
         requests = traced.tracer.requests[scope.first_launch : scope.end_launch]
         if scope.completed and requests and all(min(map(traced.evaluate, r.grid)) <= 0 for r in requests):
             return TuningResult(key, ())  # nothing would be compiled or compared, so any candidate could win
         try:
-            with _timing:
+            with _timing_lock:
                 result = _unstored.get(key) or store.fetch(
                     key, self._toolchain(), lambda: self._tune(key, traced, scope)
                 )
@@ -150,6 +164,8 @@ class Tuner:
             return TuningResult(key, ())
         if not store.stored(key, self._toolchain()):
             _unstored[key] = result
+            for oldest in list(_unstored)[:-_MAX_UNSTORED]:
+                _unstored.pop(oldest, None)
         return result
 
     def _tune(self, key: TuningKey, traced: Trace, scope: Scope) -> TuningResult:
