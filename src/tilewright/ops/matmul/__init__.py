@@ -1,1 +1,5 @@
-"""Matrix products. `operators.py` has the public functions, and `tiles.py` chooses their tile sizes."""
+"""Matrix products.
+
+`operators.py` has the public functions. Each describes its work as a `Product` (`product.py`), for which `dispatch.py`
+picks an implementation. `kernels.py` has the portable kernels, and `tiles.py` chooses their tile sizes.
+"""

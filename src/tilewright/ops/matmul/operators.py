@@ -1,69 +1,75 @@
-"""Matrix products. Sums are in float32, and float32 inputs keep all their bits unless `allow_tf32` is given."""
+"""The public matrix products. Each checks its arguments, describes a `Product` and hands it to `dispatch.multiply`.
+
+Sums are in float32, and float32 inputs keep all their bits unless `allow_tf32` is given.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ... import ops
 from ...errors import RefusedError
-from ...plan.dtypes import DTYPES, as_dtype, bfloat16, float32, int8
+from ...plan.dtypes import DTYPES, DataType, as_dtype, bfloat16, float32, int8
 from ...trace import host
-from ...trace.layouts import all_of, view_strides
+from ...trace.layouts import Shape, all_of, view_strides
+from ...trace.numbers import Scalar, Size
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.broadcasting import broadcast_argument, broadcast_shapes
-from ..core.registry import operator_with, pick_implementation
-from .dispatch import WAYS, Product, by_vectors, few_vectors, multiply
-from .kernels import ACTIVATIONS
+from ..core.registry import operator_with
+from .dispatch import IMPLEMENTATIONS, launch_matrix_vector, multiply, pick, suits_matrix_vector
+from .product import ACTIVATIONS, Precision, Product
 
-_SOME = range(1, 16)  # ranks; a split product needs one more dimension
-_NARROW = (int8, *(dtype for name, dtype in DTYPES.items() if name.startswith("float8")))
+_ANY_RANK = range(1, 16)  # a split product needs one more dimension
+_FLOAT8 = tuple(dtype for name, dtype in DTYPES.items() if name.startswith("float8"))
+_Ranks = int | Iterable[int] | None
 
 
-def _factors(names: str, a: Any, b: Any, a_ranks: Any, b_ranks: Any, dtypes: Any = checks.FLOATS) -> None:
+def _check_factors(names: str, a: SymTensor, b: SymTensor, a_ranks: _Ranks, b_ranks: _Ranks) -> None:
+    """Checks that both are float tensors of one dtype. `names` has their names, with a space between."""
     first, second = names.split()
-    checks.tensor(first, a, a_ranks, dtypes)
+    checks.tensor(first, a, a_ranks, checks.FLOATS)
     checks.tensor(second, b, b_ranks, (a.element,))
 
 
-def _check_depth(names: str, a: Any, b: Any, columns: Any, rows: Any) -> None:
-    if columns != rows:
+def _check_inner_sizes(names: str, a: SymTensor, b: SymTensor, k_of_a: Size, k_of_b: Size) -> None:
+    if k_of_a != k_of_b:
         first, second = names.split()
         raise RefusedError(
-            f"the sizes to sum over differ: {columns} in {first} and {rows} in {second} ({a.shape} and {b.shape})"
+            f"the sizes to sum over differ: {k_of_a} in {first} and {k_of_b} in {second} ({a.shape} and {b.shape})"
         )
 
 
-def _check_broadcast(name: str, value: Any, sizes: tuple[Any, ...], dtypes: Any) -> None:
+def _check_broadcast(name: str, value: SymTensor, shape: Shape, dtypes: Sequence[DataType]) -> None:
     checks.tensor(name, value, dtypes=dtypes)
-    broadcast_argument(name, value, sizes)
+    broadcast_argument(name, value, shape)
 
 
-def _precision(a: Any, allow_tf32: bool) -> str:
-    return "tf32" if allow_tf32 and a.element is float32 and host.target().backend == "cuda" else "full"
+def _precision(a: SymTensor, allow_tf32: bool) -> Precision:
+    return "tf32" if allow_tf32 and a.element is float32 and "tf32" in host.traits().tensor_core_dtypes else "full"
 
 
-def _as_rows(*tensors: Any) -> list[Any] | None:
-    """Views with all dimensions but the last merged into one, if each tensor has such a view."""
-    rows = math.prod(tensors[0].shape[:-1])
-    if any(t is not None and view_strides(t.shape, t.stride(), (rows, t.shape[-1])) is None for t in tensors):
-        return None
-    return [t if t is None else t.view(rows, t.shape[-1]) for t in tensors]
+def _projection(x: SymTensor, weight: SymTensor, out: SymTensor, residual: SymTensor | None = None) -> Product:
+    """Returns the product of the rows of `x`, whatever its rank, with those of one matrix.
 
-
-def _projection(x: Any, weight: Any, out: Any, residual: Any = None) -> Product:
-    """Of the rows of `x`, whatever its rank, by those of one matrix."""
-    x, out, residual = _as_rows(x, out, residual) or (x, out, residual)
+    The dimensions before the last become one if the strides allow it, and otherwise stay a batch.
+    """
+    rows = math.prod(x.shape[:-1])
+    tensors = [t for t in (x, out, residual) if t is not None]
+    if all(view_strides(t.shape, t.stride(), (rows, t.shape[-1])) is not None for t in tensors):
+        x, out = x.view(rows, x.shape[-1]), out.view(rows, out.shape[-1])
+        residual = None if residual is None else residual.view(rows, residual.shape[-1])
     return Product(x, weight.expand(*x.shape[:-2], *weight.shape), out, residual=residual)
 
 
-@operator_with(WAYS)
-def matmul(input: Any, other: Any, *, allow_tf32: bool = False, out: Any = None) -> Any:
+@operator_with(IMPLEMENTATIONS)
+def matmul(input: SymTensor, other: SymTensor, *, allow_tf32: bool = False, out: SymTensor | None = None) -> SymTensor:
     """The product of matrices or vectors. Dimensions before the last two are a batch, and broadcast."""
-    _factors("input other", input, other, _SOME, _SOME)
+    _check_factors("input other", input, other, _ANY_RANK, _ANY_RANK)
     left, right = input if input.ndim > 1 else input[None], other.mT if other.ndim > 1 else other[None]
-    _check_depth("input other", input, other, left.shape[-1], right.shape[-1])
+    _check_inner_sizes("input other", input, other, left.shape[-1], right.shape[-1])
     batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]], "the batches of input and other")
     sizes = *batch, *input.shape[-2:-1], *other.shape[-1:] * (other.ndim > 1)
     out = checks.output(out, sizes, input.element, (input, other))
@@ -77,11 +83,20 @@ def matmul(input: Any, other: Any, *, allow_tf32: bool = False, out: Any = None)
     return out
 
 
-def _scaled_sum(names: str, c: Any, a: Any, b: Any, beta: Any, alpha: Any, allow_tf32: bool, out: Any) -> Any:
-    """beta * c + alpha * a @ b, where `b` is a vector or has the batch of `a`. `names` are those of c, a and b."""
+def _gemm(
+    names: str,
+    c: SymTensor | None,
+    a: SymTensor,
+    b: SymTensor,
+    beta: Scalar,
+    alpha: Scalar,
+    allow_tf32: bool,
+    out: SymTensor | None,
+) -> SymTensor:
+    """Returns beta * c + alpha * a @ b, where `b` is a vector or has the batch of `a`. `names` are theirs, c first."""
     addend, factors = names.split(maxsplit=1)
     right = b.mT if b.ndim > 1 else b[None]
-    _check_depth(factors, a, b, a.shape[-1], right.shape[-1])
+    _check_inner_sizes(factors, a, b, a.shape[-1], right.shape[-1])
     checks.number("alpha", alpha)
     checks.number("beta", beta)
     if not all_of(m == n for m, n in zip(a.shape[:-2], right.shape[:-2], strict=True)):
@@ -98,68 +113,85 @@ def _scaled_sum(names: str, c: Any, a: Any, b: Any, beta: Any, alpha: Any, allow
     return out
 
 
-@operator_with(WAYS)
-def mm(input: Any, mat2: Any, *, allow_tf32: bool = False, out: Any = None) -> Any:
+@operator_with(IMPLEMENTATIONS)
+def mm(input: SymTensor, mat2: SymTensor, *, allow_tf32: bool = False, out: SymTensor | None = None) -> SymTensor:
     """The product of two matrices."""
-    _factors("input mat2", input, mat2, 2, 2)
-    return _scaled_sum("- input mat2", None, input, mat2, 0, 1, allow_tf32, out)
+    _check_factors("input mat2", input, mat2, 2, 2)
+    return _gemm("- input mat2", None, input, mat2, 0, 1, allow_tf32, out)
 
 
-@operator_with(WAYS)
-def bmm(input: Any, mat2: Any, *, allow_tf32: bool = False, out: Any = None) -> Any:
+@operator_with(IMPLEMENTATIONS)
+def bmm(input: SymTensor, mat2: SymTensor, *, allow_tf32: bool = False, out: SymTensor | None = None) -> SymTensor:
     """The products of two equal batches of matrices."""
-    _factors("input mat2", input, mat2, 3, 3)
-    return _scaled_sum("- input mat2", None, input, mat2, 0, 1, allow_tf32, out)
+    _check_factors("input mat2", input, mat2, 3, 3)
+    return _gemm("- input mat2", None, input, mat2, 0, 1, allow_tf32, out)
 
 
-@operator_with(WAYS)
+@operator_with(IMPLEMENTATIONS)
 def addmm(
-    input: Any, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1, allow_tf32: bool = False, out: Any = None
-) -> Any:
+    input: SymTensor,
+    mat1: SymTensor,
+    mat2: SymTensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    allow_tf32: bool = False,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`beta * input + alpha * mat1 @ mat2`. `input` broadcasts, may be `out`, and is not read if `beta` is 0."""
     checks.tensor("input", input)
-    _factors("mat1 mat2", mat1, mat2, 2, 2)
-    return _scaled_sum("input mat1 mat2", input, mat1, mat2, beta, alpha, allow_tf32, out)
+    _check_factors("mat1 mat2", mat1, mat2, 2, 2)
+    return _gemm("input mat1 mat2", input, mat1, mat2, beta, alpha, allow_tf32, out)
 
 
-@operator_with(WAYS)
-def addmv(input: Any, mat: Any, vec: Any, *, beta: float = 1, alpha: float = 1, out: Any = None) -> Any:
+@operator_with(IMPLEMENTATIONS)
+def addmv(
+    input: SymTensor, mat: SymTensor, vec: SymTensor, *, beta: float = 1, alpha: float = 1, out: SymTensor | None = None
+) -> SymTensor:
     """`beta * input + alpha * mat @ vec`. `input` broadcasts, may be `out`, and is not read if `beta` is 0."""
     checks.tensor("input", input)
-    _factors("mat vec", mat, vec, 2, 1)
-    return _scaled_sum("input mat vec", input, mat, vec, beta, alpha, False, out)
+    _check_factors("mat vec", mat, vec, 2, 1)
+    return _gemm("input mat vec", input, mat, vec, beta, alpha, False, out)
 
 
-@operator_with(WAYS)
+@operator_with(IMPLEMENTATIONS)
 def gemm(
-    a: Any,
-    b: Any,
-    c: Any = None,
+    a: SymTensor,
+    b: SymTensor,
+    c: SymTensor | None = None,
     *,
     alpha: float = 1,
     beta: float = 1,
     trans_a: bool = False,
     trans_b: bool = False,
     allow_tf32: bool = False,
-    out: Any = None,
-) -> Any:
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`alpha * a @ b + beta * c` for matrices or equal batches of them, with `a` or `b` transposed first if asked.
 
     `c` broadcasts, and is not read if `beta` is 0. Pass `out=c` to update it in place, as BLAS does.
     """
-    _factors("a b", a, b, _SOME[1:], getattr(a, "ndim", None))
-    return _scaled_sum("c a b", c, a.mT if trans_a else a, b.mT if trans_b else b, beta, alpha, allow_tf32, out)
+    _check_factors("a b", a, b, _ANY_RANK[1:], getattr(a, "ndim", None))
+    return _gemm("c a b", c, a.mT if trans_a else a, b.mT if trans_b else b, beta, alpha, allow_tf32, out)
 
 
-def _check_projection(input: Any, weight: Any, activation: str | None) -> None:
-    _factors("input weight", input, weight, _SOME, 2)
-    _check_depth("input weight", input, weight, input.shape[-1], weight.shape[1])
+def _check_projection(input: SymTensor, weight: SymTensor, activation: str | None) -> None:
+    _check_factors("input weight", input, weight, _ANY_RANK, 2)
+    _check_inner_sizes("input weight", input, weight, input.shape[-1], weight.shape[1])
     if activation is not None and activation not in ACTIVATIONS:
         raise RefusedError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
 
 
-def _linear(input: Any, weight: Any, bias: Any, activation: Any, residual: Any, out: Any, gain: Any = None) -> Any:
-    """The product, and the tensor to return."""
+def _linear(
+    input: SymTensor,
+    weight: SymTensor,
+    bias: SymTensor | None,
+    activation: str | None,
+    residual: SymTensor | None,
+    out: SymTensor | None,
+    gain: SymTensor | None = None,
+) -> tuple[Product, SymTensor]:
+    """Checks a linear layer's arguments, and returns its product and its result. `gain` is another input."""
     _check_projection(input, weight, activation)
     sizes = *input.shape[:-1], weight.shape[0]
     for name, value, wanted in (("bias", bias, sizes[-1:]), ("residual", residual, sizes)):
@@ -170,17 +202,17 @@ def _linear(input: Any, weight: Any, bias: Any, activation: Any, residual: Any, 
     return replace(_projection(input, weight, out, residual), bias=bias, activation=activation), out
 
 
-@operator_with(WAYS)
+@operator_with(IMPLEMENTATIONS)
 def linear(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
+    input: SymTensor,
+    weight: SymTensor,
+    bias: SymTensor | None = None,
     *,
     activation: str | None = None,
-    residual: Any = None,
+    residual: SymTensor | None = None,
     allow_tf32: bool = False,
-    out: Any = None,
-) -> Any:
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`activation(input @ weight.T + bias) + residual`, rounded once. `residual` may be `out`.
 
     `activation` is "relu", "silu", "gelu" or "gelu_tanh".
@@ -190,39 +222,52 @@ def linear(
     return out
 
 
-def _check_norm(input: Any, norm_weight: Any, eps: Any) -> None:
+def _check_norm(input: SymTensor, norm_weight: SymTensor, eps: Scalar) -> None:
     checks.tensor("norm_weight", norm_weight, dtypes=checks.FLOATS)
     checks.shape("norm_weight", norm_weight, input.shape[-1:])
     checks.number("eps", eps)
 
 
-def _fuses(product: Product) -> bool:
-    few = few_vectors(product.right, product.left.shape[-2])
-    return pick_implementation(WAYS, "matrix_vector" if few else "pointers", *WAYS) == "matrix_vector"
+def _is_one_launch(product: Product) -> bool:
+    """Returns whether the matrix-vector kernel takes this product, which can fuse a norm and a gate into it."""
+    few = suits_matrix_vector(product.right, product.left.shape[-2])
+    return pick("matrix_vector" if few else "pointers") == "matrix_vector"
 
 
-def _normed(product: Product, norm_weight: Any, eps: Any) -> Product:
+def _with_normed_input(product: Product, norm_weight: SymTensor, eps: Scalar) -> Product:
     return replace(product, left=ops.rms_norm(product.left, product.left.shape[-1:], norm_weight, eps))
 
 
-@operator_with(WAYS)
+@operator_with(IMPLEMENTATIONS)
 def norm_linear(
-    input: Any, norm_weight: Any, weight: Any, bias: Any = None, *, eps: float = 1e-6, out: Any = None
-) -> Any:
+    input: SymTensor,
+    norm_weight: SymTensor,
+    weight: SymTensor,
+    bias: SymTensor | None = None,
+    *,
+    eps: float = 1e-6,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`linear` of the RMS norm of `input` over its last dimension. For one token it is a single launch."""
     product, out = _linear(input, weight, bias, None, None, out, norm_weight)
     _check_norm(input, norm_weight, eps)
-    if _fuses(product):
-        by_vectors(product.transposed(), norm=(norm_weight, eps))
+    if _is_one_launch(product):
+        launch_matrix_vector(product.transposed(), norm=(norm_weight, eps))
     else:
-        multiply(_normed(product, norm_weight, eps))
+        multiply(_with_normed_input(product, norm_weight, eps))
     return out
 
 
-@operator_with(WAYS)
+@operator_with(IMPLEMENTATIONS)
 def gated_linear(
-    input: Any, weight: Any, *, activation: str = "silu", norm_weight: Any = None, eps: float = 1e-6, out: Any = None
-) -> Any:
+    input: SymTensor,
+    weight: SymTensor,
+    *,
+    activation: str = "silu",
+    norm_weight: SymTensor | None = None,
+    eps: float = 1e-6,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`activation(x @ gate.T) * (x @ up.T)`, where `weight` has the rows of `gate` and then those of `up`.
 
     `x` is `input`, RMS-normed if there is a `norm_weight`. `activation` is "silu", "gelu" or "gelu_tanh". For one token
@@ -238,13 +283,13 @@ def gated_linear(
     width = weight.shape[0] // 2
     out = checks.output(out, (*input.shape[:-1], width), input.element, (input, weight, norm_weight))
     product = _projection(input, weight, out)
-    if _fuses(product):
+    if _is_one_launch(product):
         gate, up = product.right[..., :width, :], product.right[..., width:, :]
-        norm = () if norm_weight is None else (norm_weight, eps)
-        by_vectors(replace(product, right=gate, activation=activation).transposed(), up, norm)
+        norm = None if norm_weight is None else (norm_weight, eps)
+        launch_matrix_vector(replace(product, right=gate, activation=activation).transposed(), up, norm)
         return out
     both = replace(product, out=host.empty((*product.out.shape[:-1], weight.shape[0]), input.element))
-    multiply(both if norm_weight is None else _normed(both, norm_weight, eps))
+    multiply(both if norm_weight is None else _with_normed_input(both, norm_weight, eps))
     if activation == "silu":
         ops.silu_and_mul(both.out, out=product.out)
     else:
@@ -252,27 +297,27 @@ def gated_linear(
     return out
 
 
-@operator_with(WAYS)
+@operator_with(IMPLEMENTATIONS)
 def scaled_mm(
-    a: Any,
-    b: Any,
-    scale_a: Any,
-    scale_b: Any,
-    bias: Any = None,
+    a: SymTensor,
+    b: SymTensor,
+    scale_a: SymTensor,
+    scale_b: SymTensor,
+    bias: SymTensor | None = None,
     *,
-    out_dtype: Any = None,
+    out_dtype: object = None,
     use_fast_accum: bool = False,
-    out: Any = None,
-) -> Any:
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`scale_a * scale_b * (a @ b) + bias` for int8 or float8 matrices, in bfloat16 by default.
 
     The float32 scales have one element, or the shapes (M, 1) and (1, N). int8 sums are in int32, and so are exact while
     K is under 2**17. `use_fast_accum` leaves float8 sums to Hopper's tensor cores, which keep about 14 bits. `b` is
     best column-major.
     """
-    checks.tensor("a", a, 2, _NARROW)
-    checks.tensor("b", b, 2, _NARROW[:1] if a.element is int8 else _NARROW[1:])
-    _check_depth("a b", a, b, a.shape[1], b.shape[0])
+    checks.tensor("a", a, 2, (int8, *_FLOAT8))
+    checks.tensor("b", b, 2, (int8,) if a.element is int8 else _FLOAT8)
+    _check_inner_sizes("a b", a, b, a.shape[1], b.shape[0])
     m, n = a.shape[0], b.shape[1]
     _check_broadcast("scale_a", scale_a, (m, 1), (float32,))
     _check_broadcast("scale_b", scale_b, (1, n), (float32,))
@@ -283,6 +328,6 @@ def scaled_mm(
     if dtype not in checks.FLOATS:
         raise RefusedError(f"the result must be float32, float16 or bfloat16, not {dtype}")
     out = checks.output(out, (m, n), dtype, (a, b, scale_a, scale_b, bias))
-    promoted = a.element is not int8 and not use_fast_accum and host.target().backend == "cuda"
+    promoted = a.element is not int8 and not use_fast_accum and host.traits().wgmma
     multiply(Product(a, b.mT, out, scale_a, scale_b, bias, precision="promoted" if promoted else "full"))
     return out

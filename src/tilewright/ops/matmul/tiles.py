@@ -1,110 +1,129 @@
-"""Tile sizes for a matrix product, from its shape and the target."""
+"""Chooses the tile sizes of the portable kernels in `kernels.py`, from a product's sizes and the target's traits."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from triton import cdiv
 
 from ...trace import host
-from ...trace.numbers import guard
-from ..core.dimensions import block_size_for, on_cpu
-from ..core.registry import HOPPER_MULTIPROCESSORS
-from .kernels import Tiles
+from ...trace.numbers import Size, guard
+from ..core.dimensions import block_size_for
+from ..core.tiles import TileConfig, fit_shared_memory, matmul_shared_memory
+from .product import Precision
 
-# For 16-bit operands. Each has its speed on a full device, in hundredths of the best one's.
-_HOPPER = {
-    Tiles(128, 256, 64, 8, 3): 100,
-    Tiles(128, 128, 64, 4, 5): 96,
-    Tiles(64, 128, 128, 4, 4): 62,
-    Tiles(64, 64, 128, 4, 6): 42,
+# For 16-bit operands. Each has its speed on a full device, in hundredths of the best one's. Those for asynchronous
+# tensor cores were measured on an H100.
+_ASYNC_TENSOR_CORES = {
+    TileConfig(128, 256, 64, 8, 3): 100,
+    TileConfig(128, 128, 64, 4, 5): 96,
+    TileConfig(64, 128, 128, 4, 4): 62,
+    TileConfig(64, 64, 128, 4, 6): 42,
 }
-# These fit 64 KB of shared memory.
-_OTHER_GPUS = {Tiles(128, 128, 32, 4, 3): 100, Tiles(64, 64, 64, 4, 3): 60}
-_WITHOUT_TENSOR_CORES = {Tiles(128, 128, 16, 8, 3): 100, Tiles(64, 64, 32, 4, 3): 75, Tiles(32, 32, 32, 4, 3): 40}
-# For no more rows than it has. The time goes to reading the other operand.
-_THIN = Tiles(16, 64, 128, 4, 4)
+_OTHER_TENSOR_CORES = {TileConfig(128, 128, 32, 4, 3): 100, TileConfig(64, 64, 64, 4, 3): 60}
+# With so few rows, the time goes to reading the other operand.
+_FEW_ROWS = TileConfig(16, 64, 128, 4, 4)
+# For float32 operands that keep all their bits.
+_NO_TENSOR_CORES = {
+    TileConfig(128, 128, 16, 8, 3): 100,
+    TileConfig(64, 64, 32, 4, 3): 75,
+    TileConfig(32, 32, 32, 4, 3): 40,
+}
+_FEW_ROWS_NO_TENSOR_CORES = TileConfig(16, 64, 32, 4, 3)
 
 
-def has_large_tiles() -> bool:
-    """Later architectures with TMA include those of desktop cards, which have under half the shared memory."""
-    target = host.target()
-    return target.backend == "cuda" and 90 <= int(target.architecture) < 120
+def has_async_tensor_cores() -> bool:
+    """Returns whether the tensor cores read shared memory themselves. They then take no fewer than 64 rows."""
+    traits = host.traits()
+    return traits.wgmma or traits.tensor_memory_columns > 0
 
 
-def _multiprocessors() -> int:
-    return HOPPER_MULTIPROCESSORS if has_large_tiles() else 108
+def _label(config: TileConfig) -> str:
+    """Returns the name of the option, as tuning results store it."""
+    return f"{config.block_m}x{config.block_n}x{config.block_k}"
 
 
-def _programs(tiles: Tiles, batch: Any, m: Any, n: Any) -> Any:
-    return batch * cdiv(m, tiles.rows) * cdiv(n, tiles.columns)
+def _programs(config: TileConfig, batch: Size, m: Size, n: Size) -> Size:
+    count: Size = batch * cdiv(m, config.block_m) * cdiv(n, config.block_n)
+    return count
 
 
-def _quickest(table: Mapping[Tiles, int], batch: Any, m: Any, n: Any) -> Tiles:
-    """The last wave of programs takes as long as a full one."""
-    waves = {tiles: cdiv(_programs(tiles, batch, m, n), _multiprocessors()) for tiles in table}
-    times = {tiles: waves[tiles] * (tiles.rows * tiles.columns // speed) for tiles, speed in table.items()}
+def _fastest(speeds: Mapping[TileConfig, int], batch: Size, m: Size, n: Size) -> TileConfig:
+    """Returns the config with the least estimated time. The last wave of programs takes as long as a full one."""
+    waves = {config: cdiv(_programs(config, batch, m, n), host.traits().multiprocessors) for config in speeds}
+    times = {config: waves[config] * (config.block_m * config.block_n // speed) for config, speed in speeds.items()}
     while True:
-        tiles = next(iter(times))
-        time = times.pop(tiles)
-        if not times or guard(time <= host.min(*times.values()), f"{_label(tiles)} tiles are the quickest"):
-            return tiles
+        config = next(iter(times))
+        time = times.pop(config)
+        if not times or guard(time <= host.min(*times.values()), f"{_label(config)} tiles are the quickest"):
+            return config
 
 
-def _label(tiles: Tiles) -> str:
-    return "x".join(map(str, tiles[:3]))
+def _split_k(config: TileConfig, batch: Size, m: Size, n: Size, k: Size) -> Size:
+    """Returns into how many parts K is best split. The more programs there are, the less a second launch pays."""
+    programs = _programs(config, batch, m, n)
+    worthwhile = k // (config.block_k * host.max(programs // 2, 4))
+    parts: Size = host.max(1, host.min(host.traits().multiprocessors // programs, worthwhile))
+    return parts
 
 
-def _parts(tiles: Tiles, batch: Any, m: Any, n: Any, k: Any) -> Any:
-    """Into how many parts K is best split. The more programs there are already, the less a second launch pays."""
-    programs = _programs(tiles, batch, m, n)
-    return host.max(1, host.min(_multiprocessors() // programs, k // (tiles.depth * host.max(programs // 2, 4))))
-
-
-def _tables(itemsize: int, precision: str) -> tuple[dict[Tiles, int], Tiles]:
-    """The tiles to choose from, and those for few rows."""
+def _candidates(itemsize: int, precision: Precision) -> tuple[dict[TileConfig, int], TileConfig]:
+    """Returns the configs to choose from, largest first and with their speeds, and the config for few rows."""
     if itemsize == 4 and precision != "tf32":
-        return _WITHOUT_TENSOR_CORES, Tiles(16, 64, 32, 4, 3)
-    large, promoted = has_large_tiles(), precision == "promoted"
+        return _NO_TENSOR_CORES, _FEW_ROWS_NO_TENSOR_CORES
+    promoted = precision == "promoted"  # its second set of sums takes as many registers again
 
-    def sized(tiles: Tiles) -> Tiles:
-        """The same bytes. Promoted sums take twice the registers."""
-        warps = 8 if promoted and tiles.rows == 128 else tiles.warps
-        return tiles._replace(depth=tiles.depth * 2 // itemsize, warps=warps, stages=tiles.stages if large else 2)
+    def adapted(config: TileConfig) -> TileConfig:
+        config = config._replace(
+            block_k=config.block_k * 2 // itemsize,  # as many bytes as for 16-bit operands
+            num_warps=8 if promoted and config.block_m == 128 else config.num_warps,
+            num_stages=config.num_stages if host.traits().async_copy else 2,
+        )
+        return fit_shared_memory(config, lambda smaller: matmul_shared_memory(smaller, itemsize))
 
-    table = (_HOPPER if large else _OTHER_GPUS).items()
-    return {sized(t): speed for t, speed in table if not promoted or t.columns <= 128}, sized(_THIN)
+    speeds = (_ASYNC_TENSOR_CORES if has_async_tensor_cores() else _OTHER_TENSOR_CORES).items()
+    usable = {adapted(config): speed for config, speed in speeds if not promoted or config.block_n <= 128}
+    return usable, adapted(_FEW_ROWS)
 
 
-def for_gpu(batch: Any, m: Any, n: Any, k: Any, itemsize: int, precision: str) -> tuple[Tiles, Any]:
-    """The tiles, and the number of parts of K, or None if it is not to be split."""
-    # One pin settles the choices of all the products in a model, where guards on M would multiply its plans.
+def gpu_config(
+    batch: Size, m: Size, n: Size, k: Size, itemsize: int, precision: Precision
+) -> tuple[TileConfig, Size | None]:
+    """Returns the tile sizes, and the number of parts that K is split into, or None if it is not split."""
+    # Specializing on a power of two settles the choices of all the products in a model at once, where a guard on M for
+    # each of them would multiply its plans.
     m = block_size_for(m, 2**14, 16)
-    table, thin = _tables(itemsize, precision)
-    tiles = thin if m <= thin.rows else None
-    parts = _parts(tiles or list(table)[-1], batch, m, n, k)
-    if parts > 1 or tiles:
-        return tiles or list(table)[-1], parts if parts > 1 else None
-    options = {_label(tiles): tiles for tiles in (_quickest(table, batch, m, n), *table)}
-    tiles = options[host.choose("tiles", options)]
-    if tiles.columns == 256 and _programs(tiles, batch, m, n) <= _multiprocessors():
-        return tiles._replace(stages=4), None  # a single wave gains nothing by persisting, so that room is free
-    return tiles, None
+    speeds, few_rows = _candidates(itemsize, precision)
+    smallest = few_rows if m <= few_rows.block_m else list(speeds)[-1]
+    split_k = _split_k(smallest, batch, m, n, k)
+    if split_k > 1:
+        return smallest, split_k
+    if smallest is few_rows:
+        return few_rows, None
+    options = {_label(config): config for config in (_fastest(speeds, batch, m, n), *speeds)}
+    config = options[host.choose("tiles", options)]
+    if config.block_n == 256 and _programs(config, batch, m, n) <= host.traits().multiprocessors:
+        # A single wave gains nothing by persisting, so the memory for a tile of results can hold another stage.
+        return config._replace(num_stages=4), None
+    return config, None
 
 
-def across(thin: Tiles, batch: Any, n: Any) -> Tiles:
-    """For the transposed product. A program that has a multiprocessor to itself must ask for more at once."""
-    alone = batch * cdiv(n, thin.columns) <= _multiprocessors()
-    return thin._replace(rows=thin.columns, columns=thin.rows, depth=thin.depth * (2 if alone else 1))
+def transposed_config(config: TileConfig, batch: Size, n: Size) -> TileConfig:
+    """Returns `config` for computing the product transposed, which suits a left operand with few rows.
+
+    With fewer programs than multiprocessors, nothing else hides a program's load latency, so block_k is doubled.
+    """
+    alone = batch * cdiv(n, config.block_n) <= host.traits().multiprocessors
+    block_k = config.block_k * (2 if alone else 1)
+    return config._replace(block_m=config.block_n, block_n=config.block_m, block_k=block_k)
 
 
-def for_cpu(n: Any) -> Tiles:
-    return Tiles(64, 8 if n <= 8 else 16 if n <= 112 else 64, 64)
+def cpu_config(n: Size) -> TileConfig:
+    return TileConfig(64, 8 if n <= 8 else 16 if n <= 112 else 64, 64)
 
 
-def for_vectors(k: Any) -> Tiles:
-    if on_cpu():
-        return Tiles(4, 1, 16)
-    depth = next((depth for depth in (128, 1024) if k <= depth), 2048)
-    return Tiles(min(8192 // depth, 32), 1, depth)
+def matrix_vector_config(k: Size) -> TileConfig:
+    if host.traits().is_cpu:
+        return TileConfig(4, 1, 16)
+    block_k = next((size for size in (128, 1024) if k <= size), 2048)
+    return TileConfig(min(8192 // block_k, 32), 1, block_k)

@@ -1,10 +1,12 @@
-"""Applies the experts of a mixture to the rows that were routed to them, and adds up the results."""
+"""`grouped_matmul` applies the experts of a mixture to the rows that were routed to them, and `moe_sum` adds them up.
+
+`routing.py` sorts the rows into blocks that have one expert each. A program multiplies one such block.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import triton
 
@@ -15,29 +17,32 @@ from ...errors import RefusedError
 from ...plan.dtypes import int8, int32, int64, uint8
 from ...trace import host, layouts
 from ...trace.numbers import is_integer
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
 from ..core.registry import operator
+from ..core.tiles import TileConfig, fit_shared_memory, matmul_shared_memory
 from ..pointwise.engine import copy_into
 
-_BIAS = 1.5 * 2**23
+_BIAS = 1.5 * 2**23  # a float32 whose low bits hold any small integer that is added to it
 
 
 def _as_float(levels: Tile) -> Tile:
-    """The float32 of a small integer plus `_BIAS`. A GPU adds integers eight times as fast as it converts them."""
+    """Returns small integers plus `_BIAS` in float32. A GPU adds integers eight times as fast as it converts them."""
     return (levels.to(ntl.int32) + 0x4B400000).to(ntl.float32, bitcast=True)
 
 
-def _zero(zeros: Tile, expert: Tile, columns: Tile, group: Tile, bits: int, middle: int) -> Tile:
+def _zero_point(zeros: Tile, expert: Tile, columns: Tile, group: Tile, bits: int, middle: int) -> Tile:
+    """Returns the level that stands for 0 in each column, plus `_BIAS`."""
     if zeros is None:
         return middle + _BIAS
     stored = zeros.source[expert, columns * bits // 8, group].to(ntl.int32)
     return _as_float((stored >> columns % 2 * 4) & 15 if bits == 4 else stored)[:, None]
 
 
-def _multiply(
+def _grouped_matmul(
     rows: Tile,
-    owner: Tile,
+    expert: Tile,
     weight: Tile,
     x: Tile,
     used: Tile,
@@ -50,69 +55,73 @@ def _multiply(
     middle: int,
     steps_in_group: int,
 ) -> None:
-    if owner.offsets(0) * rows.shape[0] < used.source[0]:
-        steps = weight[owner]
-        width, depth = steps.dtype.shape[0], steps.dtype.shape[1] * (2 if bits == 4 else 1)
-        columns, real = steps[0].offsets(1), rows.mask & (rows >= 0) & (rows < out.source.shape[0])
-        tokens, total = (
-            ntl.where(real, rows // top_k, -1),
-            ntl.zeros((rows.shape[0], width), ntl.float32),
-        )
+    if expert.offsets(0) * rows.shape[0] < used.source[0]:
+        steps = weight[expert]
+        block_n, block_k = steps.dtype.shape[0], steps.dtype.shape[1] * (2 if bits == 4 else 1)
+        columns, valid = steps[0].offsets(1), rows.mask & (rows >= 0) & (rows < out.source.shape[0])
+        tokens = ntl.where(valid, rows // top_k, -1)
+        total = ntl.zeros((rows.shape[0], block_n), ntl.float32)
         # Triton does not prefetch so small a load as the scales'. Doing it here pays only for tall tiles.
-        early = scales is not None and rows.shape[0] >= 64
-        if early:
-            coming = scales.source[owner, columns, 0].load()
-        for step in range(steps.shape[0] * ((owner >= 0) & (owner < weight.shape[0]))):
-            values, matrix = x.source[tokens[:, None], (step * depth + ntl.arange(0, depth))[None, :]], steps[step]
+        prefetches = scales is not None and rows.shape[0] >= 64
+        if prefetches:
+            next_scale = scales.source[expert, columns, 0].load()
+        for step in range(steps.shape[0] * ((expert >= 0) & (expert < weight.shape[0]))):
+            values, matrix = x.source[tokens[:, None], (step * block_k + ntl.arange(0, block_k))[None, :]], steps[step]
             if scales is not None:
                 group = step // steps_in_group if steps_in_group else 0
                 levels = _as_float(ntl.interleave(matrix & 15, matrix >> 4) if bits == 4 else matrix)
-                scale = (coming if early else scales.source[owner, columns, group]).to(ntl.float32)[:, None]
-                matrix = ((levels - _zero(zeros, owner, columns, group, bits, middle)) * scale).to(x.dtype)
-                if early and steps_in_group:
-                    coming = scales.source[owner, columns, (step + 1) // steps_in_group].load()
+                scale = (next_scale if prefetches else scales.source[expert, columns, group]).to(ntl.float32)[:, None]
+                matrix = ((levels - _zero_point(zeros, expert, columns, group, bits, middle)) * scale).to(x.dtype)
+                if prefetches and steps_in_group:
+                    next_scale = scales.source[expert, columns, (step + 1) // steps_in_group].load()
             total = ntl.dot(values, matrix.T, total, input_precision="ieee")
         if factors is not None:
             total *= factors.source[rows].to(ntl.float32)[:, None]
-        out.source[rows[:, None], columns[None, :]].store(total, where=real[:, None])
+        out.source[rows[:, None], columns[None, :]].store(total, where=valid[:, None])
 
 
-@functools.cache
-def _multiplier(tile: tuple[int, ...], present: tuple[bool, ...], *constants: int) -> Kernel:
-    height, width, depth, warps, stages = tile
+@functools.lru_cache(maxsize=256)
+def _grouped_matmul_kernel(config: TileConfig, present: tuple[bool, ...], bits: int, middle: int, group: int) -> Kernel:
+    """Returns the kernel. `present` says which of `topk_weights`, `scales` and `zeros` there are."""
+    stored_k = config.block_k // 2 if bits == 4 else config.block_k
+    constants = bits, middle, group // config.block_k
 
-    def arrangement(*tensors: Tensor) -> tuple[Any, ...]:
-        rows, owners, weight, *rest = tensors
-        weight = weight.tile((1, width, depth)).tile((1, 1, -1)).tile((-1, 1, 1))[0].permute((1, 0))
+    def arrangement(*tensors: Tensor) -> tuple[Tensor | int, ...]:
+        rows, experts, weight, *rest = tensors
+        weight = weight.tile((1, config.block_n, stored_k)).tile((1, 1, -1)).tile((-1, 1, 1))[0].permute((1, 0))
         weight.dtype = weight.dtype.squeeze((1, 2))
         weight.dtype.dtype = weight.dtype.dtype.squeeze((0, 1))
         weight.dtype.dtype.dtype = weight.dtype.dtype.dtype.squeeze(0)
-        rows, owners = (t.unsqueeze(1).expand((-1, weight.shape[1])) for t in (rows.tile((height,)), owners))
-        return rows, owners, weight.expand((rows.shape[0], -1)), *rest, *constants
+        rows, experts = (t.unsqueeze(1).expand((-1, weight.shape[1])) for t in (rows.tile((config.block_m,)), experts))
+        return rows, experts, weight.expand((rows.shape[0], -1)), *rest, *constants
 
     optional = [Tensor(rank) if given else None for rank, given in zip((1, 3, 3), present, strict=True)]
     tensors = *map(Tensor, (1, 1, 3, 2, 1, 0, 2)), *optional
     return make(
         arrangement,
-        _multiply,
+        _grouped_matmul,
         tensors,
         kernel_name="grouped_matmul",
-        num_warps=warps,
-        num_stages=stages,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         schedule="pointers",
     )
 
 
-def _tiles(height: int, itemsize: int, bits: int) -> tuple[int, int, int, int]:
-    """The width and the depth of a step, the warps and the stages."""
-    backend = host.target().backend
-    width = 128 if height >= 64 and backend != "cpu" and itemsize == 2 else 64
-    depth = 32 if itemsize == 4 else 128 if height < 64 else 64
-    return width, depth, 8 if height * width > 8192 and bits != 8 else 4, 3 if backend == "cuda" else 2
+def _tile_config(block_m: int, itemsize: int, bits: int, group: int) -> TileConfig:
+    """Returns the tiles for blocks of `block_m` rows. No step spans two groups of weights that share a scale."""
+    traits = host.traits()
+    block_n = 128 if block_m >= 64 and not traits.is_cpu and itemsize == 2 else 64
+    block_k = math.gcd(32 if itemsize == 4 else 128 if block_m < 64 else 64, group)
+    num_warps = 8 if block_m * block_n > 8192 and bits != 8 else 4
+    config = TileConfig(block_m, block_n, block_k, num_warps, 3 if traits.async_copy else 2)
+    return fit_shared_memory(config, lambda smaller: matmul_shared_memory(smaller, itemsize), ("block_k", "block_n"))
 
 
-def _quantization(x: Any, weight: Any, scales: Any, zeros: Any) -> tuple[int, int]:
-    """The bits of a weight, or 0 for floats, and how many share a scale, or 0 for a whole row."""
+def _quantization(
+    x: SymTensor, weight: SymTensor, scales: SymTensor | None, zeros: SymTensor | None
+) -> tuple[int, int]:
+    """Returns the bits of a weight, or 0 for floats, and how many weights share a scale, or 0 for a whole row."""
     experts, columns, stored = weight.shape
     bits = 0 if weight.is_floating_point() else 4 if weight.element is uint8 and stored != x.shape[1] else 8
     if stored * (2 if bits == 4 else 1) != x.shape[1]:
@@ -120,6 +129,8 @@ def _quantization(x: Any, weight: Any, scales: Any, zeros: Any) -> tuple[int, in
     if not bits:
         host.require(scales is None and zeros is None, "only an int8 or uint8 weight takes scales and zeros")
         return 0, 0
+    if scales is None:
+        raise RefusedError(f"a {weight.element} weight needs scales")
     checks.tensor("scales", scales, 3, checks.FLOATS)
     groups = scales.shape[2]
     checks.shape("scales", scales, (experts, columns, groups))
@@ -133,19 +144,19 @@ def _quantization(x: Any, weight: Any, scales: Any, zeros: Any) -> tuple[int, in
 
 @operator
 def grouped_matmul(
-    input: Any,
-    weight: Any,
-    sorted_token_ids: Any,
-    expert_ids: Any,
-    num_tokens_post_padded: Any,
+    input: SymTensor,
+    weight: SymTensor,
+    sorted_token_ids: SymTensor,
+    expert_ids: SymTensor,
+    num_tokens_post_padded: SymTensor,
     top_k: int,
     block_size: int,
-    topk_weights: Any = None,
-    scales: Any = None,
-    zeros: Any = None,
+    topk_weights: SymTensor | None = None,
+    scales: SymTensor | None = None,
+    zeros: SymTensor | None = None,
     *,
-    out: Any = None,
-) -> Any:
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`out[t, j] = input[t] @ weight[e].T * topk_weights[t, j]`, where e is the expert that `moe_align_block_size`
     gave to that position. It is 0 if e is -1 or out of range. A dropped position is 0 too, or in `out` is not written.
 
@@ -166,7 +177,7 @@ def grouped_matmul(
     host.require(is_integer(block_size) and block_size in (16, 32, 64, 128), "block_size must be 16, 32, 64 or 128")
     checks.shape("expert_ids", expert_ids, (triton.cdiv(sorted_token_ids.shape[0], block_size),))
     checks.shape("num_tokens_post_padded", num_tokens_post_padded, (1,))
-    if getattr(scales, "ndim", None) == 2:
+    if isinstance(scales, SymTensor) and scales.ndim == 2:
         scales = scales.unsqueeze(2)
     bits, group = _quantization(input, weight, scales, zeros)
     count, shape = input.shape[0] * top_k, (input.shape[0], top_k, weight.shape[1])
@@ -181,11 +192,9 @@ def grouped_matmul(
     else:
         checks.output(out, shape, input.element, (input, weight, *routes.values(), *optional))
 
-    width, depth, *options = _tiles(height := int(block_size), input.itemsize, bits)
-    depth = math.gcd(depth, group)
-    tile = height, width, depth // 2 if bits == 4 else depth, *options
+    config = _tile_config(int(block_size), input.itemsize, bits, group)
     middle = 1 << bits - 1 if weight.element is uint8 else 0
-    kernel = _multiplier(tile, tuple(t is not None for t in optional), bits, middle, group // depth)
+    kernel = _grouped_matmul_kernel(config, tuple(t is not None for t in optional), bits, middle, group)
     direct = layouts.view_strides(shape, out.stride(), (count, shape[2])) is not None
     rows = out.reshape(count, shape[2])
     given = [tensor for tensor in optional if tensor is not None]
@@ -193,7 +202,7 @@ def grouped_matmul(
     return out if direct else out.copy_(rows.view(shape))
 
 
-def _add_up(x: Tile, out: Tile) -> None:
+def _sum_over_experts(x: Tile, out: Tile) -> None:
     total = ntl.zeros(out.shape, ntl.float32)
     for choice in range(x.shape[0]):
         total += x[choice].to(ntl.float32)
@@ -201,7 +210,7 @@ def _add_up(x: Tile, out: Tile) -> None:
 
 
 @functools.cache
-def _adder() -> Kernel:
+def _sum_kernel() -> Kernel:
     def arrangement(x: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         x = x.permute((1, 0, 2)).tile((1, 1, 1024)).tile((-1, 1, 1)).squeeze(0)
         x.dtype = x.dtype.squeeze((1, 2))
@@ -209,13 +218,13 @@ def _adder() -> Kernel:
         return x, out.tile((1, 1024))
 
     tensors = Tensor(shape=("tokens", None, "hidden")), Tensor(shape=("tokens", "hidden"))
-    return make(arrangement, _add_up, tensors, kernel_name="moe_sum", num_warps=4)
+    return make(arrangement, _sum_over_experts, tensors, kernel_name="moe_sum", num_warps=4)
 
 
 @operator
-def moe_sum(input: Any, *, out: Any = None) -> Any:
+def moe_sum(input: SymTensor, *, out: SymTensor | None = None) -> SymTensor:
     """Adds up (tokens, topk, hidden) over each token's experts, in float32."""
     checks.tensor("input", input, 3, checks.FLOATS)
     out = checks.output(out, (input.shape[0], input.shape[2]), input.element, (input,))
-    _adder()(input, out)
+    _sum_kernel()(input, out)
     return out

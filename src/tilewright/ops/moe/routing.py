@@ -1,10 +1,13 @@
-"""Sends tokens to the experts of a mixture."""
+"""Routes tokens to the experts of a mixture.
+
+The `topk` operators pick each token's experts. `moe_align_block_size` then sorts the tokens by expert, into the blocks
+that `experts.grouped_matmul` multiplies.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import triton
 
@@ -14,59 +17,61 @@ from ...arrange.host.kernel import Kernel, make
 from ...errors import RefusedError
 from ...plan.dtypes import float32, int32, int64
 from ...trace import host
-from ...trace.numbers import is_integer, is_number
+from ...trace.numbers import Scalar, Size, is_integer, is_number
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
 from ..core.registry import operator
 
 _MOST_EXPERTS = 4096  # a token's scores are one tile
-_RUN = 2048
+_IDS_PER_STEP = 2048
 
 
-def _best(keys: Tile, left: Tile, numbers: Tile, axis: int) -> Tile:
-    """The greatest of the keys that are left, and the lowest number that has it."""
-    greatest = ntl.max(keys, axis, keep_dims=True, where=left)
-    return greatest, ntl.min(numbers, axis, keep_dims=True, where=left & (keys == greatest))
+def _argmax(keys: Tile, available: Tile, numbers: Tile, axis: int) -> Tile:
+    """Returns the greatest of the keys that are `available`, and the lowest of the `numbers` that has it."""
+    greatest = ntl.max(keys, axis, keep_dims=True, where=available)
+    return greatest, ntl.min(numbers, axis, keep_dims=True, where=available & (keys == greatest))
 
 
-def _in_best_groups(keys: Tile, real: Tile, count: int, by_pairs: bool) -> Tile:
+def _in_best_groups(keys: Tile, valid: Tile, count: int, by_pairs: bool) -> Tile:
+    """Marks the experts of the `count` best groups. A group scores its best key, or `by_pairs` the sum of two."""
     members, groups = ntl.arange(0, keys.shape[2])[None, None, :], ntl.arange(0, keys.shape[1])[None, :, None]
-    merit, member = _best(keys, real, members, 2)
+    group_score, member = _argmax(keys, valid, members, 2)
     if by_pairs:
-        merit += ntl.max(keys, 2, keep_dims=True, where=real & (members != member))
-        merit = ntl.where(merit == merit, merit, -math.inf)
-    left = ntl.max(real.to(ntl.int32), 2, keep_dims=True) > 0
+        group_score += ntl.max(keys, 2, keep_dims=True, where=valid & (members != member))
+        group_score = ntl.where(group_score == group_score, group_score, -math.inf)
+    available = ntl.max(valid.to(ntl.int32), 2, keep_dims=True) > 0
     for _ in range(count):
-        left &= groups != _best(merit, left, groups, 1)[1]
-    return real & ~left
+        available &= groups != _argmax(group_score, available, groups, 1)[1]
+    return valid & ~available
 
 
 def _route(
     logits: Tile, bias: Tile, factor: Tile, weights: Tile, ids: Tile, scoring: str, renormalize: bool, kept: int
 ) -> None:
-    """The logits are (tokens, groups, experts in a group)."""
+    """Picks each token's experts from its `kept` best groups. The logits are (tokens, groups, experts in a group)."""
     tokens, groups, members = logits.shape
-    real, values = logits.mask, logits.to(ntl.float32)
+    valid, values = logits.mask, logits.to(ntl.float32)
     numbers = ntl.arange(0, groups)[None, :, None] * members + ntl.arange(0, members)[None, None, :]
     if scoring == "softmax":
-        values = ntl.exp(values - ntl.max(ntl.max(values, 2, where=real), 1)[:, None, None])
-        scores = values / ntl.sum(ntl.sum(values, 2, where=real), 1)[:, None, None]
+        values = ntl.exp(values - ntl.max(ntl.max(values, 2, where=valid), 1)[:, None, None])
+        scores = values / ntl.sum(ntl.sum(values, 2, where=valid), 1)[:, None, None]
     else:
         scores = ntl.sigmoid(values)
     keys = scores if bias is None else scores + bias.to(ntl.float32)
     keys = ntl.where(keys == keys, keys, -math.inf)
-    left = real if kept == groups else _in_best_groups(keys, real, kept, bias is not None and members > 1)
+    available = valid if kept == groups else _in_best_groups(keys, valid, kept, bias is not None and members > 1)
 
     width = triton.next_power_of_2(groups) * triton.next_power_of_2(members)
-    keys, scores, left = [ntl.reshape(tile, (tokens, width)) for tile in (keys, scores, left)]
+    keys, scores, available = [ntl.reshape(tile, (tokens, width)) for tile in (keys, scores, available)]
     numbers, places = ntl.reshape(numbers, (1, width)), ntl.arange(0, ids.shape[1])[None, :]
     chosen, shares = ntl.zeros(ids.shape, ntl.int32), ntl.zeros(ids.shape, ntl.float32)
     for place in range(ids.shape[1]):
-        expert = _best(keys, left, numbers, 1)[1]
-        taken = left & (numbers == expert)
+        expert = _argmax(keys, available, numbers, 1)[1]
+        taken = available & (numbers == expert)
         chosen = ntl.where(places == place, expert, chosen)
         shares = ntl.where(places == place, ntl.sum(scores, 1, keep_dims=True, where=taken), shares)
-        left &= ~taken
+        available &= ~taken
     if renormalize:
         total = ntl.sum(shares, 1, keep_dims=True)
         shares /= ntl.where(total > 0, total, 1)
@@ -74,13 +79,23 @@ def _route(
     ids = chosen
 
 
-@functools.cache
-def _router(groups: int, members: int, topk: int, biased: bool, *constants: Any) -> Kernel:
+@functools.lru_cache(maxsize=256)
+def _routing_kernel(
+    groups: int, members: int, topk: int, biased: bool, scoring: str, renormalize: bool, kept: int
+) -> Kernel:
     tokens = max(256 // triton.next_power_of_2(groups * members), 1)
 
-    def arrangement(logits: Tensor, bias: Any, factor: Tensor, *results: Tensor) -> tuple[Any, ...]:
+    def arrangement(logits: Tensor, bias: Tensor | None, factor: Tensor, *results: Tensor) -> tuple[object, ...]:
         rows = [result.tile((tokens, -1)) for result in results]
-        return logits.tile((tokens, -1, -1)), bias and bias.tile((-1, -1, -1)), factor, *rows, *constants
+        return (
+            logits.tile((tokens, -1, -1)),
+            bias and bias.tile((-1, -1, -1)),
+            factor,
+            *rows,
+            scoring,
+            renormalize,
+            kept,
+        )
 
     tensors = (
         Tensor(shape=("tokens", groups, members)),
@@ -92,8 +107,15 @@ def _router(groups: int, members: int, topk: int, biased: bool, *constants: Any)
 
 
 def _topk(
-    logits: Any, topk: Any, renormalize: Any, bias: Any, scoring: str, groups: Any = 1, kept: Any = 1, factor: Any = 1.0
-) -> tuple[Any, Any]:
+    logits: SymTensor,
+    topk: Size,
+    renormalize: bool,
+    bias: SymTensor | None,
+    scoring: str,
+    groups: Size = 1,
+    kept: Size = 1,
+    factor: Scalar = 1.0,
+) -> tuple[SymTensor, SymTensor]:
     checks.tensor("gating_output", logits, 2, checks.FLOATS)
     tokens, experts = logits.shape
     host.require(all(map(is_integer, (topk, groups, kept))), "the numbers of experts and of groups must be ints")
@@ -109,13 +131,15 @@ def _topk(
         checks.shape("e_score_correction_bias", bias, (experts,))
     biases = [] if bias is None else [bias.unflatten(0, (1, groups, members))]
     weights, ids = host.empty((tokens, topk), float32), host.empty((tokens, topk), int32)
-    kernel = _router(groups, members, int(topk), bias is not None, scoring, bool(renormalize), int(kept))
+    kernel = _routing_kernel(groups, members, int(topk), bias is not None, scoring, bool(renormalize), int(kept))
     kernel(logits.unflatten(1, (groups, members)), *biases, factor * 1.0, weights, ids)
     return weights, ids
 
 
 @operator
-def topk_softmax(gating_output: Any, topk: int, renormalize: bool = False, e_score_correction_bias: Any = None) -> Any:
+def topk_softmax(
+    gating_output: SymTensor, topk: int, renormalize: bool = False, e_score_correction_bias: SymTensor | None = None
+) -> tuple[SymTensor, SymTensor]:
     """Each token's best experts by the softmax of (tokens, experts), best first: float32 weights and int32 ids.
 
     The bias sways the choice but not the weights. Ties go to the lower id, NaN comes last, and a token's ids differ.
@@ -124,22 +148,24 @@ def topk_softmax(gating_output: Any, topk: int, renormalize: bool = False, e_sco
 
 
 @operator
-def topk_sigmoid(gating_output: Any, topk: int, renormalize: bool = False, e_score_correction_bias: Any = None) -> Any:
+def topk_sigmoid(
+    gating_output: SymTensor, topk: int, renormalize: bool = False, e_score_correction_bias: SymTensor | None = None
+) -> tuple[SymTensor, SymTensor]:
     """`topk_softmax`, with the sigmoid of each logit as its score."""
     return _topk(gating_output, topk, renormalize, e_score_correction_bias, "sigmoid")
 
 
 @operator
 def grouped_topk(
-    gating_output: Any,
+    gating_output: SymTensor,
     topk: int,
     renormalize: bool,
     num_expert_group: int,
     topk_group: int,
     scoring_func: str = "softmax",
     routed_scaling_factor: float = 1.0,
-    e_score_correction_bias: Any = None,
-) -> Any:
+    e_score_correction_bias: SymTensor | None = None,
+) -> tuple[SymTensor, SymTensor]:
     """`topk_softmax` or `topk_sigmoid` among the `topk_group` best groups of neighbouring experts, with scaled weights.
 
     A group is as good as its best score, or with a bias as the sum of its best two.
@@ -150,7 +176,8 @@ def grouped_topk(
     return _topk(gating_output, topk, renormalize, e_score_correction_bias, scoring_func, *choice)
 
 
-def _count(ids: Tile, counts: Tile) -> None:
+def _count_rows(ids: Tile, counts: Tile) -> None:
+    """Each program counts the rows of one expert."""
     found = ntl.zeros(ids.dtype.shape, ntl.int32)
     for i in range(ids.shape[0]):
         found += ((ids[i] == counts.offsets(0)) & ids[i].mask).to(ntl.int32)
@@ -158,12 +185,15 @@ def _count(ids: Tile, counts: Tile) -> None:
 
 
 def _fill(vector: Tile, start: Tile, end: Tile, step: Tile, value: Tile) -> None:
+    """Stores `value` to every `step`th run of 256 elements from `start` to `end`."""
     for first in range(start, end, step * 256):
         places = first + ntl.arange(0, 256)
         vector.source[places].store(value, where=places < end)
 
 
-def _place(ids: Tile, counts: Tile, names: Tile, block: Tile, rows: Tile, owners: Tile, used: Tile) -> None:
+def _place_rows(
+    ids: Tile, counts: Tile, expert_map: Tile, block: Tile, rows: Tile, block_experts: Tile, used: Tile
+) -> None:
     """Each program places the rows of one expert, and fills its share of what no expert uses."""
     expert, experts, absent = counts.offsets(0), counts.source.shape[0], ids.source.shape[0]
     others = ntl.arange(0, experts)
@@ -176,28 +206,32 @@ def _place(ids: Tile, counts: Tile, names: Tile, block: Tile, rows: Tile, owners
         cursor += ntl.sum(own.to(ntl.int32), 0)
     _fill(rows, cursor, end * block, 1, absent)
     _fill(rows, total * block + expert * 256, rows.source.shape[0], experts, absent)
-    _fill(owners, first, end, 1, expert if names is None else names.source[expert])
-    _fill(owners, total + expert * 256, owners.source.shape[0], experts, -1)
+    _fill(block_experts, first, end, 1, expert if expert_map is None else expert_map.source[expert])
+    _fill(block_experts, total + expert * 256, block_experts.source.shape[0], experts, -1)
     used.source[0].store(total * block, where=expert == 0)
 
 
-@functools.cache
-def _aligners(experts: int, renamed: bool) -> tuple[Kernel, Kernel]:
+@functools.lru_cache(maxsize=256)
+def _alignment_kernels(experts: int, mapped: bool) -> tuple[Kernel, Kernel]:
     def arrangement(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return tensors[0].tile((_RUN,)).tile((-1,)).expand((experts,)), *tensors[1:]
+        return tensors[0].tile((_IDS_PER_STEP,)).tile((-1,)).expand((experts,)), *tensors[1:]
 
     shared = Tensor(1), Tensor(shape=(experts,))
-    rest = Tensor(1) if renamed else None, Tensor(0), Tensor(1), Tensor(1), Tensor(1)
+    rest = Tensor(1) if mapped else None, Tensor(0), Tensor(1), Tensor(1), Tensor(1)
     return (
-        make(arrangement, _count, shared, kernel_name="count_rows", num_warps=8),
-        make(arrangement, _place, (*shared, *rest), kernel_name="place_rows", num_warps=8),
+        make(arrangement, _count_rows, shared, kernel_name="count_rows", num_warps=8),
+        make(arrangement, _place_rows, (*shared, *rest), kernel_name="place_rows", num_warps=8),
     )
 
 
 @operator
 def moe_align_block_size(
-    topk_ids: Any, block_size: int, num_experts: int, expert_map: Any = None, pad_sorted_ids: bool = False
-) -> Any:
+    topk_ids: SymTensor,
+    block_size: int,
+    num_experts: int,
+    expert_map: SymTensor | None = None,
+    pad_sorted_ids: bool = False,
+) -> tuple[SymTensor, SymTensor, SymTensor]:
     """Sorts the positions of `topk_ids` by expert, stably, and pads each expert's to whole blocks with
     `topk_ids.numel()`. Ids out of range are dropped.
 
@@ -215,9 +249,12 @@ def moe_align_block_size(
     length = count + host.min(count, num_experts) * (block_size - 1)
     host.require(length + block_size < 2**31 - 2**21, "the padded positions must fit in int32")
     blocks = triton.cdiv(length, block_size)
-    rows, owners = host.empty(blocks * block_size if pad_sorted_ids else length, int32), host.empty(blocks, int32)
+    rows, block_experts = (
+        host.empty(blocks * block_size if pad_sorted_ids else length, int32),
+        host.empty(blocks, int32),
+    )
     ids, counts, used = topk_ids.reshape(count), host.empty(num_experts, int32), host.empty(1, int32)
-    counter, placer = _aligners(int(num_experts), expert_map is not None)
+    counter, placer = _alignment_kernels(int(num_experts), expert_map is not None)
     counter(ids, counts)
-    placer(ids, counts, *([] if expert_map is None else [expert_map]), block_size, rows, owners, used)
-    return rows, owners, used
+    placer(ids, counts, *([] if expert_map is None else [expert_map]), block_size, rows, block_experts, used)
+    return rows, block_experts, used
