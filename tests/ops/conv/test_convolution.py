@@ -93,3 +93,10 @@ def test_a_convolution_refuses_to_overwrite_its_input():
     x = torch.ones(2, 4, 8)
     with pytest.raises(tw.RefusedError, match="overlaps an input"):
         ops.conv1d(x, torch.ones(4, 4, 3), padding=1, out=x)
+
+
+def test_tiles_shrink_to_fit_a_target_with_little_shared_memory():
+    """Hopper's tiles for this layer would need 128 KB, and a desktop Blackwell has 99."""
+    x = tw.Spec((32, 256, 56, 56), "bfloat16", (56 * 56 * 256, 1, 56 * 256, 256), own_memory=True)
+    weight = tw.Spec((256, 256, 1, 1), "bfloat16", own_memory=True)
+    tw.function(lambda x, weight: ops.conv2d(x, weight)).prepare(x, weight, targets=["cuda:120"])

@@ -130,7 +130,7 @@ def _quantization(
         host.require(scales is None and zeros is None, "only an int8 or uint8 weight takes scales and zeros")
         return 0, 0
     if scales is None:
-        raise RefusedError(f"a {weight.element} weight needs scales")
+        raise RefusedError(f"scales must be a tensor when weight is {weight.element}")
     checks.tensor("scales", scales, 3, checks.FLOATS)
     groups = scales.shape[2]
     checks.shape("scales", scales, (experts, columns, groups))
