@@ -18,6 +18,7 @@ _LIBRARIES = (
     "tilewright.backends.",
     "tilewright.arrange.",
     "tilewright.jit.",
+    "tilewright.ops.pointwise.engine.",
     "triton.",
     "torch.",
     "numpy.",
@@ -52,6 +53,7 @@ class Recorder:
         self.oracle = oracle
         self.definition = ""  # the place of the outermost function
         self.steps: list[Step] = []
+        self.adds_guards = True
         self._equal: dict[Expr, Expr] = {}
 
     def resolve(self, expr: Expr) -> Expr:
@@ -67,7 +69,7 @@ class Recorder:
             return not self.decide(condition.operands[0])
         if condition.op == "constant":
             return bool(condition.value)
-        holds = bool(self._ask("condition", condition, text, promised))
+        holds = self.adds_guards and bool(self._ask("condition", condition, text, promised))
         if holds:
             self._learn(condition)
         return holds

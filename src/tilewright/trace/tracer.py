@@ -20,7 +20,7 @@ from ..plan.tree import Guard, Step
 from ..plan.tuning import Labels, Subject, TuningKey, bucket_id, model_id
 from ..plan.values import DEVICE_MODEL, container_items, dense_strides, static_form
 from ..store.identity import identity
-from . import choices, kernels, layouts
+from . import calls, choices, layouts
 from .choices import Choice, Scope
 from .launches import Launched, Request, read_launch
 from .numbers import expr_of, is_integer, is_number, specialize
@@ -138,8 +138,24 @@ class Tracer(Recorder):
         if str(device).startswith("cpu") and self.target.backend != "cpu" and self.oracle.device_index is not None:
             raise untraceable("a plan has no tensors on the host", "Pass device=x.device, for an argument x.")
 
-    copy = staticmethod(kernels.copy)
-    fill = staticmethod(kernels.fill)
+    def copy(self, to: SymTensor, source: SymTensor) -> None:
+        calls.implementation_of("copy_")(to, source)
+
+    def fill(self, to: SymTensor, value: Any) -> None:
+        calls.implementation_of("fill_")(to, value)
+
+    @contextlib.contextmanager
+    def without_guards(self) -> Iterator[None]:
+        """Takes every condition that is not known to hold as false, like PyTorch's `guard_or_false`.
+
+        It is for our own launches, where a condition only selects a fast path. The caller's `configured` is ignored.
+        """
+        saved = self.adds_guards, self._scope, self._mentioned
+        try:
+            self.adds_guards, self._scope, self._mentioned = False, None, set()
+            yield
+        finally:
+            self.adds_guards, self._scope, self._mentioned = saved
 
     # ---- Launches and calls
 

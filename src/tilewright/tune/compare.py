@@ -16,7 +16,6 @@ from ..errors import CompileError
 from ..plan.binary import Target
 from ..plan.dtypes import DTYPES
 from ..plan.values import TensorInfo, dense_strides
-from ..trace.kernels import offsets_of
 from ..trace.launches import Typed
 from ..trace.lower import compile_launches
 from ..trace.oracle import CallOracle
@@ -29,6 +28,15 @@ _BLOCK = 1024
 # The error allowed for a float of so many bits, as a share of the largest magnitude in its block.
 # Some is needed, since candidates add in different orders.
 _TOLERANCES = {8: 0.26, 16: 2e-2, 32: 2e-3, 64: 1e-9}
+
+
+@triton.jit
+def offsets_of(index, sizes, strides):
+    offsets = index * 0
+    for dim in tl.static_range(len(sizes) - 1, 0, -1):
+        offsets += index % sizes[dim] * strides[dim]
+        index = index // sizes[dim]
+    return offsets + index * strides[0]
 
 
 @triton.jit(do_not_specialize_on_alignment=["found", "expected"])

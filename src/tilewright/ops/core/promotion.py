@@ -14,6 +14,8 @@ from ...trace.tensor import SymTensor
 from .checks import Tile
 
 boolean = DTYPES["bool"]
+_E5M2 = DTYPES["float8_e5m2"]
+_E5M2_OVERFLOW = 61440.0  # halfway from its greatest number to 2**16
 
 
 def _kind(dtype: DataType) -> int:
@@ -79,10 +81,24 @@ def _stops(source: DataType, to: DataType) -> tuple[DataType, ...]:
     return (float32,) * widens + (int32,) * wraps + (to,)
 
 
+def for_store(value: Tile, dtype: DataType) -> Tile:
+    """Prepares a kernel's result for being stored as `dtype`, where the store's own cast would differ from PyTorch's.
+
+    Triton's cast to float8_e5m2 saturates, although that dtype has infinities.
+    """
+    result = value
+    if dtype is _E5M2:
+        wide = ntl.cast(value, ntl.float32)
+        finite = wide.to(ntl.float8e5).to(ntl.uint8, bitcast=True)
+        infinite = ntl.where(wide < 0, 0xFC, 0x7C).to(ntl.uint8)
+        result = ntl.where(ntl.abs(wide) >= _E5M2_OVERFLOW, infinite, finite).to(ntl.float8e5, bitcast=True)
+    return result
+
+
 def convert(value: Tile, source: DataType, *targets: DataType) -> Tile:
     """Takes a value of the dtype `source` through each of `targets`."""
     result = value
     for start, end in zip((source, *targets), targets, strict=False):
         for stop in _stops(start, end):
-            result = result != 0 if stop is boolean else ntl.cast(result, stop)
+            result = result != 0 if stop is boolean else ntl.cast(for_store(result, stop), stop)
     return result

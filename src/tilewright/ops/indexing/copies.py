@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from ...arrange.frontend.tensor import Tensor
-from ...arrange.host.kernel import make
+from ...arrange.host.kernel import Kernel, make
 from ...errors import RefusedError
-from ...plan.dtypes import DTYPES, as_dtype
+from ...plan.dtypes import as_dtype
 from ...trace import host
 from ...trace.layouts import all_of
 from ...trace.numbers import is_integer, is_number
+from ...trace.recorder import current
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.broadcasting import broadcast_argument
@@ -21,9 +23,10 @@ from ..core.checks import Tile
 from ..core.dimensions import normalize_dim
 from ..core.promotion import check_fits, result_type
 from ..core.registry import operator
-from ..pointwise.engine import copy_into, result_for, tile_of_rows
+from ..pointwise.engine import as_bits, copy_into, result_for, tile_of_rows
 
-_JOINED = 8  # the most tensors in one launch of cat
+_PARTS_PER_LAUNCH = 8  # of cat
+_MOST_GUARDED_PARTS = 64
 
 
 def _copied(view: SymTensor, out: Any) -> Any:
@@ -51,26 +54,39 @@ def _total(values: Tile) -> Tile:
     return values[0] + _total(values[1:]) if len(values) else 0
 
 
-def _join(parts: Sequence[SymTensor], dim: int, out: SymTensor) -> None:
-    """Contiguous tensors of one dtype, as matrices, several to a launch."""
-    rows, bits, start = math.prod(out.shape[:dim]), DTYPES[f"uint{out.element.bits}"], 0
+@functools.lru_cache(maxsize=256)
+def _cat_kernel(tile: tuple[int, int], count: int) -> Kernel:
+    def arrangement(out: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
+        return out.tile(tile), *parts
 
-    def matrix(tensor: SymTensor) -> Any:
+    tensors = [Tensor(2) for _ in range(count + 1)]
+    return make(arrangement, _side_by_side, tensors, kernel_name="cat", num_warps=4, num_stages=1)
+
+
+def _launching(parts: Sequence[SymTensor]) -> contextlib.AbstractContextManager[None]:
+    """Returns the context for one launch of `cat`.
+
+    A guard on a slice of the output adds up the sizes of all parts. With a guard for each launch, the cost of a long
+    list would grow with the square of its length, in the trace and in every call.
+    """
+    return current().without_guards() if len(parts) > _MOST_GUARDED_PARTS else contextlib.nullcontext()
+
+
+def _cat_contiguous(parts: Sequence[SymTensor], dim: int, out: SymTensor) -> None:
+    """Joins contiguous tensors of one dtype, seen as matrices, several to a launch."""
+    rows, start = math.prod(out.shape[:dim]), 0
+
+    def matrix(tensor: SymTensor) -> SymTensor:
         width = math.prod(tensor.shape[dim:])
-        return tensor._with((rows, width), (width, 1)).view(bits)
+        return as_bits(tensor._with((rows, width), (width, 1)))
 
-    for first in range(0, len(parts), _JOINED):
-        some = [matrix(part) for part in parts[first : first + _JOINED]]
+    whole = matrix(out)
+    for first in range(0, len(parts), _PARTS_PER_LAUNCH):
+        some = [matrix(part) for part in parts[first : first + _PARTS_PER_LAUNCH]]
         width = sum(part.shape[1] for part in some)
-        tile = tile_of_rows(rows, width, out.itemsize)
-        make(
-            functools.partial(lambda tile, out, *parts: (out.tile(tile), *parts), tile),
-            _side_by_side,
-            [Tensor(2) for _ in range(len(some) + 1)],
-            kernel_name="cat",
-            num_warps=4,
-            num_stages=1,
-        )(matrix(out)[:, start : start + width], *some)
+        kernel = _cat_kernel(tile_of_rows(rows, width, out.itemsize), len(some))
+        with _launching(parts):
+            kernel(whole._with((rows, width), whole.stride(), start), *some)
         start = start + width
 
 
@@ -119,18 +135,18 @@ def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
     # PyTorch lets a tensor of shape (0,) stand among those of any rank.
     parts = [tensor for tensor in tensors if rank == 1 or tensor.ndim > 1 or tensor.shape[0] != 0]
     dim, shape = normalize_dim(dim, rank), list(parts[0].shape)
-    if any(part.ndim != rank for part in parts) or not all_of(
-        part.shape[at] == shape[at] for part in parts for at in range(rank) if at != dim
-    ):
-        raise RefusedError(f"the shapes {[part.shape for part in parts]} may differ only in dimension {dim}")
+    for part in parts:
+        if part.ndim != rank or not all_of(part.shape[at] == shape[at] for at in range(len(shape)) if at != dim):
+            raise RefusedError(f"the shapes {parts[0].shape} and {part.shape} may differ only in dimension {dim}")
     shape[dim] = sum(part.shape[dim] for part in parts)
     out, start = checks.output(out, shape, result_type(tensors), parts), 0
     together = len(parts) > 1 and out.numel() != 0 and all(part.element is out.element for part in parts)
     if together and all(tensor.is_contiguous() for tensor in (out, *parts)):
-        _join(parts, dim, out)
+        _cat_contiguous(parts, dim, out)
         return out
     for part in parts:
-        copy_into(out._with(part.shape, out.stride(), start * out.stride(dim)), part)
+        with _launching(parts):
+            copy_into(out._with(part.shape, out.stride(), start * out.stride(dim)), part)
         start = start + part.shape[dim]
     return out
 

@@ -1,4 +1,8 @@
-"""Runs a scalar function over tensors: the one arrangement behind the elementwise operators and the copies."""
+"""The elementwise engine: it runs a scalar function over tensors of any strides.
+
+Every elementwise operator, copy, cast and fill goes through `run`, and so do `copy_`, `fill_` and `zeros` in host code.
+Operators call `apply`, which promotes and broadcasts first. `tw.elementwise` does the same for a user's function.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +13,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...arrange.frontend.tensor import Tensor
-from ...arrange.host.kernel import make
+from ...arrange.host.kernel import Kernel, make
 from ...errors import ArgumentError, RefusedError
 from ...jit.function import Function
 from ...plan.dtypes import DTYPES, DataType, as_dtype, float32, float64, int64
 from ...plan.values import dense_strides
-from ...trace import host
-from ...trace.layouts import all_of
-from ...trace.numbers import guard, is_integer
+from ...trace import calls, host
+from ...trace.layouts import all_of, statically_equal
+from ...trace.numbers import Scalar, Size, guard, is_integer
+from ...trace.recorder import current
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.broadcasting import broadcast_shapes, broadcast_to
@@ -28,17 +33,22 @@ from ..core.dimensions import (
     coarse_block_size,
     on_cpu,
 )
-from ..core.promotion import compute_dtype, convert, dtype_of, result_type, to_float_dtype
+from ..core.promotion import compute_dtype, convert, dtype_of, for_store, result_type, to_float_dtype
 
-Operand = tuple[Any, tuple[DataType, ...]]  # a tensor or a number, and the dtypes that it is converted through
-_SQUARE = 64  # the side of a tile that is transposed
+Operand = SymTensor | Scalar
+Routed = tuple[Operand, tuple[DataType, ...]]  # an operand, and the dtypes that it is converted through
+ScalarFunction = Callable[..., Tile]
+
+_TRANSPOSED_SIDE = 64  # of a tile that is transposed
 _LONG = 2**22  # elements, beside which one more launch costs nothing
+_FLAT_BLOCK = 1024
 
 
-def _arrangement(*tensors: Any, tile: tuple[int, ...], transposing: bool) -> tuple[Any, ...]:
-    def arranged(tensor: Any) -> Any:
+def _arrangement(*tensors: Tensor, tile: tuple[int, ...], transposing: bool) -> tuple[Tensor, ...]:
+    def arranged(tensor: Tensor) -> Tensor:
         if not transposing:
-            return (tensor.flatten(end_dim=-1) if tensor.ndim > 2 else tensor).tile(tile)
+            extra = tensor.ndim - len(tile)
+            return (tensor.flatten(end_dim=extra + 1) if extra else tensor).tile(tile)
         # Flattened rows would hide from Triton that an input is contiguous along them.
         tiles = tensor.tile((1,) * (tensor.ndim - 2) + tile)
         tiles.dtype = tiles.dtype.squeeze(tuple(range(tensor.ndim - 2)))
@@ -47,81 +57,101 @@ def _arrangement(*tensors: Any, tile: tuple[int, ...], transposing: bool) -> tup
     return tuple(arranged(tensor) if tensor.ndim else tensor for tensor in tensors)
 
 
-def _application(function: Any, routes: Any, out: Tile, *operands: Tile) -> None:
-    out = function(*[convert(value, *route) for value, route in zip(operands, routes, strict=True)])
+def _application(
+    function: ScalarFunction, routes: Sequence[Sequence[DataType]], dtype: DataType, out: Tile, *operands: Tile
+) -> None:
+    result = function(*[convert(value, *route) for value, route in zip(operands, routes, strict=True)])
+    out = result if function is _identity else for_store(result, dtype)
 
 
-def _runs(tensors: Sequence[SymTensor]) -> tuple[list[CoalescedDim], bool]:
-    """The output's densest dimension comes last. If an input has another, that comes before it, to be transposed."""
+def _dimensions(tensors: Sequence[SymTensor]) -> tuple[list[CoalescedDim], bool]:
+    """Returns the dimensions that the kernel sees, and whether it must transpose the last two.
+
+    The output's densest dimension comes last. If an input has another, that comes just before it.
+    """
     shape = tensors[0].shape
     dense = all_of(
-        (step == wanted) | (size == 1)
+        (stride == wanted) | (size == 1)
         for tensor in tensors
-        for size, step, wanted in zip(shape, tensor.stride(), dense_strides(shape), strict=True)
+        for size, stride, wanted in zip(shape, tensor.stride(), dense_strides(shape), strict=True)
     )
     if guard(dense, "the tensors are contiguous and of one shape"):
         return [(tensors[0].numel(), (1,) * len(tensors))], False
-    runs = coalesce(tensors, range(len(shape)))
+    dims = coalesce(tensors, range(len(shape)))
     for at in range(1, len(tensors)):
-        for dim, (_, steps) in enumerate(runs[:-1]):
-            if (abs(steps[at]) == 1) & (abs(runs[-1][1][at]) > 1):
-                runs.insert(-1, runs.pop(dim))
-                return runs, True
-    return runs, False
+        for dim, (_, strides) in enumerate(dims[:-1]):
+            if (abs(strides[at]) == 1) & (abs(dims[-1][1][at]) > 1):
+                dims.insert(-1, dims.pop(dim))
+                return dims, True
+    return dims, False
 
 
-def _block(count: Any, itemsize: int) -> int:
+def _block_size(count: Size, itemsize: int) -> int:
     if on_cpu():
         return 4096
     # With less than 4 KB of the widest tensor in each, a GPU cannot start programs as fast as memory serves them.
     return 4096 // itemsize if itemsize < 4 and count > _LONG else 1024
 
 
-def tile_of_rows(rows: Any, width: Any, itemsize: int) -> tuple[int, int]:
-    columns = coarse_block_size(width, block := _block(rows * width, itemsize))
+def tile_of_rows(rows: Size, width: Size, itemsize: int) -> tuple[int, int]:
+    """Returns the tile for a matrix whose rows are contiguous."""
+    columns = coarse_block_size(width, block := _block_size(rows * width, itemsize))
     return block // columns, columns
 
 
-def _tile(runs: Sequence[CoalescedDim], transposing: bool, itemsize: int) -> tuple[int, ...]:
+def _tile(dims: Sequence[CoalescedDim], transposing: bool, itemsize: int) -> tuple[int, ...]:
     if transposing:
-        columns = coarse_block_size(runs[-1][0], _SQUARE)
-        rows = coarse_block_size(runs[-2][0], _SQUARE) if columns == _SQUARE else _SQUARE**2 // columns
-        return rows, _SQUARE**2 // rows
-    *outer, width = (size for size, _ in runs)
-    return tile_of_rows(math.prod(outer), width, itemsize) if outer else (_block(width, itemsize),)
+        side = _TRANSPOSED_SIDE
+        columns = coarse_block_size(dims[-1][0], side)
+        rows = coarse_block_size(dims[-2][0], side) if columns == side else side**2 // columns
+        return rows, side**2 // rows
+    *outer, width = (size for size, _ in dims)
+    return tile_of_rows(math.prod(outer), width, itemsize) if outer else (_block_size(width, itemsize),)
 
 
-def run(name: str, function: Any, operands: Sequence[Operand], out: SymTensor) -> None:
-    """Stores the function of operands that broadcast to `out`."""
-    if out.numel() == 0:
-        return
-    shaped = [at for at, (value, _) in enumerate(operands) if isinstance(value, SymTensor) and value.ndim]
-    tensors = [out, *(broadcast_to(operands[at][0], out.shape) for at in shaped)]
-    runs, transposing = _runs(tensors)
-    declared, values, routes = [Tensor(len(runs))], [], []
-    for at, (value, route) in enumerate(operands):
+def _kernel(
+    name: str,
+    function: ScalarFunction,
+    operands: Sequence[Routed],
+    out: SymTensor,
+    tile: tuple[int, ...],
+    transposing: bool,
+) -> Kernel:
+    declared, routes = [Tensor(out.ndim)], []
+    for value, route in operands:
         if isinstance(value, SymTensor):
             source = value.element
-            declared.append(Tensor(len(runs) if at in shaped else 0))
+            declared.append(Tensor(out.ndim if value.ndim else 0))
         else:
             source = int64 if is_integer(value) else float32 if compute_dtype(route[0]) is float32 else float64
             declared.append(Tensor(0, dtype=source))
-            value = value * 1
-        values.append(value)
         routes.append((source, *route))
-    tile = _tile(runs, transposing, max(tensor.itemsize for tensor in tensors))
-    kernel = make(
+    return make(
         functools.partial(_arrangement, tile=tile, transposing=transposing),
-        functools.partial(_application, function, tuple(routes)),
+        functools.partial(_application, function, tuple(routes), out.element),
         declared,
         kernel_name=name,
         num_warps=8 if transposing else 4,
         num_stages=1,
         schedule="pointers",
     )
-    pieces, count = [coalesced_views(tensors, runs)], runs[0][0]
+
+
+def run(name: str, function: ScalarFunction, operands: Sequence[Routed], out: SymTensor) -> None:
+    """Stores in `out` the function of operands that broadcast to it. `name` is the kernel's."""
+    if out.numel() == 0:
+        return
+    values = [value if isinstance(value, SymTensor) else value * 1 for value, _ in operands]  # a bool becomes an int
+    shaped = {at: value for at, value in enumerate(values) if isinstance(value, SymTensor) and value.ndim}
+    tensors = [out, *(broadcast_to(value, out.shape) for value in shaped.values())]
+    dims, transposing = _dimensions(tensors)
+    itemsize = max(tensor.itemsize for tensor in tensors)
+    # A flat tile suits every shape, so it is the one to take where no size may be asked about.
+    tile = _tile(dims, transposing, itemsize) if current().adds_guards else (_FLAT_BLOCK,)
+    pieces, count = [coalesced_views(tensors, dims)], dims[0][0]
+    kernel = _kernel(name, function, operands, pieces[0][0], tile, transposing)
     # A GPU loads whole vectors only where the length is a multiple of 16.
-    if len(runs) == 1 and not on_cpu() and (count > _LONG) & (count % 16 != 0):
+    if len(dims) == 1 and not on_cpu() and (count > _LONG) & (count % 16 != 0):
         cut = count // tile[0] * tile[0]
         pieces = [[view[part] for view in pieces[0]] for part in (slice(cut), slice(cut, None))]
     for target, *views in pieces:
@@ -129,8 +159,8 @@ def run(name: str, function: Any, operands: Sequence[Operand], out: SymTensor) -
         kernel(target, *(given.get(at, value) for at, value in enumerate(values)))
 
 
-def result_for(operands: Sequence[Any], dtype: DataType, out: Any) -> Any:
-    """The caller's `out`, which may be one of the operands, or a new tensor with the first one's order in memory."""
+def result_for(operands: Sequence[Operand], dtype: DataType, out: SymTensor | None) -> SymTensor:
+    """Returns the caller's `out`, which may be an operand, or a new tensor with the first one's order in memory."""
     tensors = [value for value in operands if isinstance(value, SymTensor)]
     if not tensors:
         raise RefusedError("at least one operand must be a tensor")
@@ -142,21 +172,21 @@ def result_for(operands: Sequence[Any], dtype: DataType, out: Any) -> Any:
 
 def apply(
     name: str,
-    function: Any,
-    *operands: Any,
-    out: Any,
-    parameters: Sequence[Any] = (),
+    function: ScalarFunction,
+    *operands: Operand,
+    out: SymTensor | None,
+    parameters: Sequence[Scalar] = (),
     to_float: bool = False,
     rounds: bool = False,
     dtype: DataType | None = None,
-) -> Any:
+) -> SymTensor:
     """Promotes and broadcasts `operands`. The function gets them, and then `parameters`, in the working dtype.
 
     Numbers and 0-D tensors keep that precision, unless `rounds` has them rounded to the common dtype first.
     """
     common = to_float_dtype(result_type(operands)) if to_float else result_type(operands)
     inner, dtype = compute_dtype(common), dtype or common
-    routed: list[Operand] = [
+    routed: list[Routed] = [
         (value, (common, inner) if rounds or (isinstance(value, SymTensor) and value.ndim) else (inner,))
         for value in operands
     ]
@@ -171,28 +201,46 @@ def apply(
     return out
 
 
-def _same(value: Tile) -> Tile:
+def _identity(value: Tile) -> Tile:
     return value
 
 
-def copy_into(out: SymTensor, value: Any) -> Any:
+def as_bits(tensor: SymTensor) -> SymTensor:
+    """Views a tensor as its bits. One binary then serves every dtype of a width, even one a target lacks."""
+    return tensor.view(DTYPES[f"uint{tensor.element.bits}"])
+
+
+def copy_into(out: SymTensor, value: Operand) -> SymTensor:
     """Stores a tensor or a number that broadcasts to `out`, converted to its dtype. They must not overlap."""
-    if not isinstance(value, SymTensor):
-        run("fill", _same, [(value, (out.element,))], out)
-    elif value.element is not out.element:
-        run("cast", _same, [(value, (out.element,))], out)
-    else:  # one binary serves every dtype of a width
-        bits = DTYPES[f"uint{out.element.bits}"]
-        run("copy", _same, [(value.view(bits), ())], out.view(bits))
+    if isinstance(value, SymTensor):
+        if value.element is out.element:
+            run("copy", _identity, [(as_bits(value), ())], as_bits(out))
+        else:
+            run("cast", _identity, [(value, (out.element,))], out)
+    else:
+        # A new buffer has no gaps, whatever the order of its dimensions.
+        to = out._with((out.numel(),), (1,)) if out.whole else out
+        if statically_equal(value, 0) or statically_equal(value, 0.0):
+            to, value = as_bits(to), 0
+        run("fill", _identity, [(value, (to.element,))], to)
     return out
 
 
-def contiguous(x: Any) -> Any:
-    """`contiguous`, by the copy that is fast when it transposes."""
+def copy_without_guards(out: SymTensor, value: Operand) -> None:
+    """Does `copy_into` in a form that serves every size and layout, so that it adds no plans to the caller's."""
+    with current().without_guards():
+        copy_into(out, value)
+
+
+calls.TABLE.update(copy_=copy_without_guards, fill_=copy_without_guards)
+
+
+def contiguous(x: SymTensor) -> SymTensor:
+    """Returns `x.contiguous()`, by the copy that is fast when it transposes."""
     return x if x.is_contiguous() else copy_into(host.empty(x.shape, x.element), x)
 
 
-def elementwise(function: Callable[..., Any] | None = None, *, to_float: bool = False, dtype: Any = None) -> Any:
+def elementwise(function: ScalarFunction | None = None, *, to_float: bool = False, dtype: object = None) -> Any:
     """Makes a function of scalars into a `tw.function` of tensors and numbers, with broadcasting, promotion and `out=`.
 
     With `to_float`, integers are promoted to float32. `dtype` is that of the result, if it is not the promoted one.
@@ -208,7 +256,7 @@ def elementwise(function: Callable[..., Any] | None = None, *, to_float: bool = 
         raise ArgumentError(f"{name} must take one or more positional parameters, none of them named out")
     signature = inspect.Signature([*own, inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)])
 
-    def body(*args: Any, **kwargs: Any) -> Any:
+    def body(*args: Operand, **kwargs: Operand | None) -> SymTensor:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return apply(name, function, *bound.args, out=bound.arguments["out"], to_float=to_float, dtype=result)
