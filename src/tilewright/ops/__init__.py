@@ -12,9 +12,8 @@ _FAMILIES = {
     "reduce.argmax": "argmax",
     "norm.softmax": "causal_softmax log_softmax softmax",
     "matmul.operators": "matmul mm bmm addmm addmv gemm linear norm_linear gated_linear scaled_mm",
-    "attention.dense": "scaled_dot_product_attention",
+    "attention.operators": "scaled_dot_product_attention paged_attention varlen_attn",
     "attention.kv_cache": "reshape_and_cache rotary_embedding_and_cache",
-    "attention.packed": "paged_attention varlen_attn",
     "pointwise.arithmetic": "abs acosh add atan clamp cos cosh div exp fmax log maximum minimum mul neg pow "
     "remainder round rsqrt sgn sign sin sqrt sub tanh",
     "pointwise.logic": "bitwise_and bitwise_not bitwise_or eq ge gt isinf isnan le lt ne signbit where",

@@ -122,6 +122,22 @@ def test_a_soft_cap_keeps_huge_logits_finite(normal):
     close(sdpa(q, k, v, softcap=30.0), reference(q, k, v, softcap=30.0))
 
 
+@pytest.mark.parametrize(("dtype", "magnitude"), [(F32, 1e5), (F32, 1e18), (BF16, 1e15), (F16, 1e4)])
+def test_huge_scores_pick_the_best_key(normal, dtype, magnitude):
+    q, k, v = ((normal(1, 2, 70, 64) * size).to(dtype) for size in (magnitude, magnitude, 1))
+    for options in ({}, {"scale": -0.3}, {"scale": 3.0}, {"softcap": 100 * magnitude**2}):
+        close(sdpa(q, k, v, window_size=(3, 0), **options), reference(q, k, v, window_size=(3, 0), **options))
+    bias = normal(70, 70, dtype=dtype)
+    close(sdpa(q, k, v, bias), reference(q, k, v, bias))
+
+
+def test_scores_near_the_greatest_float_do_not_overflow(normal):
+    for dtype in (F32, BF16):
+        q, k, v = normal(3, 1, 2, 64, dtype=dtype) * 0
+        q[..., 0], k[..., 0], v[:, 1] = 1.8e19, torch.tensor([1.7e19, 1.8e19]), 1
+        assert sdpa(q, k, v, scale=1.0).eq(1).all()
+
+
 def test_the_scale_may_be_zero_or_negative(normal):
     q, k, v = (normal(1, 2, 70, 16) for _ in "qkv")
     for scale in (0.0, -0.5):
@@ -151,6 +167,13 @@ def test_every_implementation_agrees_on_a_problem_that_fills_a_gpu(normal, devic
     expected = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
     for way in ops.implementations("scaled_dot_product_attention", device.name):
         close(sdpa.configured(implementation=way)(q, k, v, is_causal=True), expected)
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("cuda:75", "float16"), ("hip:gfx942", "float32")])
+def test_the_widest_heads_fit_the_smallest_shared_memory(target, dtype):
+    """Compiling refuses a kernel that needs more than its target has."""
+    spec = tw.Spec((1, 1, 128, 256), dtype, own_memory=True)
+    tw.function(lambda q, k, v: sdpa(q, k, v)).prepare(spec, spec, spec, targets=[target])
 
 
 # ---- Unequal lengths
@@ -207,6 +230,15 @@ def test_decoding_ignores_unused_slots_whether_split_or_not(normal, heads, key_h
         paged = in_pages(keys, values, page_size, spare=1 if len(lengths) > 2 else 1024 // page_size)
         found = ops.paged_attention(q, *paged, ints(lengths, q), **options)
         close(found, packed_reference(q[:, None], keys, values, **options))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_keys_with_one_huge_score_are_averaged_in_packed_and_split_sequences(normal, dtype):
+    q, k = torch.full_like(normal(1, 3, 64, dtype=dtype), 2**20), torch.full_like(normal(700, 1, 64, dtype=dtype), 7e5)
+    v = normal(700, 1, 64, dtype=dtype) + torch.linspace(0, 50, 700).to(q)[:, None, None]
+    expected = v.double().mean(0).expand(1, 3, 64)
+    close(ops.paged_attention(q, *in_pages([k], [v], 16), ints([700], q)), expected)
+    close(ops.varlen_attn(q, k, v, starts([q]), starts([k]), 1, 700), expected)
 
 
 def test_pages_that_have_left_the_window_are_not_read(normal):

@@ -1,9 +1,8 @@
-"""Writes into a paged cache of keys and values, of shape (pages, page size, key heads, head size)."""
+"""The operators that write keys and values into a paged cache of (pages, page size, key heads, head size)."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from ... import language as ntl
 from ...arrange.frontend.tensor import Tensor
@@ -11,47 +10,54 @@ from ...arrange.host.kernel import make
 from ...errors import RefusedError
 from ...plan.dtypes import int32, int64
 from ...trace import host
-from ...trace.numbers import specialize
+from ...trace.numbers import Size, specialize
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
 from ..core.registry import operator
 
-INDICES = (int32, int64)
-_ELEMENTS = 1024  # of a tile
+INDEX_DTYPES = (int32, int64)
+_TILE_ELEMENTS = 1024
 
 
-def page_size_of(cache: Any) -> int:
+def page_size(cache: SymTensor) -> int:
+    """Returns how many tokens a page of the cache holds, as a constant."""
     host.require(cache.shape[1] > 0, "a page must hold at least one token")
     size: int = specialize(cache.shape[1])
     return size
 
 
-def _check_caches(key_cache: Any, value_cache: Any, slot_mapping: Any, tokens: Any, *inputs: Any) -> None:
+def _check_caches(
+    key_cache: SymTensor, value_cache: SymTensor, slot_mapping: SymTensor, tokens: Size, *inputs: SymTensor
+) -> None:
+    """Checks that the caches can take `tokens` rows of the first input's dtype, and overlap no input."""
     checks.tensor("key_cache", key_cache, 4, (inputs[0].element,))
     checks.tensor("value_cache", value_cache, 4, (inputs[0].element,))
     checks.shape("value_cache", value_cache, (*key_cache.shape[:3], value_cache.shape[3]))
-    checks.tensor("slot_mapping", slot_mapping, 1, INDICES)
+    checks.tensor("slot_mapping", slot_mapping, 1, INDEX_DTYPES)
     checks.shape("slot_mapping", slot_mapping, (tokens,))
     checks.writable("key_cache", key_cache, (value_cache, slot_mapping, *inputs))
     checks.writable("value_cache", value_cache, (slot_mapping, *inputs))
 
 
-def _declared(cache: Any) -> Tensor:
-    return Tensor(shape=(None, page_size_of(cache), None, specialize(cache.shape[3])))
+def _declare_cache(cache: SymTensor) -> Tensor:
+    return Tensor(shape=(None, page_size(cache), None, specialize(cache.shape[3])))
 
 
 def _heads_in_a_tile(size: int) -> int:
-    return 1 << (max(_ELEMENTS // max(size, 1), 1).bit_length() - 1)
+    """Returns the power of two of heads that about fill a tile."""
+    return 1 << (max(_TILE_ELEMENTS // max(size, 1), 1).bit_length() - 1)
 
 
 def _by_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Tiles (tokens, heads, head size) so that a program takes some whole heads of one token."""
     tiles = tensor.tile((1, heads, -1)).squeeze(2)
     tiles.dtype = tiles.dtype.squeeze(0)
     return tiles
 
 
 def _write(cache: Tile, slot: Tile, heads: Tile, columns: Tile, values: Tile, where: Tile = None) -> None:
-    """A negative slot gives a negative page or row, and like any index out of range that writes nothing."""
+    """Stores values in a slot. A negative slot is out of range like one past the end, and nothing is written."""
     size = cache.source.shape[1]
     cache.source[slot // size, slot % size, heads, columns].store(values, where=where)
 
@@ -68,9 +74,12 @@ def _cache_application(key: Tile, value: Tile, key_cache: Tile, value_cache: Til
 
 
 @operator
-def reshape_and_cache(key: Any, value: Any, key_cache: Any, value_cache: Any, slot_mapping: Any) -> None:
-    """Copies (tokens, key heads, head size) into caches of (pages, page size, key heads, head size). Slot s is row
-    `s % page size` of page `s // page size`. A token whose slot is negative or past the end is skipped.
+def reshape_and_cache(
+    key: SymTensor, value: SymTensor, key_cache: SymTensor, value_cache: SymTensor, slot_mapping: SymTensor
+) -> None:
+    """Copies (tokens, key heads, head size) into caches of (pages, page size, key heads, head size).
+
+    Slot s is row `s % page size` of page `s // page size`. A token whose slot is negative or past the end is skipped.
     """
     checks.tensor("key", key, 3, checks.FLOATS)
     checks.tensor("value", value, 3, (key.element,))
@@ -79,7 +88,7 @@ def reshape_and_cache(key: Any, value: Any, key_cache: Any, value_cache: Any, sl
     checks.shape("value", value, (key.shape[0], *value_cache.shape[2:]))
     host.require(host.min(key.shape[2], value.shape[2]) > 0, "a head must have at least one element")
     sources = [Tensor(shape=("tokens", "heads", specialize(tensor.shape[2]))) for tensor in (key, value)]
-    declared = *sources, _declared(key_cache), _declared(value_cache), Tensor(1)
+    declared = *sources, _declare_cache(key_cache), _declare_cache(value_cache), Tensor(1)
     kernel = make(_cache_arrangement, _cache_application, declared, kernel_name="reshape_and_cache", num_warps=4)
     kernel(key, value, key_cache, value_cache, slot_mapping)
 
@@ -95,63 +104,64 @@ def _rotary_application(
     key_heads = heads - out.source.shape[1]
     value_heads = key_heads - key_cache.source.shape[2]
     slot, position = slots.source[token], positions.source[token]
-    size, rotated = qkv.source.shape[2], table.source.shape[1]
+    size, rotary_dim = qkv.source.shape[2], table.source.shape[1]
 
     def read(columns: Tile, kept: Tile) -> Tile:
         return qkv.source[token, heads, columns].load(where=kept)
 
-    def write(columns: Tile, kept: Tile, turned: Tile, plain: Tile) -> None:
-        """Each head is in the range of just one of the three."""
-        out.source[token, heads, columns].store(turned, where=kept)
-        _write(key_cache, slot, key_heads, columns, turned, kept)
+    def write(columns: Tile, kept: Tile, rotated: Tile, plain: Tile) -> None:
+        """Writes each head to the query or to one of the caches. For the other two, its index is out of range."""
+        out.source[token, heads, columns].store(rotated, where=kept)
+        _write(key_cache, slot, key_heads, columns, rotated, kept)
         _write(value_cache, slot, value_heads, columns, plain, kept)
 
-    pairs = ntl.arange(0, rotated // 2)[None, :]
-    paired = pairs < rotated // 2
+    pairs = ntl.arange(0, rotary_dim // 2)[None, :]
+    paired = pairs < rotary_dim // 2
     cos = table.source[position, pairs].to(ntl.float32)
-    sin = table.source[position, rotated // 2 + pairs].to(ntl.float32)
+    sin = table.source[position, rotary_dim // 2 + pairs].to(ntl.float32)
     if is_neox:
-        x, y = read(pairs, paired), read(rotated // 2 + pairs, paired)
+        x, y = read(pairs, paired), read(rotary_dim // 2 + pairs, paired)
         write(pairs, paired, x * cos - y * sin, x)
-        write(rotated // 2 + pairs, paired, y * cos + x * sin, y)
+        write(rotary_dim // 2 + pairs, paired, y * cos + x * sin, y)
     else:
-        both = ntl.arange(0, rotated)[None, :]
-        plain = read(both, both < rotated)
-        x, y = ntl.split(ntl.reshape(plain, (qkv.shape[0], rotated // 2, 2)))
-        write(both, both < rotated, ntl.interleave(x * cos - y * sin, y * cos + x * sin), plain)
-    if rotated < size:
-        rest = rotated + ntl.arange(0, size - rotated)[None, :]
+        both = ntl.arange(0, rotary_dim)[None, :]
+        plain = read(both, both < rotary_dim)
+        x, y = ntl.split(ntl.reshape(plain, (qkv.shape[0], rotary_dim // 2, 2)))
+        write(both, both < rotary_dim, ntl.interleave(x * cos - y * sin, y * cos + x * sin), plain)
+    if rotary_dim < size:
+        rest = rotary_dim + ntl.arange(0, size - rotary_dim)[None, :]
         kept = read(rest, None)
         write(rest, None, kept, kept)
 
 
 @operator
 def rotary_embedding_and_cache(
-    positions: Any,
-    qkv: Any,
-    cos_sin_cache: Any,
-    key_cache: Any,
-    value_cache: Any,
-    slot_mapping: Any,
+    positions: SymTensor,
+    qkv: SymTensor,
+    cos_sin_cache: SymTensor,
+    key_cache: SymTensor,
+    value_cache: SymTensor,
+    slot_mapping: SymTensor,
     is_neox: bool = True,
     *,
-    out: Any = None,
-) -> Any:
-    """`rotary_embedding` and `reshape_and_cache` in one launch, on a fused projection of shape
-    (tokens, (heads + 2 * key heads) * head size), which stays as it is. Returns the rotated query as
+    out: SymTensor | None = None,
+) -> SymTensor:
+    """Does `rotary_embedding` and `reshape_and_cache` in one launch, and returns the rotated query.
+
+    `qkv` is a fused projection of (tokens, (heads + 2 * key heads) * head size), which stays as it is. The result is
     (tokens, heads, head size). A position out of range has a cosine and a sine of 0.
     """
     checks.tensor("qkv", qkv, 2, checks.FLOATS)
     checks.tensor("cos_sin_cache", cos_sin_cache, 2, checks.FLOATS)
-    checks.tensor("positions", positions, 1, INDICES)
+    checks.tensor("positions", positions, 1, INDEX_DTYPES)
     tokens, columns = qkv.shape
     checks.shape("positions", positions, (tokens,))
     inputs = qkv, cos_sin_cache, positions
     _check_caches(key_cache, value_cache, slot_mapping, tokens, *inputs)
     checks.shape("value_cache", value_cache, key_cache.shape)
-    key_heads, size, rotated = key_cache.shape[2], specialize(key_cache.shape[3]), specialize(cos_sin_cache.shape[1])
-    if rotated % 2 or not 0 < rotated <= size:
-        raise RefusedError(f"cos_sin_cache must have an even number of columns from 2 to {size}, but has {rotated}")
+    key_heads, size, rotary_dim = key_cache.shape[2], specialize(key_cache.shape[3]), specialize(cos_sin_cache.shape[1])
+    if rotary_dim % 2 or not 0 < rotary_dim <= size:
+        raise RefusedError(f"cos_sin_cache must have an even number of columns from 2 to {size}, but has {rotary_dim}")
     heads = columns // size - 2 * key_heads
     if (columns % size != 0) | (heads < 1):
         raise RefusedError(f"qkv has {columns} columns, which is not (heads + 2 * {key_heads}) * {size}")
@@ -160,7 +170,14 @@ def rotary_embedding_and_cache(
     kernel = make(
         _rotary_arrangement,
         functools.partial(_rotary_application, bool(is_neox)),
-        (*by_heads, _declared(key_cache), _declared(value_cache), Tensor(1), Tensor(1), Tensor(shape=(None, rotated))),
+        (
+            *by_heads,
+            _declare_cache(key_cache),
+            _declare_cache(value_cache),
+            Tensor(1),
+            Tensor(1),
+            Tensor(shape=(None, rotary_dim)),
+        ),
         kernel_name="rotary_embedding_and_cache",
         num_warps=2,
     )

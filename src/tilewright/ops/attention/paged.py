@@ -1,0 +1,164 @@
+"""The kernels of `paged_attention`, which decodes one query in each sequence from a paged cache.
+
+When there are too few sequences to fill the device, each one's keys are split among several programs, and a second
+kernel merges what they found, as in Flash-Decoding.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import triton
+
+from ... import language as ntl
+from ...arrange.frontend.tensor import Tensor
+from ...arrange.host.kernel import make
+from ...trace import host
+from ...trace.numbers import Size, select, specialize
+from ...trace.tensor import SymTensor
+from ..core.checks import Tile
+from ..core.tiles import TileConfig
+from .kv_cache import page_size
+from .online_softmax import LOWEST, MASKED, first_visible, initial_state, normalize, update_state
+from .options import ScoreOptions
+from .ragged import clamp_length, declare_heads, page_and_row, scores_and_values, table_capacity
+from .tiles import decode_config, padded_head
+
+_MAX_SPLITS = 32
+_MAX_UNSPLIT_KEYS = 512  # these take less time than the launch that merges splits
+_MIN_SPLIT_KEYS = 128
+
+
+def _decode_arrangement(
+    block_m: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    partial: Tensor,
+    maxima: Tensor | None,
+    sums: Tensor | None,
+    *others: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """A program takes the query heads that share a head of keys, so that the keys are read once."""
+
+    def tiled(tensor: Tensor, *columns: int) -> Tensor:
+        tiles = tensor.tile((1, 1, 1, block_m, *columns)).squeeze([4] * len(columns))
+        tiles.dtype = tiles.dtype.squeeze((0, 1, 2))
+        return tiles
+
+    queries = tiled(query.unsqueeze(1).expand((-1, partial.shape[1], -1, -1, -1)), padded_head(query.size(-1)))
+    results = tiled(partial, padded_head(partial.size(-1))), maxima and tiled(maxima), sums and tiled(sums)
+    return queries, key, value, *results, *others
+
+
+def _decode_application(
+    config: TileConfig,
+    query: Tile,
+    key: Tile,
+    value: Tile,
+    partial: Tile,
+    maxima: Tile,
+    sums: Tile,
+    lengths: Tile,
+    table: Tile,
+    *options: Tile,
+) -> None:
+    sequence, split, head = [partial[0, 0].offsets(dim) for dim in (0, 1, 2)]
+    length = clamp_length(lengths.source[sequence], table_capacity(key, table))
+    queries, start, end = query, first_visible(length - 1, options), length
+    if sums is not None:
+        # Shares follow the length that is on the device, so a captured launch stays balanced as it grows.
+        share = ntl.cdiv(ntl.cdiv(length - start, config.block_n), partial.source.shape[1]) * config.block_n
+        start += (split * share).to(ntl.int32)
+        end = ntl.minimum(start + share, length).to(ntl.int32)
+    row_max, row_sum, accumulator = initial_state(config.block_m, partial.shape[1])
+    for first in range(start, end, config.block_n):
+        keys = first + ntl.arange(0, config.block_n)
+        index = (*page_and_row(key, table, sequence, keys), head)
+        scores, values = scores_and_values(queries, key, value, index, keys < end, options)
+        visible = ntl.where(keys[None, :] < end, scores, MASKED)
+        row_max, row_sum, accumulator = update_state((row_max, row_sum, accumulator), visible, values, options)
+    if sums is None:
+        partial = normalize(row_sum, accumulator)
+    else:
+        # One log-sum-exp would not do: beside a huge maximum, the sum's logarithm is lost to rounding.
+        partial = accumulator
+        maxima = row_max
+        sums = row_sum
+
+
+def _merge_arrangement(
+    partial: Tensor, maxima: Tensor, sums: Tensor, out: Tensor, log2_scale: Tensor
+) -> tuple[Tensor, ...]:
+    def for_each_head(tensor: Tensor, *tile: int) -> Tensor:
+        tiles = tensor.tile((1, 1, *tile)).squeeze(range(2, tensor.ndim))
+        tiles.dtype = tiles.dtype.squeeze((0, 1))
+        return tiles
+
+    statistics = for_each_head(maxima, _MAX_SPLITS), for_each_head(sums, _MAX_SPLITS)
+    return for_each_head(partial, _MAX_SPLITS, -1), *statistics, for_each_head(out, -1), log2_scale
+
+
+def _merge_application(partial: Tile, maxima: Tile, sums: Tile, out: Tile, log2_scale: Tile) -> None:
+    rescale = ntl.exp2((maxima - ntl.max(maxima, 0)) * log2_scale)
+    total = ntl.sum(sums * rescale, 0)
+    out.store(ntl.sum(partial * rescale[:, None], 0) / ntl.where(total == 0, 1.0, total))
+
+
+def _count_splits(capacity: Size, programs: Size, options: ScoreOptions) -> Size:
+    """Returns among how many programs to split a sequence's keys. Under 2 means that they are not split."""
+    visible = capacity if options.left is None else host.min(capacity, options.left + 1)
+    most = select(visible <= _MAX_UNSPLIT_KEYS, 1, _MAX_SPLITS)
+    splits: Size = host.min(triton.cdiv(visible, _MIN_SPLIT_KEYS), 4 * host.multiprocessors() // programs, most)
+    return splits
+
+
+def launch_decode(
+    query: SymTensor,
+    key: SymTensor,
+    value: SymTensor,
+    out: SymTensor,
+    lengths: SymTensor,
+    table: SymTensor,
+    options: ScoreOptions,
+) -> None:
+    """Launches the decoding kernel, and the merge if keys are split."""
+    (sequences, heads, _), key_heads = query.shape, key.shape[2]
+    size, value_size = specialize(query.shape[2]), specialize(out.shape[2])
+    grouped = key_heads, heads // key_heads
+    splits = _count_splits(table.shape[1] * page_size(key), sequences * key_heads, options)
+    programs = sequences * key_heads * host.max(splits, 1)
+    config = decode_config(max(size, value_size), query.itemsize, grouped[1], programs)
+    partial, statistics = out.unflatten(1, grouped)[:, None], []
+    if splits > 1:
+        partial = host.empty((sequences, splits, *grouped, value_size))
+        statistics = [host.empty((sequences, splits, *grouped)) for _ in ("maxima", "sums")]
+    outer = "sequences", "splits" if statistics else 1, "key_heads", "group"
+    decode = make(
+        functools.partial(_decode_arrangement, config.block_m),
+        functools.partial(_decode_application, config),
+        (
+            Tensor(shape=("sequences", "key_heads", "group", size)),
+            *declare_heads("key", key, value),
+            Tensor(shape=(*outer, value_size)),
+            *(Tensor(shape=outer) if statistics else None for _ in ("maxima", "sums")),
+            Tensor(shape=("sequences",)),
+            Tensor(shape=("sequences", None), other=-1),
+            *options.parameters(),
+        ),
+        kernel_name="paged_attention",
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+        schedule="pointers",
+    )
+    decode(query.unflatten(1, grouped), key, value, partial, *statistics, lengths, table, *options.arguments())
+    if statistics:
+        inputs = Tensor(shape=(None, None, None, value_size)), Tensor(3, other=LOWEST), Tensor(3)
+        declared = *inputs, *declare_heads("query", out), Tensor(0)
+        merge = make(_merge_arrangement, _merge_application, declared, kernel_name="merge_splits", num_warps=4)
+        merge(
+            partial.view(sequences, splits, heads, value_size).transpose(1, 2),
+            *(tensor.view(sequences, splits, heads).mT for tensor in statistics),
+            out,
+            options.log2_scale,
+        )

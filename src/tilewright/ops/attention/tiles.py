@@ -1,0 +1,105 @@
+"""Chooses the tile sizes of the portable attention kernels, from the shapes and the target's traits.
+
+In a `TileConfig`, block_m counts queries (or heads, in decoding), block_n counts keys, and block_k is the padded head.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import triton
+
+from ...trace import host
+from ...trace.numbers import Size, specialize
+from ..core.tiles import MIN_DOT_SIZE, TileConfig, fit_shared_memory, pipeline_buffers
+
+_LARGE_SHARED_MEMORY = 200 * 1024
+
+
+@dataclass(frozen=True)
+class _Option:
+    """A config under the label by which tuning files know it."""
+
+    config: TileConfig
+
+    def __str__(self) -> str:
+        block_m, block_n, _, warps, stages = self.config
+        return f"Tiling(rows={block_m}, keys={block_n}, warps={warps}, stages={stages})"
+
+
+def padded_head(size: int) -> int:
+    """Returns the width of a tile that holds a head."""
+    return max(int(triton.next_power_of_2(size)), MIN_DOT_SIZE)
+
+
+def _fitted(config: TileConfig, itemsize: int, mask_itemsize: int = 0) -> TileConfig:
+    """Returns `config`, made smaller if its queries and its buffers of keys, values and masks need that."""
+    if not host.traits().tensor_core_dtypes:
+        itemsize = 4  # operands are widened before they are stored
+
+    def bytes_needed(tiles: TileConfig) -> int:
+        step = tiles.block_n * (2 * tiles.block_k * itemsize + tiles.block_m * mask_itemsize)
+        return tiles.block_m * tiles.block_k * itemsize + pipeline_buffers(tiles) * step
+
+    return fit_shared_memory(config, bytes_needed, ("block_n", "block_m"))
+
+
+def _prefill_candidates(
+    width: int, itemsize: int, length: Size, total_queries: Size, masked: bool, few_registers: bool
+) -> list[TileConfig]:
+    traits = host.traits()
+    if itemsize == 4:
+        return [TileConfig(32, 32 if width <= 128 else 16, width, 4, 2)]
+    if traits.shared_memory < _LARGE_SHARED_MEMORY:
+        return [TileConfig(64, 64 if width <= 64 else 32, width, 4, 2 if traits.async_copy else 1)]
+    if width > 128:
+        return [TileConfig(64, 32, width, 4, 2) if masked else TileConfig(128, 64, width, 8, 2)]
+    small = TileConfig(64, 64, width, 4, 2 if masked else 3)
+    if masked or (length <= 64) | (total_queries < 512 * traits.multiprocessors):
+        return [small]
+    # With 4 warps, two programs share a multiprocessor, and one's softmax overlaps the other's products.
+    if width == 128:
+        return [*[TileConfig(128, 64, width, 4, 2)] * few_registers, small, TileConfig(128, 128, width, 8, 3)]
+    return [TileConfig(128, 64, width, 4, 3), TileConfig(64, 128, width, 4, 3), small]
+
+
+def prefill_config(
+    head_size: int,
+    itemsize: int,
+    length: Size,
+    total_queries: Size,
+    *,
+    mask_itemsize: int = 0,
+    few_registers: bool = False,
+) -> TileConfig:
+    """Returns the tiles for sequences of `length` queries, with `total_queries` in all heads of all sequences.
+
+    A kernel needs `few_registers` if it holds no addresses, window or soft cap. The tuner may pick another candidate.
+    """
+    width = padded_head(head_size)
+    if host.traits().is_cpu:
+        configs = [TileConfig(16 if length <= 16 else 64, 64, width, 4, 2)]
+    else:
+        candidates = _prefill_candidates(width, itemsize, length, total_queries, mask_itemsize > 0, few_registers)
+        configs = [_fitted(config, itemsize, mask_itemsize) for config in candidates]
+    return host.choose("tiling", map(_Option, dict.fromkeys(configs))).config
+
+
+def with_block_table(config: TileConfig) -> TileConfig:
+    """Returns `config` for keys in pages. Triton shares the stages between the table and the loads that need it."""
+    return config._replace(num_stages=2 * config.num_stages - 1)
+
+
+def decode_config(head_size: int, itemsize: int, group: Size, programs: Size) -> TileConfig:
+    """Returns the tiles for one query in each sequence, where `group` heads share their keys."""
+    traits, width = host.traits(), padded_head(head_size)
+    if traits.is_cpu:
+        return TileConfig(specialize(triton.next_power_of_2(host.min(group, 16))), 32, width, 4, 2)
+    if itemsize == 4 or not traits.async_copy:
+        config = TileConfig(16, 32 if width <= 128 else 16, width, 4, 2)
+    elif traits.shared_memory >= _LARGE_SHARED_MEMORY and programs <= traits.multiprocessors:
+        # Each program has a multiprocessor to itself and waits for memory, so it asks for much at once.
+        config = TileConfig(16, min(2**14 // width, 256), width, 8, 3)
+    else:
+        config = TileConfig(16, min(2**13 // width, 128), width, 4, 2)
+    return _fitted(config, itemsize)
