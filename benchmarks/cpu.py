@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from timing import host_sampler, interleaved, print_machine, print_table, verdict
+from report import OURS, Report, command_line, destination
+from timing import host_sampler, interleaved
 
 import tilewright as tw
 
@@ -87,48 +88,45 @@ def matmul(a, b):
 
 
 def main():
+    options = command_line(__doc__).parse_args()
+    report = Report(
+        "python benchmarks/cpu.py", "Plain Triton kernels run in float32, with the same number of threads as PyTorch."
+    )
     torch.set_num_threads(int(os.environ.get("TILEWRIGHT_NUM_THREADS") or len(os.sched_getaffinity(0))))
     torch.manual_seed(0)
     x, y, out, weight = torch.randn(4096, 4096), torch.randn(4096, 4096), torch.empty(4096, 4096), torch.randn(4096)
     a, b = torch.randn(1024, 1024), torch.randn(1024, 1024)
     names = globals() | locals()
-    print_machine(gpu=False)
 
     first_calls = {"add": "add.configured(block=256)(x, y)", "softmax": "softmax(x)", "RMS norm": "rms_norm(x, weight)"}
     first_calls["matmul"] = "matmul.configured(tile='#0')(a, b)"
-    rows = []
     for name, statement in first_calls.items():
         start = time.perf_counter()
         eval(statement, names)
-        rows.append((name, *verdict(time.perf_counter() - start, 2)))
-    print_table(("first call, from a cold cache", "seconds", "target", "met"), rows)
+        report.add_times("First call, from a cold cache", name, {OURS: time.perf_counter() - start}, "s")
 
     cases = [
-        ("add 4096×4096", "add(x, y)", "torch.add(x, y)", 1),
-        ("add 4096×4096, into an output", "add_into(x, y, out)", "torch.add(x, y, out=out)", 1),
-        ("softmax 4096×4096", "softmax(x)", "torch.softmax(x, 1)", 1),
-        ("RMS norm 4096×4096", "rms_norm(x, weight)", "torch.rms_norm(x, (4096,), weight, 1e-6)", 1),
-        ("matmul 1024³", "matmul(a, b)", "a @ b", 0.5),
+        ("add, 4096×4096", "add(x, y)", "torch.add(x, y)"),
+        ("add, into an output", "add_into(x, y, out)", "torch.add(x, y, out=out)"),
+        ("softmax, 4096×4096", "softmax(x)", "torch.softmax(x, 1)"),
+        ("RMS norm, 4096×4096", "rms_norm(x, weight)", "torch.rms_norm(x, (4096,), weight, 1e-6)"),
+        ("matmul, 1024³", "matmul(a, b)", "a @ b"),
     ]
-    rows = []
-    for name, ours, theirs, target in cases:
+    for name, ours, theirs in cases:
         found = eval(ours, names).clone()
         torch.testing.assert_close(found, eval(theirs, names), rtol=1e-4, atol=1e-3 if "matmul" in name else 1e-6)
         # The pause lets the other library's threads stop spinning.
-        samplers = {text: host_sampler(text, names, 5, lambda: time.sleep(0.03)) for text in (ours, theirs)}
-        times = interleaved(samplers, 15)
-        cells = (f"{times[text] * 1e3:.2f}" for text in (ours, theirs))
-        rows.append((name, *cells, *verdict(times[theirs] / times[ours], target, at_least=True)))
-    print_table(("work", "ours, ms", "PyTorch, ms", "speed-up", "target", "met"), rows)
+        statements = {OURS: ours, "PyTorch": theirs}
+        samplers = {who: host_sampler(text, names, 5, lambda: time.sleep(0.03)) for who, text in statements.items()}
+        report.add_times("Large tensors", name, interleaved(samplers, 15), "ms")
 
-    rows = []
     for name, make in (("NumPy", np.asarray), ("PyTorch", torch.from_numpy)):
         names |= {"u": make(np.ones(16, "f")), "v": make(np.zeros(16, "f")), "own": np if name == "NumPy" else torch}
         assert (add_into(names["u"], names["u"], names["v"]) == 2).all()
-        statements = ("add_into(u, u, v)", "own.add(u, u, out=v)")
-        times = interleaved({text: host_sampler(text, names, 10_000, lambda: None) for text in statements}, 31)
-        rows.append((name, f"{times[statements[1]] * 1e6:.2f}", *verdict(times[statements[0]] * 1e6, 1.5)))
-    print_table(("add of 16 elements, on arrays of", "its own add, µs", "ours, µs", "target", "met"), rows)
+        statements = {OURS: "add_into(u, u, v)", "Their own add": "own.add(u, u, out=v)"}
+        samplers = {who: host_sampler(text, names, 10_000, lambda: None) for who, text in statements.items()}
+        report.add_times("An add of 16 elements", f"{name} arrays", interleaved(samplers, 31))
+    report.finish(destination("cpu", options), gpu=False)
 
 
 if __name__ == "__main__":

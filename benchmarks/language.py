@@ -1,7 +1,4 @@
-"""One source under Tilewright and NineToothed, both tuned, beside hand-written Triton and PyTorch. Needs Hopper.
-
-Usage: language.py [kernel or "host" ...]
-"""
+"""One source under Tilewright and NineToothed, both tuned, beside hand-written Triton and PyTorch. Needs Hopper."""
 
 import importlib
 import sys
@@ -13,7 +10,13 @@ import language_by_hand
 import language_kernels
 import torch
 import torch.nn.functional as F
-from timing import device_sampler, host_sampler, interleaved, print_machine, print_table, verdict
+from report import OURS, Report, command_line, destination
+from timing import device_sampler, host_sampler, interleaved
+
+PARTS = "host", "add", "softmax", "rms_norm", "matmul", "conv2d", "attention"
+METHOD = (
+    "One source runs under Tilewright and NineToothed, both tuned, beside hand-written Triton and PyTorch, in bfloat16."
+)
 
 
 def random(*shape):
@@ -23,7 +26,7 @@ def random(*shape):
 def cases():
     """A kernel's name, its work, its inputs and keywords, and what PyTorch does for it."""
     x, weight, row = random(16384, 4096), random(4096), {"COLUMNS": 4096}
-    yield "add", "2**26", (x.view(-1), random(x.numel())), {}, torch.add
+    yield "add", "2²⁶", (x.view(-1), random(x.numel())), {}, torch.add
     yield "softmax", "16384×4096", (x,), row, lambda x: x.softmax(1)
     yield "rms_norm", "16384×4096", (x, weight.expand_as(x)), row, lambda x, w: F.rms_norm(x, (4096,), w[0], 1e-6)
     yield "matmul", "4096³", (random(4096, 4096), random(4096, 4096)), {}, torch.mm
@@ -38,11 +41,10 @@ def under_the_peer(folder):
     return importlib.import_module("peer_kernels")
 
 
-def report_device_time(peer, names):
-    rows, targets = [], []
-    for name, work, inputs, keywords, reference in (case for case in cases() if not names or case[0] in names):
+def add_device_times(report, peer, names):
+    for name, work, inputs, keywords, reference in (case for case in cases() if case[0] in names):
         expected = reference(*inputs)
-        kernels = {"ours": getattr(language_kernels, name)(), "NineToothed": getattr(peer, name)()}
+        kernels = {OURS: getattr(language_kernels, name)(), "NineToothed": getattr(peer, name)()}
         kernels |= {"Triton": getattr(language_by_hand, name)} if hasattr(language_by_hand, name) else {}
         samplers, first = {"PyTorch": device_sampler(lambda f=reference, x=inputs: f(*x))}, {}
         for tool, kernel in kernels.items():
@@ -52,46 +54,32 @@ def report_device_time(peer, names):
             error = (arguments[-1] - expected).abs().max() / expected.abs().max()
             assert error <= 0.02, f"{name} under {tool} is off by {error:.3g} of its largest value"
             samplers[tool] = device_sampler(lambda f=kernel, x=arguments, k=keywords: f(*x, **k))
-        times = interleaved(samplers, 25)
-        cells = (
-            f"{times[tool] * 1e6:.1f}" if tool in times else "" for tool in ("ours", "NineToothed", "Triton", "PyTorch")
-        )
-        choices = (
-            kernels["ours"].explain(*arguments, **keywords).partition("choices of ")[2].split(": ")[1].split(" (")[0]
-        )
-        rows.append((f"{name} {work}", *cells, f"{first['ours']:.1f} / {first['NineToothed']:.1f}", choices))
-        limits = {"NineToothed": 1.03, "Triton": 1.05, "PyTorch": (name == "matmul") / 0.95}
-        targets += [
-            (name, tool, *verdict(times["ours"] / times[tool], most))
-            for tool, most in limits.items()
-            if most and tool in times
-        ]
-    print_table(("bf16", "ours, µs", "NineToothed", "Triton", "PyTorch", "first call, s", "our choices"), rows)
-    print_table(("kernel", "against", "ratio of times", "target", "met"), targets)
+        explained = kernels[OURS].explain(*arguments, **keywords)
+        choices = explained.partition("choices of ")[2].split(": ")[1].split(" (")[0]
+        report.add_times("Device time", f"{name}, {work}", interleaved(samplers, 25), note=choices)
+        report.add_times("First call, with tuning", name, {tool: first[tool] for tool in (OURS, "NineToothed")}, "s")
 
 
-def report_host_time(peer):
+def add_host_times(report, peer):
     x, y = random(4096), random(4096)
     calls, makes = {}, {}
-    for tool, module in {"ours": language_kernels, "NineToothed": peer}.items():
+    for tool, module in {OURS: language_kernels, "NineToothed": peer}.items():
         names = {"add": module.add(), "x": x, "y": y, "out": torch.empty_like(x), "make": module.matmul}
         names["add"](x, y, names["out"])
         assert torch.equal(names["out"], x + y)
         calls[tool] = host_sampler("add(x, y, out)", names, 300, torch.cuda.synchronize)
         makes[tool] = host_sampler("make()", names, 1, lambda: None)
-    rows = []
-    for what, samplers, rounds in (("a call of add", calls, 31), ("making matmul again", makes, 3)):
-        times = interleaved(samplers, rounds, warm_up=1)
-        ratio = verdict(times["ours"] / times["NineToothed"], 0.25)
-        rows.append((what, *(f"{seconds * 1e6:.1f}" for seconds in times.values()), *ratio))
-    print_table(("host time of", "ours, µs", "NineToothed", "ratio", "target", "met"), rows)
+    report.add_times("Host time", "A call of add", interleaved(calls, 31, warm_up=1))
+    report.add_times("Host time", "Making the matmul again", interleaved(makes, 3, warm_up=1), "ms")
 
 
 if __name__ == "__main__":
-    print_machine()
+    options = command_line(__doc__, PARTS).parse_args()
+    report = Report(" ".join(["python benchmarks/language.py", *options.parts]), METHOD)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        peer, names = under_the_peer(folder), sys.argv[1:]
-        if not names or "host" in names:
-            report_host_time(peer)
-        report_device_time(peer, names)
+        peer, names = under_the_peer(folder), options.parts or PARTS
+        if "host" in names:
+            add_host_times(report, peer)
+        add_device_times(report, peer, names)
+    report.finish(destination("language", options), peers=["ninetoothed"])

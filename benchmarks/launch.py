@@ -1,52 +1,105 @@
-"""What a launch costs, beside the bare driver call, PyTorch and Triton. Needs an NVIDIA GPU and a C compiler."""
+"""What a launch costs, beside the bare driver call, PyTorch and Triton. Needs an NVIDIA GPU and a C compiler.
+
+The parts are the host time of a call, the device time of Hopper kernels, and the time to import the package.
+"""
 
 import ctypes
 import itertools
+import multiprocessing
 import os
+import shlex
 import sys
 import tempfile
+import types
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 import triton
-from timing import device_sampler, host_sampler, interleaved, output_of, print_machine, print_table, verdict
+import triton.language as tl
+from report import OURS, Report, command_line, destination
+from timing import device_sampler, host_sampler, interleaved, output_of
 from triton.backends.nvidia import driver as nvidia
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
-from tilewright import _native
 
-# The kernels are those that the tests check.
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import descriptor_kernels
-from gpu import hopper
-from sample_kernels import add_into, add_kernel
+SIZE, CALLS, ROUNDS, WARM_UP, THREADS, PLANS = 4096, 300, 101, 2, 8, 200
+SLOW_CALLS = 60  # for Triton's launcher and torch.compile, which would otherwise take most of the run
+ROOM = triton.next_power_of_2((ROUNDS + WARM_UP) * CALLS + 2)  # for sizes that never repeat
+METHOD = (
+    f"Each host time is that of an add of {SIZE:,} floats, as the median of {ROUNDS} rounds of {CALLS} calls "
+    f"({SLOW_CALLS} for Triton and `torch.compile`)."
+)
 
-SIZE, CALLS, ROUNDS, THREADS, PLANS = 4096, 300, 151, 8, 200
-ROOM = 1 << 15  # for sizes that never repeat
-BARE, BARE_STREAM, BARE_THREADS = (f"`cuLaunchKernel` from C{how}" for how in ("", ", own stream", ", 8 threads"))
-PYTHON, C = "Python, `out`", "C"
+# A sampler is named by its row and column in the table of host times.
+BARE, TRITON, TORCH = "`cuLaunchKernel`", "`triton.jit`", "`torch.add`"
+C, OWN_STREAM, THREADED = "From C", "From C, on its own stream", f"From C, on {THREADS} threads"
+C_TUNED, C_PLANS, C_SIZES = (f"{C}, {how}" for how in ("tuned", f"{PLANS} plans in turn", "a new size each call"))
+PYTHON, TUNED, ALLOCATING = "From Python", "From Python, tuned", "From Python, allocating"
+PYTHON_PLANS, PYTHON_SIZES = f"{PYTHON}, {PLANS} plans in turn", f"{PYTHON}, a new size each call"
+NEW_TENSORS, GLOBALS = f"{PYTHON}, new tensors of one size", f"{PYTHON}, reading ten globals and attributes"
+DESCRIPTORS, READY_MADE = f"{PYTHON}, three descriptors", f"{PYTHON}, three descriptors made beforehand"
 
-# A row, the row that it is compared with, and the greatest ratio of their times that meets the target.
-TARGETS = [
-    (C, BARE, 1.1),
-    ("C, tuned", BARE, 1.1),
-    ("C, own stream", BARE_STREAM, 1.1),
-    ("C, 8 threads", BARE_THREADS, 1 / 0.85),
-    ("C, 200 plans", C, 1.15),
-    ("C, a new size each call", C, 1.15),
-    (PYTHON, BARE, 1.35),
-    (PYTHON, "`torch.add(out=)`", 1),
-    ("Python, `out`, tuned", BARE, 1.35),
-    ("Python, `out`, tuned", "`torch.add(out=)`", 1),
-    ("Python, allocating", "`torch.add`", 1),
-    ("Python, allocating, tuned", "`torch.add`", 1),
-    ("Python, `out`, 200 plans", PYTHON, 1.15),
-    ("Python, `out`, a new size each call", PYTHON, 1.15),
-    ("Python, 3 descriptors", "`triton.jit`, 3 descriptors", 0.5),
-    ("Python, 3 descriptors", "`triton.jit`, 3 descriptors made beforehand", 0.5),
+# Each ratio's name, the row of our time, and the sampler that it is divided by.
+RATIOS = [
+    ("C ÷ bare", C, (C, BARE)),
+    ("C ÷ bare, each on its own stream", OWN_STREAM, (OWN_STREAM, BARE)),
+    (f"C ÷ bare, each on {THREADS} threads", THREADED, (THREADED, BARE)),
+    ("C, tuned ÷ bare", C_TUNED, (C, BARE)),
+    ("Python ÷ bare", PYTHON, (C, BARE)),
+    ("Python, tuned ÷ bare", TUNED, (C, BARE)),
+    ("Python ÷ `torch.add(out=)`", PYTHON, (PYTHON, TORCH)),
+    ("Python, allocating ÷ `torch.add`", ALLOCATING, (ALLOCATING, TORCH)),
+    ("Python, reading ten globals and attributes ÷ none", GLOBALS, (PYTHON, OURS)),
+    ("C, a new size each call ÷ one size", C_SIZES, (C, OURS)),
+    ("Python, a new size each call ÷ one size", PYTHON_SIZES, (PYTHON, OURS)),
+    (f"C, {PLANS} plans in turn ÷ one plan", C_PLANS, (C, OURS)),
+    (f"Python, {PLANS} plans in turn ÷ one plan", PYTHON_PLANS, (PYTHON, OURS)),
+    ("Python, new tensors of one size ÷ the same tensors", NEW_TENSORS, (PYTHON, OURS)),
+    ("Python ÷ `triton.jit`, with three descriptors", DESCRIPTORS, (DESCRIPTORS, TRITON)),
+    ("The same, if Triton's descriptors are made beforehand", DESCRIPTORS, (READY_MADE, TRITON)),
 ]
+
+
+@triton.jit
+def add_kernel(x, y, out, n, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < n
+    tl.store(out + index, tl.load(x + index, inside) + tl.load(y + index, inside), inside)
+
+
+@triton.jit
+def tile_add_kernel(a, b, out):
+    corner = [tl.program_id(0) * out.block_shape[0], tl.program_id(1) * out.block_shape[1]]
+    out.store(corner, a.load(corner) + b.load(corner))
+
+
+def tile_add(a, b, out):
+    descriptors = [TensorDescriptor.from_tensor(tensor, [32, 128]) for tensor in (a, b, out)]
+    tile_add_kernel[triton.cdiv(out.shape[0], 32), triton.cdiv(out.shape[1], 128)](*descriptors)
+
+
+def add_into(x, y, out):
+    tw.require(x.shape == y.shape and x.shape == out.shape, "sizes differ")
+    add_kernel[(triton.cdiv(x.numel(), 1024),)](x, y, out, x.numel(), BLOCK=1024)
+    return out
+
+
+LANES, WARPS, VECTOR, CHECK_SIZES, COMPLAINT = 32, 4, 4, True, "sizes differ"
+settings = types.SimpleNamespace(enabled=True, unroll=2, dtype="float32", rank=1, scale=1.0)
+
+
+def add_by_settings(x, y, out):
+    """Makes the plan that `add_into` makes, from five globals and five attributes where that has literals."""
+    assert settings.enabled and settings.scale == 1 and x.ndim == settings.rank and settings.dtype == "float32"
+    if CHECK_SIZES:
+        tw.require(x.shape == y.shape and x.shape == out.shape, COMPLAINT)
+    block = LANES * WARPS * VECTOR * settings.unroll
+    add_kernel[(triton.cdiv(x.numel(), block),)](x, y, out, x.numel(), BLOCK=block)
+    return out
 
 
 def add(x, y):
@@ -64,7 +117,7 @@ def tuned(x, y):
     return tuned_into(x, y, tw.empty_like(x))
 
 
-def pinned_into(x, y, out):
+def specialized_into(x, y, out):
     int(x.numel())  # makes a plan for each size
     return add_into(x, y, out)
 
@@ -78,14 +131,15 @@ class Job(ctypes.Structure):
 
 
 def build_c_part():
-    package, source = Path(_native.__file__).parent, Path(__file__).with_suffix(".c")
+    source = Path(__file__).with_suffix(".c")
+    flags = shlex.split(output_of([sys.executable, "-m", "tilewright", "paths", "--cflags", "--libs"]))
     with tempfile.TemporaryDirectory() as folder:
         output_of(
             [
                 *(os.environ.get("CC", "cc"), "-O2", "-shared", "-fPIC", "-pthread", source, "-o", f"{folder}/c.so"),
-                *(f"-I{path}" for path in (package / "include", *nvidia.include_dirs)),
-                *(f"-L{path}" for path in (package / "lib", *nvidia.libcuda_dirs())),
-                *("-ltilewright", "-l:libcuda.so.1", f"-Wl,-rpath,{package / 'lib'}"),
+                *(f"-I{path}" for path in nvidia.include_dirs),
+                *(f"-L{path}" for path in nvidia.libcuda_dirs()),
+                *(*flags, "-l:libcuda.so.1"),
             ]
         )
         library = ctypes.CDLL(f"{folder}/c.so")
@@ -129,15 +183,15 @@ class Adders:
 
         return sample
 
-    def writing(self, statement, **names):
+    def writing(self, statement, calls=CALLS, **names):
         names |= dict(zip(("x", "y", "out"), self.views(SIZE), strict=True))
-        sample = host_sampler(statement, names, CALLS, torch.cuda.synchronize)
+        sample = host_sampler(statement, names, calls, torch.cuda.synchronize)
         return lambda: self.checked(sample, SIZE)
 
-    def allocating(self, function):
+    def allocating(self, function, calls=CALLS):
         x, y, _ = self.views(SIZE)
         assert torch.equal(function(x, y), self.expected[:SIZE])
-        return host_sampler("add(x, y)", {"add": function, "x": x, "y": y}, CALLS, torch.cuda.synchronize)
+        return host_sampler("add(x, y)", {"add": function, "x": x, "y": y}, calls, torch.cuda.synchronize)
 
     def varying(self, function, sizes):
         def sample():
@@ -150,7 +204,7 @@ class Adders:
 
 
 def add_samplers(adders):
-    ours, ours_tuned, many = map(tw.function, (add_into, tuned_into, pinned_into))
+    ours, ours_tuned, many = map(tw.function, (add_into, tuned_into, specialized_into))
     same, planned = itertools.repeat(SIZE), [SIZE + 16 * (plan - PLANS // 2) for plan in range(PLANS)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tw.TilewrightWarning)
@@ -159,90 +213,125 @@ def add_samplers(adders):
     streams = [torch.cuda.Stream() for _ in range(THREADS)]
     configs = [triton.Config({"BLOCK": block}) for block in (1024, 256, 4096)]
     autotuned = triton.autotune(configs, key=["n"])(add_kernel)
+    grid = f"({SIZE // 1024},)"
     return {
-        BARE: adders.from_c(None, same),
-        BARE_STREAM: adders.from_c(None, same, streams[:1]),
-        BARE_THREADS: adders.from_c(None, same, streams),
-        C: adders.from_c(ours, same),
-        "C, tuned": adders.from_c(ours_tuned, same),
-        "C, own stream": adders.from_c(ours, same, streams[:1]),
-        "C, 8 threads": adders.from_c(ours, same, streams),
-        "C, 200 plans": adders.from_c(many, itertools.cycle(planned)),
-        "C, a new size each call": adders.from_c(ours, itertools.count(2)),
-        PYTHON: adders.writing("add(x, y, out)", add=ours),
-        "Python, `out`, tuned": adders.writing("add(x, y, out)", add=ours_tuned),
-        "Python, allocating": adders.allocating(tw.function(add)),
-        "Python, allocating, tuned": adders.allocating(tw.function(tuned)),
-        "Python, `out`, 200 plans": adders.varying(many, itertools.cycle(planned)),
-        "Python, `out`, a new size each call": adders.varying(tw.function(add_into), itertools.count(2)),
-        # How much of the last two comes from meeting new tensors, whatever their sizes.
-        "Python, `out`, new tensors of one size": adders.varying(ours, same),
-        "`torch.add(out=)`": adders.writing("add(x, y, out=out)", add=torch.add),
-        "`torch.add`": adders.allocating(torch.add),
-        "`triton.jit`": adders.writing(f"add[({SIZE // 1024},)](x, y, out, {SIZE}, BLOCK=1024)", add=add_kernel),
-        "`triton.autotune`": adders.writing(
-            f"add[grid](x, y, out, {SIZE})", add=autotuned, grid=lambda meta: (SIZE // meta["BLOCK"],)
+        (C, OURS): adders.from_c(ours, same),
+        (C, BARE): adders.from_c(None, same),
+        (OWN_STREAM, OURS): adders.from_c(ours, same, streams[:1]),
+        (OWN_STREAM, BARE): adders.from_c(None, same, streams[:1]),
+        (THREADED, OURS): adders.from_c(ours, same, streams),
+        (THREADED, BARE): adders.from_c(None, same, streams),
+        (C_TUNED, OURS): adders.from_c(ours_tuned, same),
+        (C_PLANS, OURS): adders.from_c(many, itertools.cycle(planned)),
+        (C_SIZES, OURS): adders.from_c(ours, itertools.count(2)),
+        (PYTHON, OURS): adders.writing("add(x, y, out)", add=ours),
+        (PYTHON, TORCH): adders.writing("add(x, y, out=out)", add=torch.add),
+        (PYTHON, TRITON): adders.writing(f"add[{grid}](x, y, out, {SIZE}, BLOCK=1024)", SLOW_CALLS, add=add_kernel),
+        (GLOBALS, OURS): adders.writing("add(x, y, out)", add=tw.function(add_by_settings)),
+        (TUNED, OURS): adders.writing("add(x, y, out)", add=ours_tuned),
+        (TUNED, "`triton.autotune`"): adders.writing(
+            f"add[grid](x, y, out, {SIZE})", SLOW_CALLS, add=autotuned, grid=lambda meta: (SIZE // meta["BLOCK"],)
         ),
-        "`torch.compile`": adders.allocating(torch.compile(lambda x, y: x + y)),
+        (ALLOCATING, OURS): adders.allocating(tw.function(add)),
+        (ALLOCATING, TORCH): adders.allocating(torch.add),
+        (ALLOCATING, "`torch.compile`"): adders.allocating(torch.compile(lambda x, y: x + y), SLOW_CALLS),
+        (f"{ALLOCATING}, tuned", OURS): adders.allocating(tw.function(tuned)),
+        (PYTHON_PLANS, OURS): adders.varying(many, itertools.cycle(planned)),
+        (PYTHON_SIZES, OURS): adders.varying(tw.function(add_into), itertools.count(2)),
+        # How much of the last two comes from meeting new tensors, whatever their sizes.
+        (NEW_TENSORS, OURS): adders.varying(ours, same),
     }
 
 
 def descriptor_samplers(adders):
     tiles = dict(zip("abc", (view.view(32, 128) for view in adders.views(SIZE)), strict=True))
     made = {name: TensorDescriptor.from_tensor(tile, [32, 128]) for name, tile in tiles.items()}
-    host_code, kernel = descriptor_kernels.tile_add, descriptor_kernels.tile_add_kernel
     return {
-        "Python, 3 descriptors": adders.writing("add(a, b, c)", add=tw.function(host_code), **tiles),
-        "`triton.jit`, 3 descriptors": adders.writing("add(a, b, c)", add=host_code, **tiles),
-        "`triton.jit`, 3 descriptors made beforehand": adders.writing("add[1, 1](a, b, c)", add=kernel, **made),
+        (DESCRIPTORS, OURS): adders.writing("add(a, b, c)", add=tw.function(tile_add), **tiles),
+        (DESCRIPTORS, TRITON): adders.writing("add(a, b, c)", SLOW_CALLS, add=tile_add, **tiles),
+        (READY_MADE, TRITON): adders.writing("add[1, 1](a, b, c)", SLOW_CALLS, add=tile_add_kernel, **made),
     }
 
 
-def report_host_time():
-    adders = Adders()
-    times = interleaved(add_samplers(adders) | descriptor_samplers(adders), ROUNDS)
-    compared = {name for name, _, _ in TARGETS}
-    print(f"\nHost time of adding {SIZE} floats: medians of {ROUNDS} rounds of {CALLS} calls.")
-    print_table(("Peer", "µs"), ((name, f"{time * 1e6:.2f}") for name, time in times.items() if name not in compared))
-    print_table(
-        ("Tilewright from", "µs", "Against", "Ratio", "Target", "Met"),
-        ((name, f"{times[name] * 1e6:.2f}", to, *verdict(times[name] / times[to], most)) for name, to, most in TARGETS),
-    )
+def add_host_times(report, times):
+    for case in dict.fromkeys(case for case, _ in times):
+        report.add_times("Host time of a call", case, {name: it for (row, name), it in times.items() if row == case})
+    for name, case, against in RATIOS:
+        report.add("Ratio of host times", name, {OURS: times[case, OURS] / times[against]})
 
 
-def report_device_time():
+def hopper_functions():
+    """Returns, by name, the host code that the tests check on Hopper. It also runs as plain Triton."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from gpu import hopper
+
+    return {body.__name__: body for body in hopper.REFERENCES}
+
+
+def hopper_contenders(name):
+    """Returns a call of one function under each launcher, having checked that their results are equal."""
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.uint8, device="cuda"))
     a, b, out = torch.randn(3, 4096, 4096, device="cuda", dtype=torch.float16)
-    rows = []
-    for body in hopper.REFERENCES:
-        contenders, results = {"ours": tw.function(body), "triton": body}, []
-        for function in contenders.values():
-            function(a, b, out.fill_(torch.nan))
-            results.append(out.clone())
-        assert torch.equal(*results), body.__name__
-        times = interleaved({name: device_sampler(lambda f=f: f(a, b, out)) for name, f in contenders.items()}, 31)
-        cells = (f"{time * 1e6:.1f}" for time in times.values())
-        rows.append((f"`{body.__name__}`", *cells, *verdict(times["ours"] / times["triton"], 1.02)))
-    print("\nDevice time of the same host code on 4096×4096 float16, with equal results.")
-    print_table(("Function", "Tilewright, µs", "Triton, µs", "Ratio", "Target", "Met"), rows)
+    body, results = hopper_functions()[name], []
+    contenders = {OURS: partial(tw.function(body), a, b, out), "Triton": partial(body, a, b, out)}
+    for call in contenders.values():
+        out.fill_(torch.nan)
+        call()
+        results.append(out.clone())
+    assert torch.equal(*results), name
+    return contenders
 
 
-def report_import_time():
+def fill_caches(name):
+    hopper_contenders(name)
+
+
+def add_device_time(report, name):
+    samplers = {launcher: device_sampler(call) for launcher, call in hopper_contenders(name).items()}
+    report.add_times("Device time of the same host code on 4096×4096 float16", f"`{name}`", interleaved(samplers, 31))
+
+
+def add_import_times(report):
     def sampler(statement):
         source = f"import numpy, time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
         return lambda: float(output_of([sys.executable, "-c", source]))
 
     statements = "import tilewright", "from tilewright import load"
-    times = interleaved({statement: sampler(statement) for statement in statements}, 7, warm_up=1)
-    rows = ((f"`{statement}`", *verdict(time * 1e3, 50)) for statement, time in times.items())
-    print_table(("After NumPy, in a fresh process", "ms", "Target", "Met"), rows)
+    for statement, seconds in interleaved({it: sampler(it) for it in statements}, 5, warm_up=1).items():
+        report.add_times("After NumPy, in a fresh process", f"`{statement}`", {OURS: seconds}, "ms")
+
+
+def main():
+    every_part = "host", "device", "import"
+    options = command_line(__doc__, every_part).parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs an NVIDIA GPU, and a build of PyTorch for it.")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool would still be starting during the timing
+    parts, report = (
+        options.parts or every_part,
+        Report(" ".join(["python benchmarks/launch.py", *options.parts]), METHOD),
+    )
+    on_hopper = list(hopper_functions()) if "device" in parts and torch.cuda.get_device_capability() == (9, 0) else []
+    # Other processes compile the Hopper kernels meanwhile. They have ended before anything is timed.
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        compiled = pool.map(fill_caches, on_hopper)
+        if "host" in parts:
+            adders = Adders()
+            samplers = add_samplers(adders) | descriptor_samplers(adders)
+    try:
+        if "host" in parts:
+            add_host_times(report, interleaved(samplers, ROUNDS, WARM_UP))
+        if "import" in parts:
+            add_import_times(report)
+        list(compiled)  # raises what they raised
+        for name in on_hopper:
+            add_device_time(report, name)
+    except BaseException:
+        report.remarks.append("The run stopped early.")
+        raise
+    finally:
+        report.finish(destination("launch", options, whole=not report.remarks))
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs an NVIDIA GPU, and a build of PyTorch for it.")
-    print_machine()
-    report_host_time()
-    if torch.cuda.get_device_capability() == (9, 0):
-        report_device_time()
-    report_import_time()
+    main()

@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 import transformers
-from timing import copy_bandwidth, interleaved, print_machine, print_table, verdict
+from report import OURS, Report, command_line, destination
+from timing import copy_bandwidth, interleaved
 
 import tilewright as tw
 
@@ -33,7 +34,7 @@ QUESTIONS = (
     "Write a Python function that reverses a string.",
     "Tell me a story about a lighthouse.",
 )
-GREEDY = Sampling()
+GREEDY, PEER = Sampling(), "`transformers`"
 
 
 def timed(work: Callable[[], Any]) -> Callable[[], float]:
@@ -51,7 +52,13 @@ def theirs(model: Any, prompts: list[list[int]], count: int, **options: Any) -> 
     return model.generate(ids, attention_mask=torch.ones_like(ids), **settings, **options)[:, -count:].T.tolist()
 
 
-def on_cpu(bundle: str = "", program: str = "") -> None:
+def on_cpu(bundle: str = "", program: str = "") -> Report:
+    method = (
+        "SmolLM2-135M-Instruct runs in float32, and must give the 32 greedy tokens of `transformers` on three prompts."
+    )
+    report = Report(
+        f"python benchmarks/llama.py cpu{' BUNDLE PROGRAM' * bool(program)}", f"{method} The prompt is timed too."
+    )
     folder = checkpoint_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -63,7 +70,6 @@ def on_cpu(bundle: str = "", program: str = "") -> None:
         words = done.stderr.split()
         return [[int(token)] for token in done.stdout.split()], float(words[3]) + 31 / float(words[6])
 
-    rows = []
     for question in QUESTIONS:
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
@@ -79,21 +85,17 @@ def on_cpu(bundle: str = "", program: str = "") -> None:
         seconds = interleaved(samplers, 3, warm_up=0)
         peer = seconds.pop("transformers")
         for name, ours in seconds.items():
-            rows.append(
-                [
-                    f"{len(prompt)} tokens, {name}",
-                    f"{32 / ours:.1f}",
-                    f"{32 / peer:.1f}",
-                    *verdict(peer / ours, 1, True),
-                ]
+            report.add(
+                "Generating", f"From {name}, a prompt of {len(prompt)}", {OURS: 32 / ours, PEER: 32 / peer}, "tokens/s"
             )
-    print_machine(gpu=False)
-    print("The 32 greedy tokens are those of transformers for each prompt. The times include the prompt's.")
-    print_table(("prompt", "ours, tokens/s", "transformers", "ratio", "target", "met"), rows)
+    return report
 
 
-def check_logits(model: Any, engine: Engine, prompts: list[list[int]]) -> None:
-    """Of the prompt and of one more token. Ours may be twice as far from float32's as those of transformers are."""
+def check_logits(model: Any, engine: Engine, prompts: list[list[int]]) -> dict[str, float]:
+    """Returns how far the logits of the prompt and of one more token are from float32's, in percent.
+
+    Ours may be twice as far as those of transformers.
+    """
     first, table, lengths = engine.start(prompts, 2)
     second = engine.functions["decode"](engine.model, table, lengths, tokens := first.argmax(-1))
     ids = torch.cat([torch.tensor(prompts, device="cuda"), tokens[:, None]], 1)
@@ -101,8 +103,8 @@ def check_logits(model: Any, engine: Engine, prompts: list[list[int]]) -> None:
     exact = model.float()(ids, logits_to_keep=2).logits
     model.bfloat16().model.rotary_emb.inv_freq = frequencies
     ours, peer = ((found - exact).norm() / exact.norm() for found in (torch.stack([first, second], 1), rough))
-    print(f"Batch {len(prompts)}: the logits are {ours:.4f} from float32's, and those of transformers {peer:.4f}.")
     assert ours < 2 * peer
+    return {OURS: 100 * ours.item(), PEER: 100 * peer.item()}
 
 
 def random_model() -> tuple[Any, Llama, torch.Tensor]:
@@ -117,15 +119,14 @@ def random_model() -> tuple[Any, Llama, torch.Tensor]:
     )
 
 
-def from_a_bundle(path: str) -> None:
+def from_a_bundle(path: str) -> Report:
     model, llama, ids = random_model()
     if not os.path.exists(path):
         tw.save(path, prepared(llama, ["cuda:{}{}".format(*torch.cuda.get_device_capability())], 1, 128))
-    print_machine()
     torch.cuda.empty_cache()
     start, free, prompt = time.perf_counter(), torch.cuda.mem_get_info()[0], ids[0, :128].tolist()
     functions = tw.load(path)
-    print(f"The bundle has {os.path.getsize(path) / 1e6:.1f} MB, and opens in {time.perf_counter() - start:.2f} s.")
+    opening = time.perf_counter() - start
     engine = Engine(functions, iter(model.state_dict().items()), "cuda", 10_240)
     torch.cuda.synchronize()
     start, used = time.perf_counter(), []
@@ -135,47 +136,61 @@ def from_a_bundle(path: str) -> None:
         if done % 1000 == 999:
             used.append(free - torch.cuda.mem_get_info()[0])
     needed = sum(tensor.nbytes for tensor in engine.model.values())
-    rows = [
-        ["seconds to the first token", *verdict(waited, 1)],
-        ["device memory ÷ (weights + cache)", *verdict(max(used) / needed, 1.05)],
-        ["memory at token 10,000 ÷ at 1,000", *verdict(used[-1] / used[0], 1)],
-    ]
-    print_table(("from a bundle", "measured", "target", "met"), rows)
+    report = Report(
+        "python benchmarks/llama.py bundle FILE",
+        "The same model is loaded from a saved bundle, and generates 10,000 tokens.",
+    )
+    for case, figure, unit in (
+        ("Its size", os.path.getsize(path) / 1e6, "MB"),
+        ("Opening it", opening, "s"),
+        ("The first token, once the weights are on the device", waited * 1e3, "ms"),
+        ("Device memory beyond the weights and the cache", 100 * (max(used) / needed - 1), "%"),
+        ("Growth of device memory from token 1,000 to 10,000", 100 * (used[-1] / used[0] - 1), "%"),
+    ):
+        report.add("From a bundle", case, {OURS: figure}, unit)
+    return report
 
 
-def on_gpu() -> None:
+def on_gpu() -> Report:
+    method = (
+        "The model has random bfloat16 weights in the shape of Llama 3.2 1B. Prompts have 128 tokens and are timed "
+        "with the 128 new ones. `transformers` decodes with a static cache and a compiled step."
+    )
+    report = Report("python benchmarks/llama.py gpu", method)
     model, llama, ids = random_model()
     engine = Engine(llama.functions(), iter(model.state_dict().items()), "cuda", 4352)
-    loads = {"batch 1": (ids[:1, :128], 128), "batch 16": (ids[:, :128], 128), "a prompt of 4,096": (ids[:1], 1)}
-    for name in ("batch 1", "batch 16"):
-        check_logits(model, engine, loads[name][0].tolist())
+    loads = {"Batch 1": (ids[:1, :128], 128), "Batch 16": (ids[:, :128], 128), "A prompt of 4,096 alone": (ids[:1], 1)}
+    distances = {name: check_logits(model, engine, loads[name][0].tolist()) for name in ("Batch 1", "Batch 16")}
 
     def samplers(prompts: list[list[int]], count: int) -> dict[str, Callable[[], float]]:
         # With a static cache, transformers compiles its decoding step. It keeps one cache, so each load has a model.
         peer, options = copy.deepcopy(model), {"cache_implementation": "static"} if count > 1 else {}
-        works = {"ours": lambda: list(engine.generate(prompts, count, GREEDY))}
-        works["transformers"] = lambda: theirs(peer, prompts, count, **options)
+        works = {OURS: lambda: list(engine.generate(prompts, count, GREEDY))}
+        works[PEER] = lambda: theirs(peer, prompts, count, **options)
         for work in works.values():
             work()
         return {name: timed(work) for name, work in works.items()}
 
     contests = {name: samplers(prompts.tolist(), count) for name, (prompts, count) in loads.items()}
-    print_machine()
-    limit, rows = copy_bandwidth() / sum(weight.nbytes for weight in model.parameters()), []
+    limit = copy_bandwidth() / sum(weight.nbytes for weight in model.parameters())
     for name, (prompts, count) in loads.items():
         tokens = len(prompts) * count if count > 1 else prompts.numel()
-        ours, peer = (tokens / seconds for seconds in interleaved(contests[name], 3).values())
-        if name == "batch 1":
-            rows.append(["batch 1, to the limit", f"{ours:.0f}", f"{limit:.0f}", *verdict(ours / limit, 0.6, True)])
-        ratio = verdict(ours / peer, 3, True)
-        rows.append([name, f"{ours:.0f}", f"{peer:.0f}", *ratio[: 3 if name == "batch 1" else 1]])
-    print("A batch has 128 new tokens after prompts of 128, which are timed too. The limit is bandwidth ÷ weights.")
-    print_table(("load", "ours, tokens/s", "transformers", "ratio", "target", "met"), rows)
+        rates = {who: tokens / seconds for who, seconds in interleaved(contests[name], 3).items()}
+        report.add("Generating", name, rates, "tokens/s")
+        if name == "Batch 1":
+            shares = {who: 100 * rate / limit for who, rate in rates.items()}
+            report.add("Other figures", "Batch 1, of the limit set by copy bandwidth ÷ weights", shares, "%")
+    for name, distance in distances.items():
+        report.add("Other figures", f"{name}, distance of the logits from float32's, in norm", distance, "%")
+    return report
 
 
 if __name__ == "__main__":
     os.environ.setdefault("TILEWRIGHT_TUNE", "off")
-    jobs: dict[str, Callable[..., None]] = {"cpu": on_cpu, "gpu": on_gpu, "bundle": from_a_bundle}
-    if len(sys.argv) < 2 or sys.argv[1] not in jobs:
-        sys.exit(__doc__)
-    jobs[sys.argv[1]](*sys.argv[2:])
+    jobs: dict[str, Callable[..., Report]] = {"cpu": on_cpu, "gpu": on_gpu, "bundle": from_a_bundle}
+    parser = command_line(__doc__)
+    parser.add_argument("job", choices=jobs)
+    parser.add_argument("files", nargs="*")
+    options = parser.parse_args()
+    path = destination("llama" if options.job == "gpu" else f"llama-{options.job}", options)
+    jobs[options.job](*options.files).finish(path, gpu=options.job != "cpu", peers=["transformers"])

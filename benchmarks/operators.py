@@ -1,96 +1,118 @@
 """The operator library beside PyTorch, cuBLAS, cuDNN, torch.compile and Liger, on a GPU and with no tuning.
 
-Usage: operators.py [module of operator_cases ...]. RESULTS_JSON names a file for the figures, which plot.py draws.
-The module `rows` needs `pip install liger-kernel`.
+Each part is a module of operator_cases. Liger is a peer if `liger-kernel` is installed.
 """
 
 import importlib
-import json
+import importlib.util
+import math
 import os
 import pkgutil
-import statistics
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from operator_cases import Case
-from timing import copy_bandwidth, device_sampler, interleaved, print_machine, print_table, verdict
+from report import OURS, Report, command_line, destination
+from timing import copy_bandwidth, device_sampler, interleaved
 from turns import Failure, measure_all
+
+ROUNDS, CALLS = 5, 3
+METHOD = (
+    "Tuning is off. Each call is replayed from a CUDA graph after the L2 cache is emptied. "
+    f"Each time is the median of {ROUNDS} rounds of {CALLS} calls."
+)
+
+
+class Timed(NamedTuple):
+    """The arguments of `Report.add_times` for one case."""
+
+    table: str
+    case: str
+    seconds: dict[str, float]
+    unit: str
+    note: str
 
 
 def cases_of(modules: list[str]) -> Iterator[Case]:
+    import torch  # here, so that the workers start without waiting for the parent to import it
+
     for module in modules:
         torch.manual_seed(0)
         yield from importlib.import_module(f"operator_cases.{module}").cases()
 
 
-def check(case: Case, work: Callable[[], Any]) -> None:
-    found = work()
+def parts_of(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def check(case: Case) -> int:
+    """Compares our result with the first peer's, and returns its size in bytes."""
+    import torch
+
+    found = case.ours()
+    size = sum(part.nbytes for part in parts_of(found))
     if case.check:
-        return case.check(found)
-    found = [part.clone() for part in (found if isinstance(found, tuple | list) else [found])]
-    expected = next(iter(case.peers.values()))()
-    for ours, theirs in zip(found, expected if isinstance(expected, tuple | list) else [expected], strict=True):
-        scale = theirs.float().nan_to_num(0, 0, 0).abs().max().item() * theirs.is_floating_point()
-        torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=case.tolerance * scale, equal_nan=True)
+        case.check(found)
+        return size
+    found = [part.clone() for part in parts_of(found)]  # the peer may write to the same tensor
+    for ours, theirs in zip(found, parts_of(next(iter(case.peers.values()))()), strict=True):
+        assert ours.shape == theirs.shape, (ours.shape, theirs.shape)
+        # Whole float32 copies of the large results, in every worker at once, would not fit the GPU.
+        pieces = [torch.atleast_1d(tensor).chunk(1 + tensor.numel() // 2**23) for tensor in (ours, theirs)]
+        largest = max(piece.float().nan_to_num(0, 0, 0).abs().max().item() for piece in pieces[1])
+        limit = case.tolerance * largest * theirs.is_floating_point()
+        for piece, expected in zip(*pieces, strict=True):
+            torch.testing.assert_close(piece.float(), expected.float(), rtol=0, atol=limit, equal_nan=True)
+    return size
 
 
-def prepare(case: Case) -> Callable[[], dict[str, Any]]:
-    """Compiles and checks. What it returns does the timing."""
-    check(case, case.ours)
-    samplers = {name: device_sampler(work, 3, cold=True) for name, work in {"ours": case.ours, **case.peers}.items()}
-    facts = {name: getattr(case, name) for name in ("group", "name", "bytes", "flops", "target", "mean_target")}
-    return lambda: facts | {"seconds": interleaved(samplers, 5, warm_up=1)}
+def prepare(case: Case, most_peers: int | None) -> Callable[[], Timed]:
+    """Compiles and checks a case, and returns the function that times it."""
+    moved = case.bytes + check(case) * case.writes_result
+    peers = dict(list(case.peers.items())[:most_peers])
+    for peer in peers.values():
+        peer()
 
+    def measure() -> Timed:
+        # A graph keeps every tensor that its work makes, so none is captured before its turn.
+        samplers = {name: device_sampler(work, CALLS, cold=True) for name, work in {OURS: case.ours, **peers}.items()}
+        seconds = interleaved(samplers, ROUNDS, warm_up=1)
+        tera = seconds[OURS] * 1e12
+        rate = f"{case.flops / tera:.0f} TFLOP/s" if case.flops else f"{moved / tera:.2f} TB/s"
+        return Timed(case.group, case.name, seconds, "µs", rate)
 
-def speeds_of(result: dict[str, Any], bandwidth: float) -> dict[str, float]:
-    ours = result["seconds"]["ours"]
-    speeds = {name: seconds / ours for name, seconds in result["seconds"].items() if name != "ours"}
-    return speeds | {"best": min(speeds.values()), "copy": result["bytes"] / ours / bandwidth}
-
-
-def row(result: dict[str, Any]) -> list[str]:
-    (_, seconds), *peers = result["seconds"].items()
-    speeds, wanted = result["speeds"], result["target"].items()
-    flops, moved = result["flops"] / seconds / 1e12, result["bytes"] / seconds / 1e12
-    return [
-        result["name"],
-        f"{seconds * 1e6:.1f}",
-        f"{flops:.0f} TFLOP/s" if flops else f"{moved:.2f} TB/s",
-        ", ".join(f"{name} {time * 1e6:.1f}" for name, time in peers),
-        ", ".join(f"{speeds[key]:.2f}× {key} (≥ {least:.2g})" for key, least in wanted),
-        ("yes" if all(speeds[key] >= least for key, least in wanted) else "**no**") if wanted else "",
-    ]
-
-
-def print_group(name: str, results: list[dict[str, Any]]) -> None:
-    lines = list(map(row, results))
-    if least := results[0]["mean_target"]:
-        mean = statistics.geometric_mean(next(iter(result["speeds"].values())) for result in results)
-        ratio, target, met = verdict(mean, least, at_least=True)
-        lines.append(["geometric mean", "", "", "", f"{ratio}× ({target})", met])
-    print_table((name, "ours, µs", "rate", "peers, µs", "our speed", "met"), lines)
+    return measure
 
 
 def main() -> None:
-    os.environ.setdefault("TILEWRIGHT_TUNE", "off")
-    present = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "operator_cases")])]
-    results = measure_all(cases_of, sys.argv[1:] or present, prepare)
-    print_machine()
-    bandwidth = copy_bandwidth()
-    print(f"Copy bandwidth: {bandwidth / 1e12:.2f} TB/s. Each time is that of one call after the L2 cache is emptied.")
-    groups = defaultdict(list)
+    modules = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("operator_cases"))])]
+    parser = command_line(__doc__, modules)
+    parser.add_argument("--one-peer", action="store_true", help="time only the first peer, which is much quicker")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="then stop compiling, and time what is ready")
+    options = parser.parse_args()
+    os.environ["TILEWRIGHT_TUNE"] = "off"
+    report = Report(
+        " ".join(["python benchmarks/operators.py", *options.parts, *["--one-peer"] * options.one_peer]), METHOD
+    )
+    if not options.one_peer and not importlib.util.find_spec("liger_kernel"):
+        report.remarks.append("Liger was not installed.")
+
+    prepare_case = partial(prepare, most_peers=1 if options.one_peer else None)
+    results = measure_all(cases_of, options.parts or modules, prepare_case, options.seconds)
+    failures = [result for result in results if isinstance(result, Failure)]
+    if failures:
+        report.remarks.append("Some cases have no result.")
+    report.add("The device", "Copy bandwidth", {"PyTorch": copy_bandwidth() / 1e12}, "TB/s")
     for result in results:
-        if not isinstance(result, Failure):
-            groups[result["group"]].append(result | {"speeds": speeds_of(result, bandwidth)})
-    for name, members in groups.items():
-        print_group(name, members)
-    if path := os.environ.get("RESULTS_JSON"):
-        Path(path).write_text(json.dumps(groups, indent=1))
-    sys.exit("\n".join(f"\nFailed: {result}" for result in results if isinstance(result, Failure)) or 0)
+        if isinstance(result, Timed):
+            report.add_times(*result)
+    importlib.import_module("tilewright")  # for the report to say which build the workers found
+    whole = not (options.one_peer or report.remarks)
+    report.finish(destination("operators", options, whole), peers=["liger-kernel"])
+    sys.exit("\n".join(f"\nFailed: {failure}" for failure in failures) or 0)
 
 
 if __name__ == "__main__":

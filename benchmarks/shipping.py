@@ -1,9 +1,4 @@
-"""How long a bundle takes to build, and a C program to get its first result from one.
-
-    python benchmarks/shipping.py
-
-Each figure is the median of several fresh processes. The exit status is 1 if a target is missed.
-"""
+"""How long a bundle takes to build, and a C program to get its first result from one."""
 
 import os
 import shlex
@@ -14,11 +9,16 @@ import tempfile
 import time
 from pathlib import Path
 
+from report import OURS, Report, command_line, destination
+
 from tilewright import DeviceError, _native
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 TILEWRIGHT = [sys.executable, "-m", "tilewright"]
-BUILD_SECONDS, LOAD_MILLISECONDS = 3.0, 50.0
+METHOD = (
+    "It builds `add` from a cold cache, and times a C program from opening a bundle to its first result, with the "
+    "driver already up. Each figure is the median of several fresh processes."
+)
 
 KERNEL = """
 import triton
@@ -99,51 +99,44 @@ def build(folder, source, target, cache):
 
 
 def devices():
-    """The name, target and model of each."""
+    """The name and target of each device present."""
     for name, device_type in (("cpu", 1), ("cuda", 2)):
         try:
             session = _native.Session(device_type, 0, 0)
         except DeviceError:
             continue
-        yield name, session.target, session.model
+        yield name, session.target
 
 
-def report(title, value, limit, unit, detail=""):
-    print(
-        f"{title:<44}{value:8.2f} {unit:<3} {'under' if value < limit else 'MISSES'} {limit:g} {unit}{detail}",
-        flush=True,
-    )
-    return value < limit
-
-
-def time_builds(folder):
+def time_builds(report, folder):
     for target in ("cuda:90", "hip:gfx942", "cpu"):
         seconds = statistics.median(build(folder, ANY_LENGTH, target, tempfile.mkdtemp(dir=folder)) for _ in range(3))
-        yield report(f"build add for {target}, cold cache", seconds, BUILD_SECONDS, "s")
+        report.add_times("Building from a cold cache", f"For {target}", {OURS: seconds}, "s")
 
 
-def time_loads(folder):
+def time_loads(report, folder):
     (folder / "first.c").write_text(PROGRAM)
     flags = shlex.split(output_of(*TILEWRIGHT, "paths", "--cflags", "--libs"))
     output_of("cc", "-O2", f"-I{EXAMPLES}", folder / "first.c", *flags, "-ldl", "-o", folder / "first")
-    for name, target, model in devices():
-        print(f"{name}: {model}")
-        totals = []
+    for name, target in devices():
         for plans in (500, 5000):
-            # `int` pins the length, which gives a plan for each. They share a few binaries.
+            # `int` specialises on the length, which gives a plan for each. They share a few binaries.
             lengths = f"(tw.Dim('n', low + 1, low + 500) for low in range(0, {plans}, 500))"
             build(folder, KERNEL.format(length="int(x.numel())", lengths=lengths), target, folder / "cache")
             listing = output_of(*TILEWRIGHT, "inspect", folder / "add.twb").splitlines()[0]
             assert f" {plans:,} plans " in listing, listing
             runs = [map(float, output_of(folder / "first", folder / "add.twb", name).split()) for _ in range(9)]
             opening, total = map(statistics.median, zip(*runs, strict=True))
-            totals.append(total)
-            detail = f"; opening {(folder / 'add.twb').stat().st_size / 1e6:.1f} MB takes {opening:.2f} ms"
-            yield report(f"  first result from {plans:,} plans", total, LOAD_MILLISECONDS * plans / 500, "ms", detail)
-        yield report("  cost of ten times the plans", totals[1] / totals[0], 10, "x")
+            note = f"opening {(folder / 'add.twb').stat().st_size / 1e6:.1f} MB takes {opening:.2f} ms"
+            report.add(
+                "From opening a bundle to the first result", f"{plans:,} plans, on {name}", {OURS: total}, "ms", note
+            )
 
 
 if __name__ == "__main__":
+    options, report = command_line(__doc__).parse_args(), Report("python benchmarks/shipping.py", METHOD)
     with tempfile.TemporaryDirectory() as temporary:
-        met = [*time_builds(Path(temporary)), *time_loads(Path(temporary))]
-    sys.exit(not all(met))
+        time_builds(report, Path(temporary))
+        time_loads(report, Path(temporary))
+    gpu = "cuda" in dict(devices())
+    report.finish(destination("shipping" if gpu else "shipping-cpu", options), gpu)

@@ -1,16 +1,12 @@
-"""What the benchmarks share. Contenders are always timed in turn, so that a drifting machine affects all alike."""
+"""How the benchmarks take times. Contenders are always timed in turn, so that a drifting machine affects all alike."""
 
 import functools
 import os
-import platform
 import random
 import statistics
 import subprocess
-import time
 import timeit
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
@@ -92,30 +88,3 @@ def output_of(command: Sequence[Any], **environment: object) -> str:
     """Runs a fresh process, which must succeed."""
     settings = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.run(list(map(str, command)), env=settings, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def verdict(ratio: float, limit: float, at_least: bool = False) -> tuple[str, str, str]:
-    """The cells for a ratio, its target, and whether that is met."""
-    met = ratio >= limit if at_least else ratio <= limit
-    return f"{ratio:.3f}", f"{'≥' if at_least else '≤'} {limit:.3g}", "yes" if met else "**no**"
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, [*row, *[""] * (len(header) - len(row))])), "|", flush=True)
-
-
-def print_machine(gpu: bool = True) -> None:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    processor = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
-    facts = [f"{processor}, {len(os.sched_getaffinity(0))} cores", f"Python {platform.python_version()}"]
-    if gpu:
-        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        facts.insert(0, output_of(query).splitlines()[0].replace(", ", ", driver "))
-    for package in ("tilewright", "triton", "torch", "numpy"):
-        try:
-            facts.append(f"{package} {version(package)}")
-        except PackageNotFoundError:
-            continue
-    print(f"{time.strftime('%Y-%m-%d')}: {'; '.join(facts)}", flush=True)

@@ -3,6 +3,7 @@
 Both tools get the same kernel under the same `triton.autotune`, in fresh processes with empty caches of their own.
 """
 
+import argparse
 import contextlib
 import functools
 import io
@@ -16,7 +17,8 @@ import time
 from pathlib import Path
 
 import torch
-from timing import device_sampler, interleaved, output_of, print_machine, print_table, verdict
+from report import OURS, Report, command_line, destination
+from timing import device_sampler, interleaved, output_of
 
 SIZE, WARM_RUNS = 4096, 3
 
@@ -65,7 +67,9 @@ def first_result(tool):
 
 def fresh_process(tool, folder):
     caches = {"TRITON_CACHE_DIR": f"{folder}/{tool}/triton", "TILEWRIGHT_CACHE_DIR": f"{folder}/{tool}/tilewright"}
-    return json.loads(output_of([sys.executable, __file__, tool], TILEWRIGHT_LOG=1, TILEWRIGHT_TUNE="on", **caches))
+    return json.loads(
+        output_of([sys.executable, __file__, "--child", tool], TILEWRIGHT_LOG=1, TILEWRIGHT_TUNE="on", **caches)
+    )
 
 
 def candidate_times(folder):
@@ -83,8 +87,7 @@ def candidate_times(folder):
     return CONFIGS, interleaved(samplers, 21)
 
 
-def main():
-    print_machine()
+def main(options):
     tools = "tilewright", "triton"
     with tempfile.TemporaryDirectory() as folder:
         cold = [fresh_process(tool, folder) for tool in tools]
@@ -95,44 +98,40 @@ def main():
         | {count: sum(run[count] for run in runs) for count in ("compiled", "timed")}
         for runs in later
     ]
-    best, (ours, theirs) = min(times, key=times.get), (times[run["winner"]] for run in cold)
-
-    def seconds(runs):
-        return (f"{run['seconds']:.2f} s" for run in runs)
-
-    def work(runs):
-        return (f"{run['compiled']}, {run['timed']}" for run in runs)
-
-    sooner = verdict(cold[1]["seconds"] / cold[0]["seconds"], 4, at_least=True)
-    winners = (f"{time * 1e6:.1f} µs" for time in (ours, theirs))
-    idle = "", "0, 0", "**no**" if warm[0]["compiled"] or warm[0]["timed"] else "yes"
-    print(f"\nA {SIZE}³ float16 matmul with {len(configs)} candidates, of which {len(times)} fit the device.")
-    print_table(
-        ("", "Tilewright", "`triton.autotune`", "Ratio", "Target", "Met"),
-        [
-            ("Cold cache: first result, and how many times sooner", *seconds(cold), *sooner),
-            ("Cold cache: candidates compiled, timed", *work(cold)),
-            ("Winner, against the best of all", *winners, *verdict(ours / times[best], 1.03)),
-            ("Later process: first result", *seconds(warm), *verdict(warm[0]["seconds"] / warm[1]["seconds"], 1)),
-            ("Later process: candidates compiled, timed", *work(warm), *idle),
-        ],
+    names, best = (OURS, "`triton.autotune`"), min(times, key=times.get)
+    method = (
+        f"Both tools tune one {SIZE}³ float16 matmul under the same `triton.autotune`, in fresh processes. "
+        f"It has {len(configs)} candidates, of which {len(times)} fit the device."
     )
-    chosen = {
-        "Best of all": best,
-        "Tilewright": cold[0]["winner"],
-        "`triton.autotune`": cold[1]["winner"],
-        "Default": 0,
-    }
-    print_table(
-        ("Candidate", "Settings", "µs"),
-        ((name, configs[index].all_kwargs(), f"{times[index] * 1e6:.1f}") for name, index in chosen.items()),
+    report = Report("python benchmarks/tuning.py", method)
+
+    def by_tool(runs, figure):
+        return dict(zip(names, map(figure, runs), strict=True))
+
+    report.add(
+        "The search",
+        "The winner's time ÷ the best candidate's",
+        by_tool(cold, lambda run: times[run["winner"]] / times[best]),
     )
+    for when, runs in (("from a cold cache", cold), ("in a later process", warm)):
+        report.add_times("First result", when.capitalize(), by_tool(runs, lambda run: run["seconds"]), "s")
+        report.add(
+            "The search", f"Candidates compiled and timed {when}", by_tool(runs, "{compiled} and {timed}".format_map)
+        )
+    chosen = {"The best of all": best} | by_tool(cold, lambda run: run["winner"]) | {"The default": 0}
+    for name, index in chosen.items():
+        settings = ", ".join(f"{key}={value}" for key, value in configs[index].all_kwargs().items())
+        report.add_times("Candidates", name, {"Device time": times[index]}, note=settings)
+    report.finish(destination("tuning", options))
 
 
 if __name__ == "__main__":
+    parser = command_line(__doc__)
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU, and a build of PyTorch for it.")
-    if len(sys.argv) > 1:
-        print(json.dumps(first_result(sys.argv[1])))
+    if options.child:
+        print(json.dumps(first_result(options.child)))
     else:
-        main()
+        main(options)

@@ -1,8 +1,14 @@
-"""Prepares cases in many processes at once, since compiling is slow, and times them in turn on an idle machine."""
+"""Prepares cases on every core at once, since compiling is slow, and then times them in turn on an idle machine.
+
+A worker keeps the tensors of the cases that it has prepared. If all reach their share of the GPU's memory before the
+cases run out, those are timed and dropped, and another round begins.
+"""
 
 import itertools
 import multiprocessing
 import os
+import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -10,6 +16,7 @@ from typing import Any
 
 Cases = Callable[[Any], Iterator[Any]]
 Prepare = Callable[[Any], Callable[[], Any]]
+MOST_WORKERS = 16  # each has a CUDA context, which takes memory too
 
 
 class Failure(str):
@@ -27,7 +34,7 @@ def _serve(pipe: Connection, cases_of: Cases, selection: Any, prepare: Prepare, 
     """A number asks it to prepare that case, and None to time all that are prepared."""
     import torch
 
-    share = torch.cuda.get_device_properties().total_memory / workers / 3
+    share = torch.cuda.get_device_properties().total_memory / workers / 2
     cases, ready = enumerate(cases_of(selection)), {}
     while True:
         if (wanted := pipe.recv()) == "stop":
@@ -49,9 +56,9 @@ def _serve(pipe: Connection, cases_of: Cases, selection: Any, prepare: Prepare, 
             pipe.send("full" if torch.cuda.memory_reserved() > share else "more")
 
 
-def measure_all(cases_of: Cases, selection: Any, prepare: Prepare) -> list[Any]:
-    """For each of `cases_of(selection)`, the result of `prepare(case)()`, or a Failure."""
-    context, count = multiprocessing.get_context("spawn"), max(1, min(len(os.sched_getaffinity(0)) - 2, 12))
+def measure_all(cases_of: Cases, selection: Any, prepare: Prepare, seconds: float) -> list[Any]:
+    """Returns `prepare(case)()`, or a Failure, for each of `cases_of(selection)`. None is begun after `seconds`."""
+    context, count = multiprocessing.get_context("spawn"), min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     workers = []
     for _ in range(count):
@@ -59,7 +66,10 @@ def measure_all(cases_of: Cases, selection: Any, prepare: Prepare) -> list[Any]:
         context.Process(target=_serve, args=(theirs, cases_of, selection, prepare, count), daemon=True).start()
         theirs.close()
         workers.append(ours)
-    numbers, results, ended = itertools.count(), {}, False
+    numbers, results, ended, start = itertools.count(), {}, False, time.monotonic()
+
+    def tell(stage: str) -> None:
+        print(f"{time.monotonic() - start:4.0f} s: {len(results)} cases {stage}", file=sys.stderr, flush=True)
 
     def answer(worker: Connection) -> Any:
         try:
@@ -81,12 +91,17 @@ def measure_all(cases_of: Cases, selection: Any, prepare: Prepare) -> list[Any]:
                 if said == "none left":
                     ended = True
                     del results[number]
+                if not ended and time.monotonic() - start > seconds:
+                    ended = True
+                    results[next(numbers)] = Failure(f"any later cases: {seconds:g} s had passed")
                 free += [worker] * (said == "more" and not ended)
+        tell("compiled and checked")
         for worker in list(workers):
             worker.send(None)
             if (measured := answer(worker)) is not None:
                 results |= measured
                 answer(worker)
+        tell("timed")
     for worker in workers:
         worker.send("stop")
     return [results[number] for number in sorted(results)]

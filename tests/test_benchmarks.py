@@ -1,11 +1,14 @@
 """The benchmarks' results files, and the pages made from them. Nothing here times anything."""
 
 import importlib
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from processes import run_python
+
+import tilewright as tw
 
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "benchmarks"
@@ -33,10 +36,7 @@ def test_every_benchmark_can_be_imported(tmp_path):
         import importlib, sys
         sys.path.insert(0, sys.argv[1])
         for name in sys.argv[2:]:
-            try:
-                importlib.import_module(name)
-            except ModuleNotFoundError as error:
-                assert error.name == "liger_kernel", error  # a peer
+            importlib.import_module(name)
     """
     names = [".".join(path.relative_to(FOLDER).with_suffix("").parts) for path in FOLDER.rglob("*.py")]
     assert "launch" in names
@@ -87,3 +87,23 @@ def test_a_comparison_lists_the_cases_that_moved_or_are_missing(script):
     assert "| add: slower | 2.0 µs | 3.0 µs | 1.500 | Slow 1.000, Peer 1.250 |" in text
     assert "steady" not in text and "Only in the first: add: gone" in text
     assert f"| add | 2 | {(1.01 * 1.5) ** 0.5:.3f} |" in text
+
+
+def test_the_operator_check_finds_one_wrong_element_in_a_large_result(script):
+    torch = pytest.importorskip("torch")
+    check, case = script("operators").check, script("operator_cases").Case
+    expected = torch.ones(3, 2**22, dtype=torch.bfloat16)
+    found = expected.clone()
+    both = case("add", "large", lambda: found, {"PyTorch": lambda: expected})
+    assert check(both) == found.nbytes
+    found[-1, -1] = 1.125
+    with pytest.raises(AssertionError):
+        check(both)
+
+
+def test_reading_globals_is_timed_on_the_same_launch_as_reading_none(script):
+    torch = pytest.importorskip("torch")
+    launch, x = script("launch"), torch.ones(4096)
+    functions = map(tw.function, (launch.add_into, launch.add_by_settings))
+    plain, reading = (re.findall(r"add_kernel\[.*", it.explain(x, x, torch.empty_like(x))) for it in functions)
+    assert plain and [line.split("  ")[0] for line in plain] == [line.split("  ")[0] for line in reading]

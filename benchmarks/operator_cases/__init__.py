@@ -1,7 +1,10 @@
-"""The cases of operators.py. Each module has `cases()`, which makes a case's tensors as it yields it."""
+"""The cases of operators.py. Each module has `cases()`, which makes a case's tensors as it yields it.
+
+Every worker walks through all the cases to reach its own, so making a case must not call an operator or its peer.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -13,8 +16,6 @@ class Case:
     peers: dict[str, Callable[[], Any]]  # the first gives the expected result
     bytes: int = 0  # that must be read and written
     flops: int = 0
-    # The least speed, as a multiple of a peer's, of the "best" peer's, or of "copy" bandwidth.
-    target: dict[str, float] = field(default_factory=dict)
     tolerance: float = 2e-2  # of the largest expected magnitude
     check: Callable[[Any], None] | None = None  # replaces the comparison, as for a random result
-    mean_target: float = 0  # for the geometric mean, over the group, of the speed against the first peer
+    writes_result: bool = False  # whether the size of the result is still to be added to `bytes`

@@ -35,13 +35,13 @@ def shuffled_pages(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]
     return *(x.view(-1, PAGE, *x.shape[2:])[order] for x in (k, v)), order.argsort().view(len(k), -1).int()
 
 
-def causal(name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, target: dict[str, float]) -> Case:
+def causal(name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Case:
     def ours() -> torch.Tensor:
         by_heads = (x.transpose(1, 2) for x in (q, k, v))
         return ops.scaled_dot_product_attention(*by_heads, is_causal=True, enable_gqa=True).transpose(1, 2)
 
     peers = {backend: partial(pytorch, backend, q, k, v, True) for backend in BACKENDS}
-    return Case("causal attention", name, ours, peers, flops=2 * q.numel() * q.shape[1], target=target)
+    return Case("causal attention", name, ours, peers, flops=2 * q.numel() * q.shape[1])
 
 
 def prefill(name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Case:
@@ -58,8 +58,7 @@ def decode(model: str, batch: int, length: int) -> Case:
     q, k, v = normal(batch, 1, HEADS, size), *normal(2, batch, length, KEY_HEADS, size)
     ours = partial(ops.paged_attention, q[:, 0], *shuffled_pages(k, v), ints(*[length] * batch))
     peers = {"FlashAttention-2 without pages": lambda: pytorch("FlashAttention-2", q, k, v, False)[:, 0]}
-    target = {"copy": 0.8} if (batch, length) == (32, 4096) else {}
-    return Case("paged attention", f"{model}, {batch} of {length}", ours, peers, bytes=2 * k.nbytes, target=target)
+    return Case("paged attention", f"{model}, {batch} of {length}", ours, peers, bytes=2 * k.nbytes)
 
 
 def rotation(model: str, tokens: int) -> Case:
@@ -76,7 +75,7 @@ def rotation(model: str, tokens: int) -> Case:
 
     ours = partial(ops.rotary_embedding_and_cache, positions, qkv, table, *caches, slots)
     name = f"{model}, {tokens} tokens"
-    return Case("rotary_embedding_and_cache", name, ours, {"PyTorch": peer}, 2 * qkv.nbytes, target={"best": 0.95})
+    return Case("rotary_embedding_and_cache", name, ours, {"PyTorch": peer}, 2 * qkv.nbytes)
 
 
 def cache_write(model: str, tokens: int) -> Case:
@@ -88,16 +87,16 @@ def cache_write(model: str, tokens: int) -> Case:
         return caches.flatten(1, 2)
 
     peers = {"PyTorch": lambda: theirs.flatten(1, 2).index_copy_(1, slots, new)}
-    return Case("reshape_and_cache", f"{model}, {tokens} tokens", ours, peers, 2 * new.nbytes, target={"best": 0.95})
+    return Case("reshape_and_cache", f"{model}, {tokens} tokens", ours, peers, 2 * new.nbytes)
 
 
 def cases() -> Iterator[Case]:
     q, k, v = normal(3, 4, 32, 4096, 128).transpose(2, 3)
-    yield causal("4×32×4096×128", q, k, v, {"FlashAttention-2": 1.4, "cuDNN": 0.85})
+    yield causal("4×32×4096×128", q, k, v)
     for model, size in HEAD_SIZES.items():
         for tokens in (16, 512, 4096):
             q, k, v = normal(1, tokens, HEADS, size), *normal(2, 1, tokens, KEY_HEADS, size)
-            yield causal(f"{model}, {tokens} tokens", q, k, v, {})
+            yield causal(f"{model}, {tokens} tokens", q, k, v)
             yield prefill(f"{model}, {tokens} tokens", q, k, v)
         for batch, length in ((1, 128), (1, 256), (1, 4096), (16, 512), (32, 4096)):
             yield decode(model, batch, length)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from operator_cases import Case
 from tilewright import ops
 
-AT_BANDWIDTH = "large and contiguous", {"copy": 0.9}
-SMALL = "small", {"PyTorch": 1.0}
-OTHERS = "other layouts, scans and sorts", {"PyTorch": 0.33}
+LARGE = "large and contiguous"
+SMALL = "small"
+OTHERS = "other layouts, scans and sorts"
 
 
 def drawn(*shape, dtype=torch.bfloat16):
@@ -25,13 +25,15 @@ def tensors_in(values):
             yield value
 
 
-def case(kind, name, note, *args, theirs=None, check=None, **options):
+def case(group, name, note, *args, theirs=None, check=None, **options):
     theirs = partial(theirs or getattr(F, name, None) or getattr(torch, name), *args, **options)
     first = next(tensors_in(args))
     label = f"{name} {'×'.join(map(str, first.shape))} {str(first.dtype).removeprefix('torch.')}{note}"
-    moved = sum(tensor.nbytes for tensor in tensors_in([args, theirs()]))
+    moved = sum(tensor.nbytes for tensor in tensors_in(args))
     ours = partial(getattr(ops, name), *args, **options)
-    return Case(kind[0], label, ours, {"PyTorch": theirs}, moved, target=kind[1], check=check and partial(check, first))
+    return Case(
+        group, label, ours, {"PyTorch": theirs}, moved, writes_result=True, check=check and partial(check, first)
+    )
 
 
 def drops_half(x, found):
@@ -50,23 +52,23 @@ def torch_bincount(x, length):
 
 def large():
     x, y, wide = drawn(16384, 4096), drawn(16384, 4096), drawn(16384, 4096, dtype=torch.float32)
-    yield case(AT_BANDWIDTH, "add", "", x, y)
-    yield case(AT_BANDWIDTH, "add", ", a row", x, y[0])
-    yield case(AT_BANDWIDTH, "mul", ", a number", wide.view(-1)[:-3], 0.5)
-    yield case(AT_BANDWIDTH, "gelu", "", x)
-    yield case(AT_BANDWIDTH, "sin", "", wide)
-    yield case(AT_BANDWIDTH, "lt", "", x, y)
-    yield case(AT_BANDWIDTH, "dropout", "", x, seed=1, theirs=torch_dropout, check=drops_half)
-    yield case(AT_BANDWIDTH, "cast", ", to bfloat16", wide, torch.bfloat16, theirs=torch.Tensor.to)
-    yield case(AT_BANDWIDTH, "cat", ", two", [x, y], 1)
-    yield case(AT_BANDWIDTH, "copy", ", transposed", x.T, theirs=torch.Tensor.contiguous)
-    yield case(AT_BANDWIDTH, "sum", "", wide)
-    yield case(AT_BANDWIDTH, "sum", ", rows", wide, 1)
-    yield case(AT_BANDWIDTH, "mean", ", columns", wide, 0)
-    yield case(AT_BANDWIDTH, "max", ", rows, with indices", wide, 1)
-    yield case(AT_BANDWIDTH, "logsumexp", ", rows", wide, 1)
-    yield case(AT_BANDWIDTH, "amax", ", rows", long := drawn(16384, 8192), 1)
-    yield case(AT_BANDWIDTH, "sum", ", columns", long, 0)
+    yield case(LARGE, "add", "", x, y)
+    yield case(LARGE, "add", ", a row", x, y[0])
+    yield case(LARGE, "mul", ", a number", wide.view(-1)[:-3], 0.5)
+    yield case(LARGE, "gelu", "", x)
+    yield case(LARGE, "sin", "", wide)
+    yield case(LARGE, "lt", "", x, y)
+    yield case(LARGE, "dropout", "", x, seed=1, theirs=torch_dropout, check=drops_half)
+    yield case(LARGE, "cast", ", to bfloat16", wide, torch.bfloat16, theirs=torch.Tensor.to)
+    yield case(LARGE, "cat", ", two", [x, y], 1)
+    yield case(LARGE, "copy", ", transposed", x.T, theirs=torch.Tensor.contiguous)
+    yield case(LARGE, "sum", "", wide)
+    yield case(LARGE, "sum", ", rows", wide, 1)
+    yield case(LARGE, "mean", ", columns", wide, 0)
+    yield case(LARGE, "max", ", rows, with indices", wide, 1)
+    yield case(LARGE, "logsumexp", ", rows", wide, 1)
+    yield case(LARGE, "amax", ", rows", long := drawn(16384, 8192), 1)
+    yield case(LARGE, "sum", ", columns", long, 0)
     yield case(OTHERS, "add", ", one transposed", x, y.view(4096, -1).T)
     yield case(OTHERS, "sum", ", rows", x.view(-1, 8), 1)
     yield case(OTHERS, "cumsum", ", rows", wide, 1)

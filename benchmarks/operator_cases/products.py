@@ -27,8 +27,8 @@ def normal(*shape):
 
 
 def product(name, m, n, k, ours, cublas):
-    size, flops, target = 2 * (m * k + n * k + m * n), 2 * m * n * k * (m > 16), {"cuBLAS": 1.0 if m == 1 else 0.8}
-    return Case("matmul", f"{name}, {m}×{n}×{k}", ours, {"cuBLAS": cublas}, size, flops, target, mean_target=0.95)
+    size, flops = 2 * (m * k + n * k + m * n), 2 * m * n * k * (m > 16)
+    return Case("matmul", f"{name}, {m}×{n}×{k}", ours, {"cuBLAS": cublas}, size, flops)
 
 
 def layer(name, m, n, k):

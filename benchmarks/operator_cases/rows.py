@@ -1,16 +1,10 @@
 """The transformer's memory-bound operators, beside PyTorch, torch.compile and Liger. In bfloat16 unless it is said."""
 
-from functools import partial
+import importlib.util
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
-from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
-from liger_kernel.ops.geglu import LigerGELUMulFunction
-from liger_kernel.ops.layer_norm import LigerLayerNormFunction
-from liger_kernel.ops.rms_norm import LigerRMSNormFunction
-from liger_kernel.ops.rope import LigerRopeFunction
-from liger_kernel.ops.softmax import LigerSoftmaxFunction
-from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
 from operator_cases import Case
 from tilewright import ops
@@ -18,7 +12,6 @@ from tilewright import ops
 TOKENS = 1, 16, 512, 4096
 HIDDEN, MLP, VOCABULARY = (2048, 4096), (8192, 14336), 128256
 LARGE, ODD = (16384, 4096), (1001, 3333)
-LARGE_BYTES = 2**28  # as many as the copy moves
 torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
 
 
@@ -26,11 +19,17 @@ def normal(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
+def from_liger(module, function, *arguments):
+    """Returns a call of one of Liger's autograd functions, or None if Liger is not installed."""
+    if not importlib.util.find_spec("liger_kernel"):
+        return None
+    return lambda: getattr(importlib.import_module(f"liger_kernel.ops.{module}"), function).apply(*arguments)
+
+
 def case(group, name, ours, plain, arguments, size, liger=None, **options):
-    peers = {"PyTorch": partial(plain, *arguments)}
-    peers["torch.compile"] = partial(torch.compile(plain, dynamic=False), *arguments)
-    target = {"best": 0.95} | ({"copy": 0.9} if size >= LARGE_BYTES else {}) | options.pop("target", {})
-    return Case(group, name, ours, peers | ({"Liger": liger} if liger else {}), size, target=target, **options)
+    compiled = cache(partial(torch.compile, plain, dynamic=False))  # merely wrapping a function imports Inductor
+    peers = {"PyTorch": partial(plain, *arguments), "torch.compile": lambda: compiled()(*arguments)}
+    return Case(group, name, ours, peers | ({"Liger": liger} if liger else {}), size, **options)
 
 
 def norms(rows, width):
@@ -46,13 +45,14 @@ def norms(rows, width):
     def layer_norm(x, weight, bias):
         return F.layer_norm(x, x.shape[-1:], weight, bias)
 
-    ours, liger = partial(ops.rms_norm, x, (width,), weight, 1e-6), partial(LigerRMSNormFunction.apply, x, weight, 1e-6)
+    ours = partial(ops.rms_norm, x, (width,), weight, 1e-6)
+    liger = from_liger("rms_norm", "LigerRMSNormFunction", x, weight, 1e-6)
     yield case("rms_norm", name, ours, rms_norm, (x, weight), 2 * size, liger)
     ours = partial(ops.fused_add_rms_norm, x, kept, weight, 1e-6, out=out)
-    liger = partial(LigerFusedAddRMSNormFunction.apply, x, residual, weight, 1e-6)
+    liger = from_liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", x, residual, weight, 1e-6)
     yield case("fused_add_rms_norm", name, ours, added, (x, residual, weight), 4 * size, liger)
     ours = partial(ops.layer_norm, x, (width,), weight, bias)
-    liger = partial(LigerLayerNormFunction.apply, x, weight, bias, 1e-5)
+    liger = from_liger("layer_norm", "LigerLayerNormFunction", x, weight, bias, 1e-5)
     yield case("layer_norm", name, ours, layer_norm, (x, weight, bias), 2 * size, liger)
 
 
@@ -66,17 +66,17 @@ def gates(rows, width):
     def gelu(x):
         return F.gelu(x[:, :width], approximate="tanh") * x[:, width:]
 
-    liger = partial(LigerSiLUMulFunction.apply, *halves)
+    liger = from_liger("swiglu", "LigerSiLUMulFunction", *halves)
     yield case("silu_and_mul", name, partial(ops.silu_and_mul, x), silu, (x,), size, liger)
-    liger = partial(LigerGELUMulFunction.apply, *halves)
+    liger = from_liger("geglu", "LigerGELUMulFunction", *halves)
     yield case("gelu_and_mul", name, partial(ops.gelu_and_mul, x, "tanh"), gelu, (x,), size, liger)
 
 
-def softmaxes(rows, width, dtype=torch.bfloat16, **options):
+def softmaxes(rows, width, dtype=torch.bfloat16):
     x = normal(rows, width, dtype=dtype)
     name = f"{rows}×{width}{', float32' * (dtype == torch.float32)}"
-    liger = partial(LigerSoftmaxFunction.apply, x) if width <= 65536 else None  # it refuses longer rows
-    yield case("softmax", name, partial(ops.softmax, x), lambda x: x.softmax(-1), (x,), 2 * x.nbytes, liger, **options)
+    liger = from_liger("softmax", "LigerSoftmaxFunction", x) if width <= 65536 else None  # it refuses longer rows
+    yield case("softmax", name, partial(ops.softmax, x), lambda x: x.softmax(-1), (x,), 2 * x.nbytes, liger)
     yield case("log_softmax", name, partial(ops.log_softmax, x), lambda x: x.log_softmax(-1), (x,), 2 * x.nbytes)
 
 
@@ -110,7 +110,7 @@ def rotary(tokens, size):
         return tuple(torch.cat([x * cos - y * sin, y * cos + x * sin], -1) for x, y in halves)
 
     angles = [half.repeat(1, 1, 2) for half in table.chunk(2, -1)]
-    liger = partial(LigerRopeFunction.apply, *(heads[None].transpose(1, 2) for heads in theirs), *angles)
+    liger = from_liger("rope", "LigerRopeFunction", *(heads[None].transpose(1, 2) for heads in theirs), *angles)
     work, moved = partial(ops.rotary_embedding, positions, *ours, size, table), 2 * (query.nbytes + key.nbytes)
     return case(
         "rotary_embedding",
@@ -155,7 +155,7 @@ def cases():
         yield from gates(*shape)
     for shape in (LARGE, ODD, (1, VOCABULARY), (16, VOCABULARY)):
         yield from softmaxes(*shape)
-    yield from softmaxes(32, 151936, torch.float32, target={"PyTorch": 2})
+    yield from softmaxes(32, 151936, torch.float32)
     yield causal_softmax(32, 512)
     yield causal_softmax(8, 4096)
     for width in HIDDEN:

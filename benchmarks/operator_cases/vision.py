@@ -1,6 +1,6 @@
 """Convolutions, pools, norms over channels, and mixtures of experts."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from operator_cases import Case
 from tilewright import ops
 
-WITHIN_3X = {"PyTorch": 0.33}
 # Each distinct layer of ResNet-50: input channels, output channels, input side, filter side and stride.
 RESNET = [(3, 64, 224, 7, 2), (64, 64, 56, 1, 1), (64, 64, 56, 3, 1), (64, 256, 56, 1, 1), (256, 64, 56, 1, 1)]
 for width, side in ((128, 28), (256, 14), (512, 7)):
@@ -37,15 +36,13 @@ def resnet():
             partial(ops.conv2d, *args),
             {"cuDNN": partial(F.conv2d, *args)},
             flops=2 * 32 * (side // stride) ** 2 * weight.numel(),
-            target={"cuDNN": 0.33},
-            mean_target=0.7,
         )
 
 
 def like_pytorch(name, note, x, *args, **options):
     ours, theirs = (partial(getattr(module, name), x, *args, **options) for module in (ops, F))
     label = f"{name} {'×'.join(map(str, x.shape))}{'' if x.is_contiguous() else ', channels last'}{note}"
-    return Case("images", label, ours, {"PyTorch": theirs}, x.nbytes + theirs().nbytes, target=WITHIN_3X)
+    return Case("images", label, ours, {"PyTorch": theirs}, x.nbytes, writes_result=True)
 
 
 def images():
@@ -82,8 +79,9 @@ def grouped_route(logits, bias):
     return scores.gather(1, ids), ids
 
 
-def same_route(expected, found):
+def same_route(theirs, found):
     """Rounding may swap two experts whose scores are all but equal."""
+    expected = theirs()
     same = found[1] == expected[1]
     assert same.float().mean() > 0.999
     torch.testing.assert_close(found[0][same], expected[0][same])
@@ -100,9 +98,14 @@ def expert_by_expert(x, matrices, order, counts):
     return torch.empty_like(products).index_copy_(0, order, products).unflatten(0, (-1, 2))
 
 
+def grouped(x, weight, routes, block, scales):
+    """`routes` keeps its result from the first call, which is not timed."""
+    return ops.grouped_matmul(x, weight, *routes(), 2, block, scales=scales)
+
+
 def experts():
     def case(name, ours, theirs, **facts):
-        return Case("mixtures of experts", name, ours, {"PyTorch": theirs}, target=WITHIN_3X, **facts)
+        return Case("mixtures of experts", name, ours, {"PyTorch": theirs}, **facts)
 
     logits, bias = torch.randn(4096, 256, device="cuda"), torch.randn(256, device="cuda") / 8
     for ours, theirs in (
@@ -110,8 +113,8 @@ def experts():
         (partial(ops.grouped_topk, logits, 8, False, 8, 4, "sigmoid", 1.0, bias), partial(grouped_route, logits, bias)),
     ):
         name = f"{ours.func.__name__} 4096×256, top 8"
-        yield case(name, ours, theirs, bytes=logits.nbytes, check=partial(same_route, theirs()))
-    ids, x = ops.topk_softmax(logits, 8)[1], drawn(4096, 8, 4096)
+        yield case(name, ours, theirs, bytes=logits.nbytes, check=partial(same_route, theirs))
+    ids, x = logits.topk(8).indices.int(), drawn(4096, 8, 4096)
     align, sort = partial(ops.moe_align_block_size, ids, 64, 256), partial(ids.flatten().argsort, stable=True)
     yield case(
         "moe_align_block_size 4096×8, beside a sort", align, sort, bytes=2 * ids.nbytes, check=partial(same_order, ids)
@@ -122,11 +125,11 @@ def experts():
     matrices = ((levels - 8).unflatten(2, (32, -1)) * scales[..., None]).flatten(2)
     packed = levels[..., ::2].byte() + 16 * levels[..., 1::2].byte()
     for tokens, block in ((16, 16), (4096, 128)):
-        x, ids = drawn(tokens, 4096), ops.topk_softmax(torch.randn(tokens, 8, device="cuda"), 2)[1]
-        routes, flat = ops.moe_align_block_size(ids, block, 8), ids.flatten()
+        x, ids = drawn(tokens, 4096), torch.randn(tokens, 8, device="cuda").topk(2).indices.int()
+        routes, flat = cache(partial(ops.moe_align_block_size, ids, block, 8)), ids.flatten()
         theirs = partial(expert_by_expert, x, matrices, flat.argsort(), flat.bincount(minlength=8).tolist())
         for kind, weight, scale in (("bf16", matrices, None), ("int8", levels - 8, scales), ("int4", packed, scales)):
-            ours = partial(ops.grouped_matmul, x, weight, *routes, 2, block, scales=scale)
+            ours = partial(grouped, x, weight, routes, block, scale)
             yield case(f"grouped_matmul {tokens}×2 by 8×4096², {kind}", ours, theirs, flops=4 * tokens * 4096**2)
 
 
