@@ -20,10 +20,10 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .arrange.frontend.algebra import Symbol, block_size
-    from .arrange.frontend.inspection import eval, subs
+    from .arrange.frontend.arrangement import eval, subs
     from .arrange.frontend.tensor import Tensor
     from .arrange.host.kernel import jit, make
-    from .arrange.ninetoothed import build
+    from .arrange.ninetoothed.build import build
     from .backends.registry import targets
     from .call import load
     from .jit.function import function, save
@@ -48,8 +48,8 @@ if TYPE_CHECKING:
 # Each module is imported when one of its names is first used, so that loading a bundle needs no Triton.
 _HOMES = {
     "arrange.frontend.algebra": "Symbol block_size",
-    "arrange.ninetoothed": "build",
-    "arrange.frontend.inspection": "eval subs",
+    "arrange.ninetoothed.build": "build",
+    "arrange.frontend.arrangement": "eval subs",
     "arrange.host.kernel": "jit make",
     "arrange.frontend.tensor": "Tensor",
     "backends.registry": "targets",

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .arrange.frontend.inspection import arranged
+from .arrange.frontend.arrangement import arranged
 from .arrange.frontend.tensor import Tensor
 
 __all__ = ["simulate_arrangement"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrange.frontend.inspection import arranged
+from .arrange.frontend.arrangement import arranged
 from .arrange.frontend.tensor import Tensor
 from .errors import LimitError
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..frontend.algebra import Expr, Variable, atom_of, call, divide, is_natural, of, split, variables_in
-from ..frontend.body import Use
+from ..frontend.ir import Use
 from ..frontend.parameters import Parameter
 from .schedule import Placed, Schedule, Test
 

@@ -22,7 +22,7 @@ from ..frontend.algebra import (
     terms_of,
     variables_in,
 )
-from ..frontend.body import DYNAMIC_ROLES, Names
+from ..frontend.ir import DYNAMIC_ROLES, Names
 
 _WIDTH = 108  # of a line, before it is indented
 

@@ -14,7 +14,7 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..frontend.algebra import Expr, Symbol, is_natural, of, split, variables_in
-from ..frontend.body import Element, Hole, Names, Reference, Statement, Use, holes_in
+from ..frontend.ir import Element, Hole, Names, Reference, Statement, Use, holes_in
 from ..frontend.parameters import Argument, Parameter
 from ..frontend.syntax import Origin
 from .descriptors import Box, corner

@@ -28,7 +28,7 @@ from ..frontend.algebra import (
     terms_of,
     variables_in,
 )
-from ..frontend.body import Access, Body, Use
+from ..frontend.ir import Access, Body, Use
 from ..frontend.parameters import Argument, Parameter
 from ..frontend.tensor import unravel
 

@@ -17,8 +17,8 @@ from ...backends.source import rebuild
 from ...plan.dtypes import find_dtype
 from . import intrinsics
 from .algebra import Expr, Symbol, Variable, of
-from .body import Access, Body, Hole, Reference, Statement, Use
-from .generated import combiner_of
+from .combiners import combiner_of
+from .ir import Access, Body, Hole, Reference, Statement, Use
 from .syntax import Origin, helper_of
 from .values import Code, Gathered, Source, View, bounded
 

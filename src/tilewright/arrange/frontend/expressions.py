@@ -12,10 +12,9 @@ from typing import Any
 
 import triton.language as tl
 
-from . import members
 from .algebra import Symbol, is_host, is_natural
+from .attributes import Method
 from .emitter import Emitter, masks_of
-from .members import Method
 from .syntax import Helper, helper_of
 from .values import Code, Gathered, View, is_static
 
@@ -60,9 +59,9 @@ class Expressions(abc.ABC):
             case ast.Name(name):
                 return self.find(name)
             case ast.Attribute(base, name):
-                return members.attribute(out, self.value(base), name)
+                return attributes.attribute(out, self.value(base), name)
             case ast.Subscript(base, index):
-                return members.subscript(out, self.value(base), self.value(index))
+                return attributes.subscript(out, self.value(base), self.value(index))
             case ast.Slice(lower, upper, step):
                 return slice(*(part and self.value(part) for part in (lower, upper, step)))
             case ast.Tuple(items) | ast.List(items):
@@ -189,4 +188,4 @@ class Expressions(abc.ABC):
             elif not of_triton and function not in (min, max, len, print, range):
                 name = getattr(function, "__name__", function)
                 raise TypeError(f"{name} cannot take a value that the kernel computes. Use tilewright.language.")
-        return members.triton_call(self.out, function, values, named)
+        return attributes.triton_call(self.out, function, values, named)

@@ -15,9 +15,9 @@ import triton.language as tl
 from ...backends.source import rebuild
 from ...errors import CompileError
 from .algebra import Symbol, Variable, is_natural, of
-from .body import Body, Statement, Use, holes_in
 from .emitter import Emitter, name_node
 from .expressions import Argument, Expressions
+from .ir import Body, Statement, Use, holes_in
 from .parameters import Naming, Parameter
 from .syntax import Helper, Origin, assigned_in, has_return, outputs_of
 from .values import Code, Gathered, View, is_static

@@ -333,7 +333,7 @@ class Tensor:
 
     def eval(self, subs: Mapping[Any, Any] | None = None) -> Any:
         """A NumPy array of each element's row-major index in the source, or -1 where it is masked."""
-        from .inspection import indices_of
+        from .arrangement import indices_of
 
         return indices_of(self.subs(subs or {}))
 

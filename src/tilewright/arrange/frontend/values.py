@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .algebra import Expr, Variable, atom_of, of, substitute, substitution, variables_in
-from .body import Access, lane
+from .ir import Access, lane
 from .parameters import Argument, Parameter
 from .tensor import Bound
 

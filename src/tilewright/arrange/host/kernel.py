@@ -15,12 +15,12 @@ from ...errors import ArgumentError
 from ...jit.function import Function
 from ...store.identity import identity
 from ..frontend.algebra import renumbered
-from ..frontend.inspection import arranged
+from ..frontend.arrangement import arranged
 from ..frontend.parameters import Argument, Naming, Parameter, bind
 from ..frontend.statements import read_application
 from ..frontend.tensor import Tensor
-from .choices import Options
 from .launcher import Launcher
+from .search_space import Options
 
 _REMEMBERED = 4096
 _made: OrderedDict[object, Kernel] = OrderedDict()
@@ -166,7 +166,7 @@ def _arranged_kernel(name: str, arrangement: Any, application: Any, tensors: Seq
 
 def _finished(kernel: Kernel, caller: str, output_dir: str | os.PathLike[str] | None) -> Kernel:
     if caller != "torch":
-        from .c_entry import write_entry
+        from ..ninetoothed.c_entry import write_entry
 
         write_entry(kernel, [(kernel._launchers[0], [])], caller, output_dir)
     return kernel

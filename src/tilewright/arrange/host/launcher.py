@@ -30,10 +30,10 @@ from ..frontend.algebra import (
     product,
     variables_in,
 )
-from ..frontend.body import Body
-from ..frontend.generated import define
+from ..frontend.combiners import define
+from ..frontend.ir import Body
 from ..frontend.parameters import Argument, Parameter, expressions_of
-from .choices import Choices, Options, is_hopper_or_later
+from .search_space import Choices, Options, is_hopper_or_later
 
 _NARROW_INDEX = 2**31 - 2**21  # leaves room to round an index up to a whole tile
 _LARGEST_BOX = 256

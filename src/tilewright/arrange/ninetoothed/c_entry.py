@@ -17,7 +17,7 @@ from ...store.header import header
 from ...trace.specs import Dim, Spec
 from ..frontend.algebra import Variable, atom_of
 from ..frontend.parameters import Argument
-from .launcher import Launcher
+from ..host.launcher import Launcher
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPE_NUMBERS = {name: number for number, name in enumerate((*_INTEGERS, "float16", "bfloat16", "float32", "float64"))}

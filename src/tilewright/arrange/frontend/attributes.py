@@ -11,8 +11,8 @@ import triton.language as tl
 
 from . import intrinsics
 from .algebra import Symbol, Variable, atom_of, call
-from .body import Element, Hole
 from .emitter import Emitter, masks_of
+from .ir import Element, Hole
 from .values import Code, Gathered, Source, View, own_length
 
 _ATOMICS = tuple(f"atomic_{name}" for name in ("add", "max", "min", "and", "or", "xor", "xchg"))

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..call import label_of
-from ..errors import ArgumentError, RefusedError
-from ..plan.dtypes import find_dtype
-from ..trace.host import choose
-from .host.c_entry import DTYPE_NUMBERS, write_entry
-from .host.kernel import AdaptedKernel, Kernel, make, name_of
-from .host.launcher import Launcher
+from ...call import label_of
+from ...errors import ArgumentError, RefusedError
+from ...plan.dtypes import find_dtype
+from ...trace.host import choose
+from ..host.kernel import AdaptedKernel, Kernel, make, name_of
+from ..host.launcher import Launcher
+from .c_entry import DTYPE_NUMBERS, write_entry
 
 
 @dataclass(frozen=True)
