@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .arrange.frontend.algebra import Symbol, block_size
     from .arrange.frontend.arrangement import eval, subs
     from .arrange.frontend.tensor import Tensor
-    from .arrange.host.kernel import jit, make
+    from .arrange.ninetoothed.api import jit, make
     from .arrange.ninetoothed.build import build
     from .backends.registry import targets
     from .call import load
@@ -50,7 +50,7 @@ _HOMES = {
     "arrange.frontend.algebra": "Symbol block_size",
     "arrange.ninetoothed.build": "build",
     "arrange.frontend.arrangement": "eval subs",
-    "arrange.host.kernel": "jit make",
+    "arrange.ninetoothed.api": "jit make",
     "arrange.frontend.tensor": "Tensor",
     "backends.registry": "targets",
     "call": "load",

@@ -1,4 +1,4 @@
-"""Shows what an arrangement gives each program."""
+"""`simulate_arrangement`, which shows the elements that an arrangement gives each program."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ __all__ = ["simulate_arrangement"]
 
 
 def simulate_arrangement(
-    arrangement: Callable[..., Any], tensors: Sequence[Any], device: Any = None
+    arrangement: Callable[..., object], tensors: Sequence[object], device: object = None
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """`(sources, targets)` as PyTorch tensors of row-major indices, with -1 where masked.
+    """Returns `(sources, targets)` as PyTorch tensors of row-major indices, with -1 where masked.
 
     Sizes must be ints. A target's first dimension counts the programs, and the inner levels follow.
     """

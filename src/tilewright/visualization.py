@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,14 +13,19 @@ from .arrange.frontend.arrangement import arranged
 from .arrange.frontend.tensor import Tensor
 from .errors import LimitError
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 __all__ = ["visualize", "visualize_arrangement"]
 
+_Color = str | Sequence[float]  # as matplotlib takes it
 _MOST_ELEMENTS = 4096
 _GAP = 0.35  # around a tile, in elements
 _INCHES = 0.3  # of an element
 
 
-def _figure(width: float, height: float) -> tuple[Any, Any]:
+def _figure(width: float, height: float) -> tuple[Figure, Axes]:
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -32,7 +37,10 @@ def _figure(width: float, height: float) -> tuple[Any, Any]:
 
 
 class _Picture:
-    """Each level is a grid whose columns are its last dimension, and whose rows are all the others."""
+    """The drawing of one arrangement.
+
+    Each level is a grid whose columns are its last dimension, and whose rows are all the others.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self._grids = [(math.prod(level.shape[:-1]), math.prod(level.shape[-1:])) for level in tensor._levels()]
@@ -42,13 +50,14 @@ class _Picture:
         self._indices = tensor.eval().reshape([size for grid in self._grids for size in grid])
 
     def extent(self, level: int = 0) -> tuple[Any, Any]:
+        """Returns the width and height of one level, in elements."""
         if level == len(self._grids):
             return 1, 1
         (rows, columns), (width, height) = self._grids[level], self.extent(level + 1)
         gap = _GAP * (level + 1 < len(self._grids))
         return columns * (width + gap) + gap, rows * (height + gap) + gap
 
-    def draw(self, axes: Any, x: float, y: float, color: Any, place: tuple[int, ...] = ()) -> None:
+    def draw(self, axes: Axes, x: float, y: float, color: _Color, place: tuple[int, ...] = ()) -> None:
         from matplotlib.patches import Rectangle
 
         level = len(place) // 2
@@ -67,8 +76,8 @@ class _Picture:
             axes.add_patch(Rectangle((x, y), *self.extent(level), fill=False, edgecolor="0.2", linewidth=1.6 / level))
 
 
-def visualize(tensor: Tensor, color: Any = None, save_path: str | os.PathLike[str] | None = None) -> Any:
-    """A matplotlib figure of nested tiles. Each element shows its index in the source, and masked ones are grey."""
+def visualize(tensor: Tensor, color: _Color | None = None, save_path: str | os.PathLike[str] | None = None) -> Figure:
+    """Returns a matplotlib figure of nested tiles. An element shows its index in the source, or is grey if masked."""
     picture = _Picture(tensor)
     figure, axes = _figure(*(size + 2 * _GAP for size in picture.extent()))
     picture.draw(axes, 0, 0, color or "C0")
@@ -77,8 +86,8 @@ def visualize(tensor: Tensor, color: Any = None, save_path: str | os.PathLike[st
     return figure
 
 
-def visualize_arrangement(arrangement: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-    """A matplotlib figure with a row for each result: its source, and what the arrangement makes of it."""
+def visualize_arrangement(arrangement: Callable[..., object], tensors: Sequence[object]) -> Figure:
+    """Returns a matplotlib figure with a row for each result: its source, and what the arrangement makes of it."""
     rows = [(_Picture(t.source), _Picture(t)) for t in arranged(arrangement, tensors)[1] if isinstance(t, Tensor)]
     left, right = (max(row[side].extent()[0] for row in rows) for side in (0, 1))
     heights = [max(picture.extent()[1] for picture in row) + 1 for row in rows]

@@ -1,4 +1,4 @@
-"""Finds the parameters whose tiles are boxes in their sources. A tensor descriptor can move those."""
+"""Finds the parameters whose tiles are boxes in their sources, which a tensor descriptor (TMA) can move."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from ..frontend.algebra import Expr, Variable, atom_of, call, divide, is_natural, of, split, variables_in
 from ..frontend.ir import Use
 from ..frontend.parameters import Parameter
-from .schedule import Placed, Schedule, Test
+from .schedule import GridAccess, MaskTerm, Schedule
 
 _MAX_RANK = 5
 
 
 @dataclass(frozen=True)
 class Box:
+    """A tile that is a rectangular block of its source."""
+
     axes: tuple[int | None, ...]  # for each dimension of the source, the tile's axis that runs along it
     sizes: tuple[Expr, ...]  # for each dimension of the source
     slacks: frozenset[Expr]  # of the masks that a descriptor cannot apply, which must be needless
@@ -21,15 +23,15 @@ class Box:
 
 
 def corner(coordinate: Expr) -> tuple[Expr, Expr]:
-    """Where the tile starts along a dimension, and the rest."""
+    """Splits a coordinate into where the tile starts, and the element's place within the tile."""
     rest, start = split(
         coordinate, lambda factors: any(v.role == "lane" for atom in factors for v in variables_in(of(atom)))
     )
     return start, rest
 
 
-def _is_clipped(test: Test, placed: Placed, shape: tuple[Expr, ...]) -> bool:
-    """Whether it fails only outside the source, where a descriptor reads zeros and writes nothing."""
+def _is_clipped(test: MaskTerm, placed: GridAccess, shape: tuple[Expr, ...]) -> bool:
+    """Whether a mask term fails only outside the source, where a descriptor reads zeros and writes nothing."""
     for coordinate, size in zip(placed.coordinates, shape, strict=True):
         start, rest = corner(coordinate)
         step = lane.extent if isinstance(lane := atom_of(rest), Variable) else None
@@ -65,7 +67,10 @@ def _box(use: Use, schedule: Schedule) -> Box | None:
 
 
 def boxes_of(schedule: Schedule) -> dict[Parameter, Box]:
-    """An argument that is both read and written, or is reached in any other way, keeps to pointers."""
+    """Returns the parameters that may use descriptors.
+
+    An argument that is both read and written, or is reached in any other way, keeps to pointers.
+    """
     moves = [use for use in schedule.body.uses if use.writes or use.action == "load"]
     found = {}
     for use in moves:

@@ -1,4 +1,4 @@
-"""Prints index expressions. What does not depend on the application's own values is named once, ahead of its use."""
+"""Prints index expressions for `printer.py`. Each is named once, and outside loops if it does not depend on them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _WIDTH = 108  # of a line, before it is indented
 
 
 @dataclass(frozen=True)
-class Slot:
+class KernelParameter:
     """A parameter of the printed kernel."""
 
     name: str
@@ -41,7 +41,7 @@ def is_dynamic(expr: Expr) -> bool:
 
 
 def _assignment(name: str, value: str) -> list[str]:
-    """A long sum or conjunction takes a line for each part."""
+    """Returns the lines of an assignment. A long sum or conjunction takes a line for each part."""
     node: Any = ast.parse(value, mode="eval").body
     kind: Any = type(getattr(node, "op", None))
     sign, parts = {ast.Add: "+", ast.BitAnd: "&"}.get(kind), list[ast.expr]()
@@ -55,9 +55,14 @@ def _assignment(name: str, value: str) -> list[str]:
 
 
 class Indexer:
+    """Prints expressions, and collects the assignments and the kernel parameters that they need.
+
+    With `wide`, indices have 64 bits.
+    """
+
     def __init__(self, names: Names, wide: bool) -> None:
         self.names, self.wide = names, wide
-        self.slots: dict[tuple[str, Hashable], Slot] = {}
+        self.slots: dict[tuple[str, Hashable], KernelParameter] = {}
         self.programs: list[str] = []
         self.hoisted: list[str] = []  # for before the outermost statement that is being printed
         self.local: list[str] = []  # for just before the innermost one
@@ -65,11 +70,13 @@ class Indexer:
         self._named: dict[Hashable, str] = {}
 
     def slot(self, kind: str, key: Hashable, hint: str) -> str:
+        """Returns the name of a kernel parameter, which is declared on its first use."""
         if (kind, key) not in self.slots:
-            self.slots[kind, key] = Slot(self.names.fresh(hint), kind, key)
+            self.slots[kind, key] = KernelParameter(self.names.fresh(hint), kind, key)
         return self.slots[kind, key].name
 
     def named(self, key: Hashable, hint: str, text: Callable[[], str], dynamic: bool = False) -> str:
+        """Returns a variable that holds `text()`, which is assigned the first time that `key` is asked for."""
         if key not in self._named:
             value = text()
             if not value.isidentifier():
@@ -81,7 +88,7 @@ class Indexer:
         return self._named[key]
 
     def end_block(self, kept: set[Hashable]) -> None:
-        """Names made inside a loop or a branch end with it."""
+        """Forgets the names that were made inside a loop or a branch."""
         for key in self.forget - kept:
             del self._named[key]
         self.forget &= kept
@@ -90,12 +97,12 @@ class Indexer:
         return self._named.get(expr) or show(expr, self._atom)
 
     def factor(self, expr: Expr) -> str:
-        """Text that is safe beside any operator."""
+        """Returns text that is safe beside any operator."""
         text = self.text(expr)
         return text if text.isidentifier() or text.isdigit() or atom_of(expr) else f"({text})"
 
     def index(self, expr: Expr, hint: str) -> str:
-        """A name for it, unless it is as short as one."""
+        """Returns a name for the expression, unless it is as short as one."""
         if isinstance(expr, int) or atom_of(expr) or is_host(expr):
             return self.factor(expr)
         return self.named(expr, hint, lambda: show(expr, self._atom), is_dynamic(expr))
@@ -142,6 +149,7 @@ class Indexer:
 
 
 def _hint(atom: Atom) -> str:
+    """Returns a readable name for an atom's variable."""
     if isinstance(atom, Variable):
         return atom.name
     own = [variable.name for variable in variables_in(atom.operands[0]) if is_host(of(variable))]

@@ -1,4 +1,4 @@
-"""Prints a body as a Triton kernel, for one outcome of the host's guards."""
+"""Prints a scheduled body as the text of a Triton kernel. Start at `print_kernel`."""
 
 from __future__ import annotations
 
@@ -14,21 +14,24 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..frontend.algebra import Expr, Symbol, is_natural, of, split, variables_in
-from ..frontend.ir import Element, Hole, Names, Reference, Statement, Use, holes_in
+from ..frontend.ir import Element, Names, Placeholder, Reference, Statement, Use, placeholders_in
 from ..frontend.parameters import Argument, Parameter
 from ..frontend.syntax import Origin
 from .descriptors import Box, corner
-from .indexing import Indexer, Slot, is_dynamic
-from .schedule import Placed, Schedule
+from .indexing import Indexer, KernelParameter, is_dynamic
+from .schedule import GridAccess, Schedule
 
-_GROUP = 8  # rows of tiles that neighbouring programs share, so that their operands stay in the L2 cache
+_GROUP_SIZE_M = 8  # rows of tiles that neighbouring programs share, so that their operands stay in the L2 cache
 _WIDTH = 120
-_HANDOVER = gdc_wait, gdc_launch_dependents
+_DEPENDENT_LAUNCH_PROLOGUE = gdc_wait, gdc_launch_dependents
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The default assumes nothing but 32-bit offsets."""
+    """What the host code has established about a call, and so what one printed kernel may assume.
+
+    The default assumes nothing but 32-bit offsets.
+    """
 
     wide: bool = False
     proven: frozenset[Expr] = frozenset()  # slacks that are not negative
@@ -41,10 +44,12 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Printed:
+class PrintedKernel:
+    """A kernel's text, with its parameters in order and the globals that it needs."""
+
     text: str
-    slots: tuple[Slot, ...]
-    scope: dict[str, Any]
+    slots: tuple[KernelParameter, ...]
+    scope: dict[str, object]
     origins: dict[int, Origin]  # by line
 
 
@@ -52,18 +57,22 @@ class _Printer:
     def __init__(self, schedule: Schedule, boxes: Mapping[Parameter, Box], variant: Variant) -> None:
         self._schedule, self._boxes, self._variant = schedule, boxes, variant
         self.index = Indexer(Names(schedule.body.names.taken), variant.wide)
-        self.scope: dict[str, Any] = {"tl": tl}
+        self.scope: dict[str, object] = {"tl": tl}
 
     # ---- The grid
 
     def _may_flatten(self) -> bool:
-        """Triton fails to flatten a loop over a tile that a descriptor loaded ahead of it, as attention's queries."""
+        """Whether the persistent loop may be fused with the loops inside it.
+
+        Triton fails to do that around a tile that a descriptor loaded ahead of the inner loop, such as attention's
+        queries.
+        """
         uses, boxed = self._schedule.body.uses, dict(self._variant.descriptors)
         ahead = itertools.takewhile(lambda use: not use.inside, uses)
         return not any(use.action == "load" and use.access.parameter in boxed for use in ahead)
 
     def prologue(self) -> tuple[list[str], bool]:
-        """The lines that find the program's place, and whether the first of them opens a loop."""
+        """Returns the lines that find the program's place, and whether the first of them opens a loop."""
         index, grid = self.index, self._schedule.grid
         if not grid:
             return [], False
@@ -84,8 +93,8 @@ class _Printer:
                 lines.append(f"{place} = {flat} % ({rows} * {columns})")
             place = place if len(grid) > 2 else flat
             lines += [
-                f"{first} = {place} // ({_GROUP} * {columns}) * {_GROUP}",
-                f"{height} = tl.minimum({rows} - {first}, {_GROUP})",
+                f"{first} = {place} // ({_GROUP_SIZE_M} * {columns}) * {_GROUP_SIZE_M}",
+                f"{height} = tl.minimum({rows} - {first}, {_GROUP_SIZE_M})",
                 f"{index.programs[-2]} = {first} + ({place} - {first} * {columns}) % {height}",
                 f"{index.programs[-1]} = ({place} - {first} * {columns}) // {height}",
             ]
@@ -111,14 +120,15 @@ class _Printer:
         text = self.index.index(index, f"{name}_index_{dim}")
         return text if stride == 1 else f"{text} * {self.index.factor(stride)}"
 
-    def _spread(self, text: str, exprs: list[Expr], placed: Placed) -> str:
-        """In the tile's whole shape."""
+    def _broadcast(self, text: str, exprs: list[Expr], placed: GridAccess) -> str:
+        """Returns `text` in the tile's whole shape."""
         lanes = sum(variable.role == "lane" for variable in variables_in(*exprs))
         if not placed.shape or lanes == max(sum(size != 1 for size in placed.shape), 1):
             return text
         return f"tl.broadcast_to({text}, {self.index.shape(placed.shape)})"
 
     def _address(self, use: Use) -> str:
+        """Returns a tile of pointers. The part that no loop changes is computed once, ahead of the loops."""
         name, terms = (use.access.parameter or use.access.argument).name, self._terms(use)
         fixed: list[tuple[int, Expr, Expr]] = []
         moving: list[tuple[int, Expr, Expr]] = []
@@ -131,7 +141,7 @@ class _Printer:
 
         def start() -> str:
             text = " + ".join([self._pointer(use.access.argument), *(self._scaled(name, *term) for term in fixed)])
-            return self._spread(text, [index for index, _ in terms], self._schedule.placed[use.access])
+            return self._broadcast(text, [index for index, _ in terms], self._schedule.placed[use.access])
 
         first = self.index.named((name, *fixed, self._schedule.placed[use.access].shape), f"{name}_ptrs", start)
         return " + ".join(
@@ -139,6 +149,7 @@ class _Printer:
         )
 
     def _mask(self, use: Use) -> str:
+        """Returns the mask without the terms that the host has proven. It is empty if none is left."""
         name, index = (use.access.parameter or use.access.argument).name, self.index
         tests = [test for test in self._schedule.placed[use.access].tests if test.slack not in self._variant.proven]
 
@@ -183,11 +194,11 @@ class _Printer:
                 return everywhere
             return f"tl.broadcast_to({mask}, {index.shape(placed.shape)})" if placed.shape else mask
         if use.action == "index":
-            return self._spread(index.index(placed.coordinates[0], f"{name}_index"), [*placed.coordinates], placed)
+            return self._broadcast(index.index(placed.coordinates[0], f"{name}_index"), [*placed.coordinates], placed)
         if use.action == "offsets":
             terms = self._terms(use)
             text = " + ".join(self._scaled(name, dim, *term) for dim, term in enumerate(terms)) or "0"
-            return self._spread(text, [term[0] for term in terms], placed)
+            return self._broadcast(text, [term[0] for term in terms], placed)
         if use.action == "load" and argument.name in self._variant.by_value:
             return self._scalar(argument)
         for parameter, order in self._variant.descriptors:
@@ -206,7 +217,8 @@ class _Printer:
 
     # ---- Syntax
 
-    def reference(self, value: Any) -> str:
+    def reference(self, value: object) -> str:
+        """Returns the name by which the kernel reaches one of Triton's objects."""
         name = getattr(value, "__name__", "")
         for prefix, module in (("tl", tl), ("libdevice", libdevice), ("tl.math", tl.math)):
             found = [
@@ -222,7 +234,7 @@ class _Printer:
         self.scope[name] = value if callable(value) else tl.constexpr(value)
         return name
 
-    def _content(self, content: Any) -> str:
+    def _content(self, content: Symbol | Use | Argument | Element | Reference) -> str:
         if isinstance(content, Symbol):
             text = self.index.text(value := self._schedule.resolve(content))
             # LLVM loses a `tl.assume` that says the same.
@@ -237,15 +249,16 @@ class _Printer:
         return self._use(content) if isinstance(content, Use) else self._pointer(content)
 
     def filled(self, node: Any) -> Any:
-        if isinstance(node, Hole):
+        """Returns a copy of some syntax with its placeholders filled in."""
+        if isinstance(node, Placeholder):
             return ast.parse(self._content(node.content), mode="eval").body
         if isinstance(node, list):
             return [self.filled(item) for item in node]
         if not isinstance(node, ast.AST):
             return node
-        twin = copy.copy(node)
-        vars(twin).update({name: self.filled(value) for name, value in ast.iter_fields(node)}, lineno=0)
-        return twin
+        filled = copy.copy(node)
+        vars(filled).update({name: self.filled(value) for name, value in ast.iter_fields(node)}, lineno=0)
+        return filled
 
     def _header(self, node: ast.stmt) -> str:
         if isinstance(node, ast.For):
@@ -255,14 +268,17 @@ class _Printer:
         return ast.unparse(self.filled(node))
 
     def _names_a_scalar(self, node: ast.stmt) -> bool:
-        """The first variable that a number is read into becomes its parameter."""
+        """Whether the statement reads a scalar argument for the first time.
+
+        Its variable then becomes the kernel's parameter, and the statement is not printed.
+        """
         use = getattr(getattr(node, "value", None), "content", None)
         if not isinstance(use, Use) or use.action != "load" or use.access.argument.name not in self._variant.by_value:
             return False
         key = "scalar", use.access.argument.name
         if use.access.argument.declared.constexpr or key in self.index.slots or not isinstance(node, ast.Assign):
             return False
-        self.index.slots[key] = Slot(ast.unparse(node.targets[0]), *key)
+        self.index.slots[key] = KernelParameter(ast.unparse(node.targets[0]), *key)
         return True
 
     def block(self, statements: list[Statement], depth: int, outermost: bool = False) -> list[tuple[str, Origin]]:
@@ -283,7 +299,9 @@ class _Printer:
                 own += self.block(statement.body, depth + 1) or [(f"{indent}    pass", origin)]
             if statement.otherwise:
                 own += [(f"{indent}else:", origin), *self.block(statement.otherwise, depth + 1)]
-            if any(isinstance(use, Use) and self._schedule.needs_barrier(use) for use in holes_in(statement.node)):
+            if any(
+                isinstance(use, Use) and self._schedule.needs_barrier(use) for use in placeholders_in(statement.node)
+            ):
                 own.append((f"{indent}tl.debug_barrier()", origin))
             if outermost:
                 own[:0], index.hoisted = [(indent + line, origin) for line in index.hoisted], []
@@ -292,7 +310,8 @@ class _Printer:
         return lines
 
 
-def print_kernel(name: str, schedule: Schedule, boxes: Mapping[Parameter, Box], variant: Variant) -> Printed:
+def print_kernel(name: str, schedule: Schedule, boxes: Mapping[Parameter, Box], variant: Variant) -> PrintedKernel:
+    """Returns the kernel for one variant."""
     printer = _Printer(schedule, boxes, variant)
     index = printer.index
     name = index.names.fresh(f"{name}_kernel")
@@ -302,12 +321,12 @@ def print_kernel(name: str, schedule: Schedule, boxes: Mapping[Parameter, Box], 
     ]
     index.hoisted = []
     if variant.dependent:
-        lines[:0] = [f"    {printer.reference(step)}()" for step in _HANDOVER]
+        lines[:0] = [f"    {printer.reference(step)}()" for step in _DEPENDENT_LAUNCH_PROLOGUE]
     body = printer.block(schedule.body.statements, 1 + loops, outermost=True)
 
     kinds = ("pointer", "descriptor", "offsets", "scalar", "number", "fixed scalar", "constant")
 
-    def place(slot: Slot) -> tuple[int, int, str]:
+    def place(slot: KernelParameter) -> tuple[int, int, str]:
         owner = getattr(getattr(slot.of, "argument", None), "name", slot.of)
         return (
             kinds.index(slot.kind),
@@ -323,4 +342,4 @@ def print_kernel(name: str, schedule: Schedule, boxes: Mapping[Parameter, Box], 
     lines = ["@triton.jit", *header, *lines]
     origins = {len(lines) + number: origin for number, (_, origin) in enumerate(body, 1)}
     lines += [text for text, _ in body] or ["    " * (1 + loops) + "pass"]
-    return Printed("\n".join(lines) + "\n", tuple(slots), printer.scope, origins)
+    return PrintedKernel("\n".join(lines) + "\n", tuple(slots), printer.scope, origins)

@@ -1,4 +1,7 @@
-"""Puts parameters on one grid, and finds what must agree, which masks can go, and where barriers are needed."""
+"""Puts a body's parameters on one grid of programs, and analyses it for the printer and the host code.
+
+It finds which sizes must agree, which masks can be dropped, and where barriers are needed.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,6 @@ from ..frontend.algebra import (
     atoms_in,
     call,
     evaluate,
-    extremes,
     is_constexpr,
     is_host,
     is_natural,
@@ -26,15 +28,18 @@ from ..frontend.algebra import (
     product,
     substitution,
     terms_of,
+    value_range,
     variables_in,
 )
+from ..frontend.index_map import unravel
 from ..frontend.ir import Access, Body, Use
 from ..frontend.parameters import Argument, Parameter
-from ..frontend.tensor import unravel
 
 
 @dataclass(frozen=True)
 class Agreement:
+    """Two sizes that must be equal, which the host code checks."""
+
     left: Expr
     right: Expr
     between: str  # the parameters, for a message
@@ -42,8 +47,11 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class Test:
-    """`index < limit`, or without a limit `index >= 0`. It always holds if the host finds `slack >= 0`."""
+class MaskTerm:
+    """One term of a mask: `index < limit`, or without a limit `index >= 0`.
+
+    Its slack is the least room that any element has. If the host finds `slack >= 0`, the term always holds.
+    """
 
     index: Expr
     limit: Expr | None
@@ -51,26 +59,26 @@ class Test:
 
 
 @dataclass(frozen=True)
-class Placed:
-    """An access in terms of the grid."""
+class GridAccess:
+    """An `Access` in terms of the program's place in the grid."""
 
     coordinates: tuple[Expr, ...]
     shape: tuple[Expr, ...]
-    tests: tuple[Test, ...]
+    tests: tuple[MaskTerm, ...]
     address: tuple[tuple[Expr, Expr], ...]
     merged: Expr | None  # its offset in a contiguous tensor, if that is simpler
 
 
 def _tiling(size: Expr) -> tuple[Expr, tuple[str, Expr] | None]:
-    """A count of tiles as a length and how it was divided."""
+    """Returns a count of tiles as the length that was tiled, and how it was divided."""
     atom = atom_of(size)
     if isinstance(atom, Call) and atom.op == "cdiv":
         return atom.operands[0], (atom.op, atom.operands[1])
     return size, None
 
 
-def _lengths(a: Expr, b: Expr) -> list[tuple[Expr, Expr]]:
-    """What must be equal for two counts of tiles to agree, whatever the tile's size."""
+def _equal_lengths(a: Expr, b: Expr) -> list[tuple[Expr, Expr]]:
+    """Returns the pairs that must be equal for two counts of tiles to agree, whatever the tile's size."""
     factors = [
         [_tiling(of(atom)) for atom in terms[0][0]] if len(terms) == 1 and terms[0][1] == 1 else []
         for terms in map(terms_of, (a, b))
@@ -78,10 +86,12 @@ def _lengths(a: Expr, b: Expr) -> list[tuple[Expr, Expr]]:
     ways = [[way for _, way in side] for side in factors]
     if not any(ways[0]) or len(set(ways[0])) != len(ways[0]) or sorted(map(str, ways[0])) != sorted(map(str, ways[1])):
         return [(a, b)]
-    return [pair for length, way in factors[0] for pair in _lengths(length, factors[1][ways[1].index(way)][0])]
+    return [pair for length, way in factors[0] for pair in _equal_lengths(length, factors[1][ways[1].index(way)][0])]
 
 
-def _merged(argument: Argument, coordinates: Sequence[Expr]) -> Expr | None:
+def _flat_offset(argument: Argument, coordinates: Sequence[Expr]) -> Expr | None:
+    """Returns the offset in a contiguous tensor, if the divisions that `flatten` brought cancel in it."""
+
     def without_remainders(atom: Atom) -> Expr:
         if not isinstance(atom, Call) or atom.op != "mod":
             return of(atom)
@@ -103,6 +113,8 @@ def _merged(argument: Argument, coordinates: Sequence[Expr]) -> Expr | None:
 
 
 class Schedule:
+    """A body on its grid. `resolve` puts an expression in terms of the grid, and `placed` has each access so."""
+
     grid: tuple[Expr, ...]
 
     def __init__(self, parameters: Sequence[Parameter], body: Body) -> None:
@@ -119,8 +131,9 @@ class Schedule:
         self.resolve = substitution(self._replacement)
         self.grid = tuple(map(self.resolve, self.grid))
         self.placed = {access: self._place(access) for access in dict.fromkeys(use.access for use in body.uses)}
-        self.multiplies = any(value is tl.dot or value is tl.dot_scaled for value in body.references)
-        self.knows_its_program = any(value is tl.program_id or value is tl.num_programs for value in body.references)
+        self.dots = sum(value is tl.dot or value is tl.dot_scaled for value in body.references)
+        self.has_dot = self.dots > 0
+        self.reads_program_id = any(value is tl.program_id or value is tl.num_programs for value in body.references)
 
     def _replacement(self, variable: Variable) -> Expr | None:
         return self.resolve(self._values[variable]) if variable in self._values else None
@@ -131,7 +144,7 @@ class Schedule:
         return " and ".join(p.name for p in parameters if wanted & set(variables_in(*p.argument.declared.shape)))
 
     def _agree(self, a: Expr, b: Expr, between: str) -> None:
-        for left, right in _lengths(a, b):
+        for left, right in _equal_lengths(a, b):
             if left == right:
                 continue
             self.agreements.append(Agreement(left, right, between))
@@ -149,13 +162,19 @@ class Schedule:
                     break
 
     def _agree_on_whole_axes(self, source: Access, to: Access) -> None:
-        """Tiles that span an axis are padded alike for many lengths, so Triton would not see that these differ."""
+        """Requires equal lengths where a tile that spans an axis is stored to another.
+
+        Many lengths are padded alike, so Triton would not see that they differ.
+        """
         for pair in zip(source.shape[::-1], to.shape[::-1], strict=False):
             if pair[0] != pair[1] and all(any(v.role == "size" for v in variables_in(size)) for size in pair):
                 self.agreements.append(Agreement(*pair, f"{source.argument.name} and {to.argument.name}", True))
 
     def _place_on_grid(self, parameters: Sequence[Parameter]) -> None:
-        """A parameter that is used only through its source, or has a single tile, has no say in the grid."""
+        """Takes the grid from the outermost levels.
+
+        A parameter that is used only through its source, or has a single tile, has no say in it.
+        """
         tiled = {use.access.parameter for use in self.body.uses}
         spread = [p for p in parameters if any(size != 1 for size in p.map.shapes[0])]
         members = [p for p in spread if p in tiled] or spread[:1]
@@ -185,24 +204,30 @@ class Schedule:
             for axis, (place, size) in enumerate(zip(places, shape, strict=True)):
                 self._values[parameter.slot(0, axis)] = 0 if size == 1 else place
 
-    def _place(self, access: Access) -> Placed:
-        tests: list[Test] = []
+    def _place(self, access: Access) -> GridAccess:
+        tests: list[MaskTerm] = []
         for bound in (bound.mapped(self.resolve) for bound in access.bounds):
-            reach = None if bound.assumed else extremes(bound.index)
+            reach = None if bound.assumed else value_range(bound.index)
             if bound.assumed or not is_natural(bound.index):
-                tests.append(Test(bound.index, None, reach and reach[0]))
+                tests.append(MaskTerm(bound.index, None, reach and reach[0]))
             room = bound.limit - 1 - reach[1] if reach and is_host(bound.limit) else None
-            tests.append(Test(bound.index, bound.limit, room))
+            tests.append(MaskTerm(bound.index, bound.limit, room))
         needed = (test for test in tests if test.slack is None or not is_natural(test.slack))
         address = tuple((self.resolve(index), stride) for index, stride in access.argument.address(access.coordinates))
-        coordinates, merged = tuple(map(self.resolve, access.coordinates)), _merged(access.argument, access.coordinates)
+        coordinates, merged = (
+            tuple(map(self.resolve, access.coordinates)),
+            _flat_offset(access.argument, access.coordinates),
+        )
         shape = tuple(map(self.resolve, access.shape))
-        return Placed(coordinates, shape, tuple(dict.fromkeys(needed)), address, merged and self.resolve(merged))
+        return GridAccess(coordinates, shape, tuple(dict.fromkeys(needed)), address, merged and self.resolve(merged))
 
     # ---- What the host decides for each call
 
     def slacks(self) -> list[list[Expr]]:
-        """In groups, each dropped as a whole so that there are few plans: those in loops, the rest, and the stops'."""
+        """Returns the slacks of masks in loops, of the other masks, and of the `stops`.
+
+        Each of the three groups is proven as a whole or not at all, so that there are few plans.
+        """
         groups: list[list[Expr]] = [[], []]
         for placed in self.placed.values():
             for test in placed.tests:
@@ -211,23 +236,27 @@ class Schedule:
         return [list(dict.fromkeys(group)) for group in (*groups, [stop - 1 for stop in self.stops()])]
 
     def stops(self) -> list[Expr]:
-        """Of the loops that should be known not to be empty. If one may be, ptxas serialises Hopper's products."""
-        found = dict.fromkeys(map(self.resolve, self.body.stops if self.multiplies else ()))
+        """Returns the ends of the loops that should be known not to be empty.
+
+        If such a loop may be empty, ptxas serialises Hopper's wgmma instructions.
+        """
+        found = dict.fromkeys(map(self.resolve, self.body.stops if self.has_dot else ()))
         return [stop for stop in found if is_host(stop) and not is_constexpr(stop)]
 
-    def reaches(self) -> list[Expr]:
-        """The greatest values that indices and their limits take."""
+    def greatest_indices(self) -> list[Expr]:
+        """Returns the greatest values of indices and their limits, which decide on 64-bit offsets."""
         found: list[Expr] = []
         for bound in (bound.mapped(self.resolve) for access in self.placed for bound in access.bounds):
-            reach = extremes(bound.index)
+            reach = value_range(bound.index)
             found += [bound.limit, *(reach[1:] if reach and not is_natural(bound.limit - reach[1]) else ())]
         return [expr for expr in dict.fromkeys(found) if is_host(expr)]
 
     def mergeable(self) -> set[Argument]:
+        """Returns the arguments that have a simpler address when they are contiguous."""
         return {access.argument for access, placed in self.placed.items() if placed.merged}
 
     def racing_stores(self) -> Iterator[Use]:
-        """Stores through which every program would write the same elements."""
+        """Yields the stores through which every program would write the same elements."""
         for use in self.body.uses:
             roles = {variable.role for variable in variables_in(*self.placed[use.access].coordinates)}
             chosen = use.where or any(isinstance(node, ast.If | ast.While) for node in use.inside)
@@ -239,7 +268,7 @@ class Schedule:
 
     def grouped_axes(self) -> bool:
         """Whether the last two axes of the grid each have a loaded parameter that does not vary along the other."""
-        if len(self.programs) < 2 or not self.multiplies or self.knows_its_program:
+        if len(self.programs) < 2 or not self.has_dot or self.reads_program_id:
             return False
         names = [program.name for program in self.programs[-2:]]
         kinds = set()

@@ -1,1 +1,5 @@
-"""Reads what the user wrote: arrangements become index maps, and an application becomes a body."""
+"""Reads what the user wrote.
+
+An arrangement of `tensor.Tensor`s becomes index maps. `statements.read_application` then interprets the application's
+syntax, and returns the `ir.Body` that `codegen` prints.
+"""

@@ -1,4 +1,8 @@
-"""Symbolic integers, kept as sums of products so that equal expressions are seen to be equal."""
+"""`Symbol`, the symbolic integer in which sizes and indices are written, and the algebra on it.
+
+An expression is kept as a sum of products of atoms, in a canonical order, so that equal expressions compare equal. An
+atom is a `Variable`, or a `Call` of an operation that is not a polynomial.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from typing import Any, Union
 from ...errors import ArgumentError
 
 Expr = Union[int, "Symbol"]
+# Host code knows these at a launch: a tensor's size or stride, a keyword of the caller's, or a choice of the tuner's.
 HOST_ROLES = ("size", "stride", "given", "meta")
 serials = itertools.count(1)
 # While it is set, an identity numbers fresh symbols in the order in which it meets them.
@@ -20,7 +25,12 @@ renumbered: ContextVar[dict[int, int] | None] = ContextVar("renumbered", default
 
 @dataclass(frozen=True, order=True)
 class Variable:
-    """Its role is one that the host knows, or else "index", "program", "lane", "loop", "value" or "pointer"."""
+    """An unknown integer.
+
+    Its role is one of `HOST_ROLES`, or one that only the kernel knows: "index" (into a level), "program" (a program's
+    place in the grid), "lane" (an element's place in a tile), "loop", "value" (computed by the application) or
+    "pointer".
+    """
 
     name: str = field(compare=False)
     role: str = field(compare=False)
@@ -38,6 +48,8 @@ class Variable:
 
 @dataclass(frozen=True)
 class Call:
+    """An operation that sums and products cannot express, such as a division."""
+
     op: str = field(compare=False)  # a name in OPERATIONS, or "lookup"
     operands: tuple[Expr, ...] = field(compare=False)
     key: str = field(init=False)
@@ -74,8 +86,8 @@ class Symbol:
             raise ArgumentError(f"a Symbol's name must be like a variable's, not {name!r}")
         if lower_bound is not None and upper_bound is not None and lower_bound > upper_bound:
             raise ArgumentError(f"{name} has a lower bound of {lower_bound}, above its upper bound of {upper_bound}")
-        traits = bool(constexpr or meta), lower_bound, upper_bound, bool(meta) and power_of_two is not False
-        variable = Variable(name, "meta" if meta else "given", *traits)
+        options = bool(constexpr or meta), lower_bound, upper_bound, bool(meta) and power_of_two is not False
+        variable = Variable(name, "meta" if meta else "given", *options)
         self.terms, self.key = (((variable,), 1),), variable.key
 
     def __eq__(self, other: object) -> bool:
@@ -127,6 +139,7 @@ class Symbol:
 
 
 def _described(atom: Atom) -> object:
+    """Returns what identifies an atom in a cache key."""
     if isinstance(atom, Call):
         return atom.op, atom.operands
     numbers = renumbered.get()
@@ -135,7 +148,7 @@ def _described(atom: Atom) -> object:
 
 
 def block_size(lower_bound: int | None = None, upper_bound: int | None = None) -> Symbol:
-    """A fresh meta symbol."""
+    """Returns a fresh meta symbol, whose value the tuner picks."""
     (variable,) = variables_in(Symbol("BLOCK_SIZE", meta=True, lower_bound=lower_bound, upper_bound=upper_bound))
     return of(replace(variable, serial=next(serials)))
 
@@ -147,10 +160,12 @@ def key_of(expr: Expr | None) -> str:
     return expr.key if isinstance(expr, Symbol) else str(expr)
 
 
+# Returns each product with its coefficient. A constant has the empty product.
 def terms_of(expr: Expr) -> tuple[tuple[Product, int], ...]:
     return expr.terms if isinstance(expr, Symbol) else (((), expr),) if expr else ()
 
 
+# Returns the expression that consists of one atom.
 def of(atom: Atom) -> Symbol:
     symbol = Symbol.__new__(Symbol)
     symbol.terms, symbol.key = (((atom,), 1),), atom.key
@@ -158,7 +173,7 @@ def of(atom: Atom) -> Symbol:
 
 
 def atom_of(expr: Expr) -> Atom | None:
-    """The atom that an expression is, if it is no more than one."""
+    """Returns the atom that an expression consists of, or None if it is more than that."""
     terms = terms_of(expr)
     return terms[0][0][0] if len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1 else None
 
@@ -177,6 +192,7 @@ def _sum(terms: Iterable[tuple[Product, int]]) -> Expr:
     return symbol
 
 
+# Multiplies expressions, arrays or traced sizes, without starting from a factor of 1.
 def product(factors: Iterable[Any]) -> Any:
     result: Any = 1
     for factor in factors:
@@ -185,7 +201,7 @@ def product(factors: Iterable[Any]) -> Any:
 
 
 def split(expr: Expr, wanted: Callable[[Product], bool]) -> tuple[Expr, Expr]:
-    """The sum of the terms that are wanted, and that of the rest."""
+    """Returns the sum of the terms that are wanted, and the sum of the rest."""
     terms = terms_of(expr)
     return _sum(term for term in terms if wanted(term[0])), _sum(term for term in terms if not wanted(term[0]))
 
@@ -203,9 +219,11 @@ def variables_in(*exprs: Expr) -> list[Variable]:
 
 
 def is_host(expr: Expr) -> bool:
+    """Whether host code can compute it before the launch."""
     return all(variable.role in HOST_ROLES for variable in variables_in(expr))
 
 
+# Whether it is a `tl.constexpr` in the kernel.
 def is_constexpr(expr: Expr) -> bool:
     def constant(atom: Atom) -> bool:
         if isinstance(atom, Variable):
@@ -228,6 +246,7 @@ def is_natural(expr: Expr) -> bool:
     return all(count > 0 and all(map(natural, factors)) for factors, count in terms_of(expr))
 
 
+# Returns the next power of two, since Triton's tiles have no other sizes.
 def padded(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
@@ -260,6 +279,7 @@ def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return _sum(quotient), _sum(rest)
 
 
+# Applies one of `OPERATIONS`, and simplifies the result where it can.
 def call(op: str, *operands: Expr) -> Expr:
     a, b = operands[0], operands[-1]
     if op != "lookup" and all(isinstance(operand, int) for operand in operands):
@@ -281,6 +301,7 @@ def _is_power_of_two(expr: Expr) -> bool:
     return all(atom.power_of_two if isinstance(atom, Variable) else atom.op == "padded" for atom in terms[0][0])
 
 
+# Computes an expression from the values of its atoms, which may be of any type with `+` and `*`.
 def evaluate(expr: Expr, value_of: Callable[[Atom], Any]) -> Any:
     total: Any = 0
     for position, (factors, count) in enumerate(terms_of(expr)):
@@ -314,15 +335,15 @@ def substitute(expr: Expr, values: Mapping[Variable, Expr]) -> Expr:
     return substitution(values.get)(expr)
 
 
-def extremes(expr: Expr) -> tuple[Expr, Expr] | None:
-    """The least and the greatest value over its indices' extents, as expressions that the host knows."""
+def value_range(expr: Expr) -> tuple[Expr, Expr] | None:
+    """Returns the least and the greatest value over all indices, as host expressions, if they can be found."""
     low: Expr = 0
     high: Expr = 0
     for factors, count in terms_of(expr):
         if all(is_host(of(atom)) for atom in factors):
             least = most = product(map(of, factors))
         else:
-            ranges = [found for atom in factors if (found := _extremes_of(atom))]
+            ranges = [found for atom in factors if (found := _range_of_atom(atom))]
             if len(ranges) < len(factors) or (len(factors) > 1 and not all(is_natural(r[0]) for r in ranges)):
                 return None
             least, most = product(r[0] for r in ranges), product(r[1] for r in ranges)
@@ -330,7 +351,7 @@ def extremes(expr: Expr) -> tuple[Expr, Expr] | None:
     return low, high
 
 
-def _extremes_of(atom: Atom) -> tuple[Expr, Expr] | None:
+def _range_of_atom(atom: Atom) -> tuple[Expr, Expr] | None:
     if is_host(of(atom)):
         return of(atom), of(atom)
     if isinstance(atom, Variable):
@@ -338,12 +359,12 @@ def _extremes_of(atom: Atom) -> tuple[Expr, Expr] | None:
     if atom.op not in ("floordiv", "mod") or not is_host(atom.operands[1]):
         return None
     # What is divided is an index within its bounds, or else its element is masked by those.
-    inner, divisor = extremes(atom.operands[0]), atom.operands[1]
+    inner, divisor = value_range(atom.operands[0]), atom.operands[1]
     return (0, divisor - 1) if atom.op == "mod" else inner and (0, call("floordiv", inner[1], divisor))
 
 
 def show(expr: Expr, name_of: Callable[[Atom], str]) -> str:
-    """As Python. `name_of` must give text that binds as tightly as a name."""
+    """Prints an expression as Python. `name_of` must give text that binds as tightly as a name."""
     text = ""
     for factors, count in sorted(terms_of(expr), key=lambda term: (term[1] < 0, not term[0], -len(term[0]))):
         names = [name_of(atom) for atom in sorted(factors, key=lambda atom: is_host(of(atom)))]

@@ -1,4 +1,4 @@
-"""Builds a body: turns values into syntax, and parameters into loads and stores."""
+"""Appends statements to an `ir.Body` for the reader: values become syntax, and parameters become loads and stores."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from typing import Any
 import triton.language as tl
 
 from ...backends.source import rebuild
+from ...backends.triton_compat.generated import is_from_triton, triton_dtype
 from ...plan.dtypes import find_dtype
 from . import intrinsics
 from .algebra import Expr, Symbol, Variable, of
 from .combiners import combiner_of
-from .ir import Access, Body, Hole, Reference, Statement, Use
+from .ir import Access, Body, Placeholder, Reference, Statement, Use
 from .syntax import Origin, helper_of
 from .values import Code, Gathered, Source, View, bounded
 
@@ -27,20 +28,23 @@ def name_node(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 
 
-def masks_of(*values: Any) -> tuple[ast.expr, ...]:
+def masks_of(*values: object) -> tuple[ast.expr, ...]:
+    """Returns the masks of all the values, each once."""
     return tuple(dict.fromkeys(mask for value in values if isinstance(value, Code) for mask in value.masks))
 
 
 class Emitter:
+    """Builds one body. It knows which block is open, and which tiles have been loaded in it already."""
+
     def __init__(self) -> None:
         self.body = Body()
         self.origin = Origin("", 0)
         self.inside: tuple[ast.stmt, ...] = ()
-        self.acts = False  # whether anything is written, printed or asserted
+        self.has_side_effects = False  # whether anything is written, printed or asserted
         self._statements = self.body.statements
         self._loaded: dict[Access, Code] = {}
         self._plain: set[Use] = set()  # loads with no condition of the user's
-        self._acting: set[ast.stmt] = set()
+        self._blocks_with_side_effects: set[ast.stmt] = set()
 
     # ---- Statements
 
@@ -48,15 +52,15 @@ class Emitter:
         self._statements.append(Statement(node, self.origin))
         return self._statements[-1]
 
-    def assign(self, name: str, value: Any) -> None:
+    def assign(self, name: str, value: object) -> None:
         node = self.node(value)
         if isinstance(node, ast.BinOp) and isinstance(node.left, ast.Name) and node.left.id == name:
             self.emit(ast.AugAssign(name_node(name), node.op, node.right))
         else:
             self.emit(ast.Assign([name_node(name)], node))
 
-    def settle(self, value: Any, hint: str) -> Any:
-        """The value as it is now, whatever is assigned or stored later."""
+    def settle(self, value: object, hint: str) -> Any:
+        """Returns the value as it is now, in a variable of its own that no later assignment or store changes."""
         if isinstance(value, tuple | list):
             return rebuild(value, [self.settle(item, hint) for item in value])
         if isinstance(value, Gathered) or (isinstance(value, View) and value.is_innermost and not value.described):
@@ -67,24 +71,25 @@ class Emitter:
         self.assign(name, value)
         return Code(name_node(name), value.masks, value.view, settled=True)
 
-    def act(self) -> None:
-        """Memory may change here."""
-        self.acts, self._loaded = True, {}
-        self._acting.update(self.inside)
+    def side_effect(self) -> None:
+        """Notes that memory may change here, so that no earlier load is reused."""
+        self.has_side_effects, self._loaded = True, {}
+        self._blocks_with_side_effects.update(self.inside)
 
     def hoist_loads(self, loop: Statement) -> None:
-        """Moves what every turn of a loop would load alike to before it. It must be the last statement so far."""
+        """Moves loop-invariant loads to before the loop, which must be the last statement so far."""
 
         def is_invariant(statement: Statement) -> bool:
             use = getattr(getattr(statement.node, "value", None), "content", None)
             return isinstance(use, Use) and use in self._plain and not use.access.is_dynamic
 
-        if loop.node not in self._acting:
+        if loop.node not in self._blocks_with_side_effects:
             self._statements[-1:-1] = filter(is_invariant, loop.body)
             loop.body[:] = [statement for statement in loop.body if not is_invariant(statement)]
 
     @contextlib.contextmanager
     def within(self, statement: Statement, statements: list[Statement]) -> Iterator[None]:
+        """Emits into `statements`, a block of the loop or branch `statement`."""
         before = self._statements, self.inside
         self._statements, self.inside, self._loaded = statements, (*self.inside, statement.node), {}
         yield
@@ -92,18 +97,19 @@ class Emitter:
 
     # ---- Values
 
-    def code(self, value: Any) -> Code:
+    def code(self, value: object) -> Code:
+        """Returns any value as one of the kernel's. A parameter is loaded."""
         if isinstance(value, View | Gathered):
             return self.load(value)
         return value if isinstance(value, Code) else Code(self._literal(value))
 
-    def node(self, value: Any) -> ast.expr:
+    def node(self, value: object) -> ast.expr:
         return self.code(value).node
 
-    def _literal(self, value: Any) -> ast.expr:
+    def _literal(self, value: object) -> ast.expr:
         if isinstance(value, Symbol):
             self.body.symbols.append(value)
-            return Hole(value)
+            return Placeholder(value)
         if isinstance(value, tuple | list):
             return ast.Tuple([self.node(item) for item in value], ast.Load())
         if isinstance(value, slice):
@@ -124,31 +130,36 @@ class Emitter:
                 ast.UnaryOp(ast.USub(), ast.Constant(-number)) if math.copysign(1, number) < 0 else ast.Constant(number)
             )
         if not isinstance(value, tl.dtype) and (dtype := find_dtype(value)):
-            value = tl.str_to_ty(dtype.triton, None)
+            value = triton_dtype(dtype)
         if value in (range, min, max, int, float, len, print):
-            return name_node(value.__name__)
+            return name_node(getattr(value, "__name__", ""))
         if helper := helper_of(value):
             value = combiner_of(helper)
         if isinstance(value, Source):
             raise TypeError("a source is not a value. Index it, or use its shape, stride() or data_ptr().")
-        if not f"{type(value).__module__} {getattr(value, '__module__', '')}".count("triton"):
+        if not is_from_triton(value):
             raise TypeError(f"a {type(value).__name__} cannot be used in a kernel. Pass tensors as its arguments.")
         self.body.references.append(value)
-        return Hole(Reference(value))
+        return Placeholder(Reference(value))
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> ast.expr:
+    def call(self, function: object, *args: object, **kwargs: object) -> ast.expr:
         keywords = [ast.keyword(name, self.node(value)) for name, value in kwargs.items()]
         return ast.Call(self.node(function), [self.node(value) for value in args], keywords)
 
+    def broadcast_mask(self, mask: ast.expr, value: Code) -> ast.expr:
+        """Returns a mask in the shape of a value that it belongs to."""
+        return self.call(tl.broadcast_to, Code(mask), Code(ast.Attribute(value.node, "shape", ast.Load())))
+
     # ---- Parameters
 
-    def index(self, value: Any, single: bool) -> Expr:
+    def index(self, value: object, single: bool) -> Expr:
+        """Returns a value as an index expression. With `single`, it must have one element."""
         if isinstance(value, int | Symbol):
             return value
         index = self.settle(Code(self.call(intrinsics.as_index if single else intrinsics.as_indices, value)), "index")
         return of(Variable(index.node.id, "value"))
 
-    def gather(self, source: Source, indices: Sequence[Any]) -> Gathered:
+    def gather(self, source: Source, indices: Sequence[object]) -> Gathered:
         argument = source.parameter.argument
         if len(indices) != argument.rank or any(index is None or isinstance(index, slice) for index in indices):
             wanted = f"an integer or a tile for each of its {argument.rank} dimensions"
@@ -159,22 +170,25 @@ class Emitter:
         bounds = (*(bound for _, bound in pairs), *argument.jagged_bounds(coordinates))
         return Gathered(Access(argument, None, coordinates, bounds, ()), masks_of(*indices))
 
-    def use(self, action: str, access: Access, *values: Any, where: Sequence[ast.expr] = (), **keywords: Any) -> Hole:
+    def use(
+        self, action: str, access: Access, *values: object, where: Sequence[ast.expr] = (), **keywords: object
+    ) -> Placeholder:
+        """Records an action on a tile, and returns the placeholder for its text."""
         named = tuple(ast.keyword(name, self.node(value)) for name, value in keywords.items())
         use = Use(action, access, tuple(map(self.node, values)), tuple(where), named, self.inside, self.origin)
         self.body.uses.append(use)
         if use.writes:
-            self.act()
-        return Hole(use)
+            self.side_effect()
+        return Placeholder(use)
 
     def masks(self, place: View | Gathered, only: int | None = None) -> tuple[ast.expr, ...]:
         return place.masks if isinstance(place, Gathered) else (self.use("mask", place.access(only)),)
 
-    def _where(self, place: View | Gathered, where: Any) -> tuple[Access, list[ast.expr]]:
+    def _where(self, place: View | Gathered, where: object) -> tuple[Access, list[ast.expr]]:
         given = [] if where is None else [self.node(where)]
         return (place.access, [*place.masks, *given]) if isinstance(place, Gathered) else (place.access(), given)
 
-    def load(self, place: View | Gathered, where: Any = None, other: Any = None) -> Code:
+    def load(self, place: View | Gathered, where: object = None, other: object = None) -> Code:
         access, conditions = self._where(place, where)
         if access.argument.declared.constexpr:
             return Code(self.use("load", access), settled=True)
@@ -191,13 +205,13 @@ class Emitter:
             self._plain.add(hole.content)
         return loaded
 
-    def store(self, place: View | Gathered, value: Any, where: Any = None) -> None:
+    def store(self, place: View | Gathered, value: object, where: object = None) -> None:
         access, conditions = self._where(place, where)
         value = self.code(value)
-        self.body.flows += [(mask.content.access, access) for mask in value.masks if isinstance(mask, Hole)]
+        self.body.flows += [(mask.content.access, access) for mask in value.masks if isinstance(mask, Placeholder)]
         self.emit(ast.Expr(self.use("store", access, value, where=conditions)))
 
-    def atomic(self, name: str, place: View | Gathered, value: Any, where: Any = None, **options: Any) -> Code:
+    def atomic(self, name: str, place: View | Gathered, value: object, where: object = None, **options: object) -> Code:
         access, conditions = self._where(place, where)
         old: Code = self.settle(
             Code(self.use(name, access, value, where=conditions, **options), self.masks(place)), "old"

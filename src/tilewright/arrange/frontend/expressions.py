@@ -12,11 +12,13 @@ from typing import Any
 
 import triton.language as tl
 
+from ...backends.triton_compat.generated import is_from_triton, runs_at_compile_time
 from .algebra import Symbol, is_host, is_natural
-from .attributes import Method
+from .attributes import attribute, subscript
 from .emitter import Emitter, masks_of
 from .syntax import Helper, helper_of
-from .values import Code, Gathered, View, is_static
+from .triton_calls import triton_call
+from .values import Code, Gathered, Method, View, is_static
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     getattr(ast, node): getattr(operator, name)
@@ -29,21 +31,24 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _OPERATORS |= {ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b}
 _ON_SEQUENCES = (len, tuple, list, zip, enumerate, reversed)  # these never look into an item
-Argument = tuple[Any, ast.expr | None]  # a value, and how the caller wrote it
+CallArgument = tuple[Any, ast.expr | None]  # a value, and how the caller wrote it
 
 
-def _is_computed(value: Any) -> bool:
+def _is_computed(value: object) -> bool:
+    """Whether only the kernel can know the value."""
     return isinstance(value, Code | View | Gathered | Symbol)
 
 
-class Expressions(abc.ABC):
+class ExpressionReader(abc.ABC):
+    """Evaluates expressions. Names and scopes are left to its subclass in `statements.py`."""
+
     out: Emitter
 
     @abc.abstractmethod
     def find(self, name: str) -> Any: ...
 
     @abc.abstractmethod
-    def inline(self, helper: Helper, args: list[Argument], kwargs: dict[str, Argument]) -> Any: ...
+    def inline(self, helper: Helper, args: list[CallArgument], kwargs: dict[str, CallArgument]) -> Any: ...
 
     @abc.abstractmethod
     def closure(self, node: ast.Lambda | ast.FunctionDef) -> Helper: ...
@@ -59,13 +64,13 @@ class Expressions(abc.ABC):
             case ast.Name(name):
                 return self.find(name)
             case ast.Attribute(base, name):
-                return attributes.attribute(out, self.value(base), name)
+                return attribute(out, self.value(base), name)
             case ast.Subscript(base, index):
-                return attributes.subscript(out, self.value(base), self.value(index))
+                return subscript(out, self.value(base), self.value(index))
             case ast.Slice(lower, upper, step):
                 return slice(*(part and self.value(part) for part in (lower, upper, step)))
             case ast.Tuple(items) | ast.List(items):
-                return tuple(value for value, _ in self._spread(items))
+                return tuple(value for value, _ in self._positional(items))
             case ast.BinOp(left, op, right):
                 return self.binary(op, self.value(left), self.value(right))
             case ast.UnaryOp(op, operand):
@@ -79,7 +84,7 @@ class Expressions(abc.ABC):
                     functools.partial(self.binary, ast.BitAnd()), map(self._compare, ops, values, values[1:])
                 )
             case ast.BoolOp(op, parts):
-                return self._either(op, parts)
+                return self._boolean(op, parts)
             case ast.IfExp(test, body, otherwise):
                 if not _is_computed(condition := self.value(test)):
                     return self.value(body if condition else otherwise)
@@ -88,7 +93,7 @@ class Expressions(abc.ABC):
                 self._need_no_writes(before)
                 return Code(ast.IfExp(out.node(condition), a.node, b.node), tuple(m for m in a.masks if m in b.masks))
             case ast.Call(function, args, keywords):
-                return self.call(self.value(function), self._spread(args), self._keywords(keywords))
+                return self.call(self.value(function), self._positional(args), self._keywords(keywords))
             case ast.Lambda():
                 return self.closure(node)
             case ast.ListComp() | ast.GeneratorExp():
@@ -100,14 +105,15 @@ class Expressions(abc.ABC):
             raise SyntaxError("a write cannot be part of a conditional expression. Use an if statement.")
 
     def sequence(self, value: Any) -> tuple[Any, ...]:
+        """Returns the items of a value that is being unpacked or looped over."""
         if _is_computed(value):
             raise TypeError(
                 "only a tuple or another sequence that is known before the kernel runs can be unpacked here"
             )
         return tuple(value)
 
-    def _spread(self, nodes: Sequence[ast.expr]) -> list[Argument]:
-        found: list[Argument] = []
+    def _positional(self, nodes: Sequence[ast.expr]) -> list[CallArgument]:
+        found: list[CallArgument] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
                 found += [(item, None) for item in self.sequence(self.value(node.value))]
@@ -115,14 +121,14 @@ class Expressions(abc.ABC):
                 found.append((self.value(node), node))
         return found
 
-    def _keywords(self, keywords: Sequence[ast.keyword]) -> dict[str, Argument]:
-        found: dict[str, Argument] = {}
+    def _keywords(self, keywords: Sequence[ast.keyword]) -> dict[str, CallArgument]:
+        found: dict[str, CallArgument] = {}
         for keyword in keywords:
             value = self.value(keyword.value)
             found |= {keyword.arg: (value, keyword.value)} if keyword.arg else {k: (v, None) for k, v in value.items()}
         return found
 
-    def binary(self, op: ast.operator, a: Any, b: Any) -> Any:
+    def binary(self, op: ast.operator, a: object, b: object) -> Any:
         if not (_is_computed(a) or _is_computed(b)):
             return _OPERATORS[type(op)](a, b)
         if isinstance(a, int | Symbol) and isinstance(b, int | Symbol):
@@ -137,34 +143,34 @@ class Expressions(abc.ABC):
         a, b = self.out.code(a), self.out.code(b)
         return Code(ast.BinOp(a.node, op, b.node), masks_of(a, b))
 
-    def _compare(self, op: ast.cmpop, a: Any, b: Any) -> Any:
+    def _compare(self, op: ast.cmpop, a: object, b: object) -> Any:
         if (is_static(a) and is_static(b)) or (isinstance(op, ast.Is | ast.IsNot) and (a is None or b is None)):
             return _OPERATORS[type(op)](a, b)
         a, b = self.out.code(a), self.out.code(b)
         op = {ast.Is: ast.Eq(), ast.IsNot: ast.NotEq()}.get(type(op), op)
         return Code(ast.Compare(a.node, [op], [b.node]), masks_of(a, b))
 
-    def _either(self, op: ast.boolop, parts: Sequence[ast.expr]) -> Any:
+    def _boolean(self, op: ast.boolop, parts: Sequence[ast.expr]) -> Any:
+        """Evaluates `and` or `or`, with Python's short circuit where an operand is known."""
         first = self.value(parts[0])
         if len(parts) == 1 or (not _is_computed(first) and bool(first) == isinstance(op, ast.Or)):
             return first
         before = len(self.out.body.uses)
-        rest = self._either(op, parts[1:])
+        rest = self._boolean(op, parts[1:])
         if not _is_computed(first):
             return rest
         self._need_no_writes(before)
         first, rest = self.out.code(first), self.out.code(rest)
         return Code(ast.BoolOp(op, [first.node, rest.node]), masks_of(first, rest))
 
-    def call(self, function: Any, args: list[Argument], kwargs: dict[str, Argument]) -> Any:
+    def call(self, function: object, args: list[CallArgument], kwargs: dict[str, CallArgument]) -> Any:
+        """Inlines a helper, runs a function whose arguments are known, or leaves the call to the kernel."""
         while isinstance(function, functools.partial):
             args = [*((value, None) for value in function.args), *args]
-            function, kwargs = (
-                function.func,
-                {name: (value, None) for name, value in function.keywords.items()} | kwargs,
-            )
+            kwargs = {name: (value, None) for name, value in function.keywords.items()} | kwargs
+            function = function.func
         if inspect.ismethod(function) and helper_of(function.__func__):
-            function, args = function.__func__, [(function.__self__, None), *args]
+            args, function = [(function.__self__, None), *args], function.__func__
         if helper := helper_of(function):
             return self.inline(helper, args, kwargs)
         values, named = [value for value, _ in args], {name: value for name, (value, _) in kwargs.items()}
@@ -173,10 +179,7 @@ class Expressions(abc.ABC):
         if not isinstance(function, Code):
             if not callable(function):
                 raise TypeError(f"a {type(function).__name__} cannot be called")
-            of_triton = any(str(getattr(x, "__module__", "")).startswith("triton.") for x in (function, type(function)))
-            constant = type(function).__name__ == "ConstexprFunction" or isinstance(
-                getattr(function, "__self__", 0), tl.dtype
-            )
+            of_triton, constant = is_from_triton(function), runs_at_compile_time(function)
             if is_static((*values, *named.values())) and (constant or not of_triton) and function is not print:
                 return function(*values, **named)
             if function in _ON_SEQUENCES and not any(map(_is_computed, values)):
@@ -188,4 +191,4 @@ class Expressions(abc.ABC):
             elif not of_triton and function not in (min, max, len, print, range):
                 name = getattr(function, "__name__", function)
                 raise TypeError(f"{name} cannot take a value that the kernel computes. Use tilewright.language.")
-        return attributes.triton_call(self.out, function, values, named)
+        return triton_call(self.out, function, values, named)

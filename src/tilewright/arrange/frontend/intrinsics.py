@@ -1,9 +1,13 @@
-"""The few Triton functions that printed kernels call."""
+"""The few `triton.jit` functions that generated kernels call.
+
+Their text is part of the key of users' tuning results, so what they do is said above them.
+"""
 
 import triton
 import triton.language as tl
 
 
+# Converts a scalar or a tile of any integer type to indices.
 @triton.jit
 def as_indices(value):  # type: ignore[no-untyped-def]
     """Signed, and of 32 bits or more."""
@@ -17,6 +21,7 @@ def as_indices(value):  # type: ignore[no-untyped-def]
         return value
 
 
+# Converts a scalar, or a tile of one element, to a scalar index.
 @triton.jit
 def as_index(value):  # type: ignore[no-untyped-def]
     value = as_indices(value)
@@ -27,6 +32,7 @@ def as_index(value):  # type: ignore[no-untyped-def]
         return tl.sum(tl.reshape(value, (1,)), 0)
 
 
+# Replaces the elements that `where=` leaves out of a maximum.
 @triton.jit
 def least_unless(kept, values):  # type: ignore[no-untyped-def]
     if values.dtype.is_floating():
@@ -35,6 +41,7 @@ def least_unless(kept, values):  # type: ignore[no-untyped-def]
         return tl.where(kept, values, tl.full((), values.dtype.get_int_min_value(), values.dtype))
 
 
+# Replaces the elements that `where=` leaves out of a minimum.
 @triton.jit
 def greatest_unless(kept, values):  # type: ignore[no-untyped-def]
     if values.dtype.is_floating():
@@ -43,6 +50,7 @@ def greatest_unless(kept, values):  # type: ignore[no-untyped-def]
         return tl.where(kept, values, tl.full((), values.dtype.get_int_max_value(), values.dtype))
 
 
+# Gives 2 for the best kept elements, 1 for other kept ones and 0 for the rest, so that argmax finds a kept one.
 @triton.jit  # type: ignore[untyped-decorator]
 def marked_best(kept, values, axis: tl.constexpr, greatest: tl.constexpr):  # type: ignore[no-untyped-def]
     best = tl.max(values, axis, keep_dims=True) if greatest else tl.min(values, axis, keep_dims=True)

@@ -1,4 +1,8 @@
-"""An application after reading: Triton statements, with holes where the arrangement has a say."""
+"""The form in which the frontend hands an application to `codegen`.
+
+A `Body` holds Triton statements as Python syntax. Whatever depends on the grid or on a call's arguments, such as an
+address or a mask, is a `Placeholder` that the printer fills.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .algebra import Expr, Symbol, Variable, call, of, variables_in
+from .index_map import Bound
 from .parameters import Argument, Parameter
 from .syntax import Origin
-from .tensor import Bound
 
 DYNAMIC_ROLES = ("loop", "value")  # the application computes these
 
 
-class Hole(ast.expr):
-    """Holds a `Symbol`, a `Use`, an `Argument` for its pointer, an `Element` or a `Reference`."""
+class Placeholder(ast.expr):
+    """An expression that the printer fills in. An `Argument` stands for its pointer."""
 
     _fields = ()
 
-    def __init__(self, content: Any) -> None:
+    def __init__(self, content: Symbol | Use | Argument | Element | Reference) -> None:
         super().__init__()
-        self.content = content
+        self.content: Any = content
 
 
 @dataclass(frozen=True, eq=False)
 class Reference:
     """An object of Triton's, such as a dtype or a jitted function."""
 
-    value: Any
+    value: object
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,14 @@ class Element:
 
 
 def lane(axis: int, rank: int, size: Expr) -> Expr:
-    """The index along one axis of a tile, padded to a power of two."""
+    """Returns the index along one axis of a tile, which runs up to the padded size."""
     return 0 if size == 1 else of(Variable(f"{axis} {rank}", "lane", extent=call("padded", size)))
 
 
 @dataclass(frozen=True)
 class Access:
+    """A tile in an argument's memory: its coordinates in the source, and the bounds that mask it."""
+
     argument: Argument
     parameter: Parameter | None  # None for a gather or a scatter, whose shape is that of its indices
     coordinates: tuple[Expr, ...]
@@ -58,11 +64,14 @@ class Access:
 
     @property
     def is_dynamic(self) -> bool:
+        """Whether it depends on a loop's variable or on another value that the application computes."""
         return any(variable.role in DYNAMIC_ROLES for variable in variables_in(*self.expressions()))
 
 
 @dataclass(frozen=True, eq=False)
 class Use:
+    """One thing that the kernel does with an `Access`."""
+
     action: str  # "load", "store", the name of an atomic, "mask", "index" for its one coordinate, or "offsets"
     access: Access
     values: tuple[ast.expr, ...] = ()
@@ -78,6 +87,8 @@ class Use:
 
 @dataclass
 class Statement:
+    """A Triton statement, with the user's line that it came from."""
+
     node: ast.stmt  # for a loop or a branch, only its header counts
     origin: Origin
     body: list[Statement] = field(default_factory=list)
@@ -85,6 +96,8 @@ class Statement:
 
 
 class Names:
+    """Hands out variable names that are unique in a kernel."""
+
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.taken = {"tl", "libdevice", "triton", "range", "float", "int", "min", "max", "len", "print", *taken}
 
@@ -100,11 +113,13 @@ class Names:
 
 @dataclass
 class Body:
+    """An application's statements, and what later stages need to know of them."""
+
     statements: list[Statement] = field(default_factory=list)
     names: Names = field(default_factory=Names)
     uses: list[Use] = field(default_factory=list)  # in the order of the text
     symbols: list[Symbol] = field(default_factory=list)  # those that the statements mention
-    references: list[Any] = field(default_factory=list)
+    references: list[object] = field(default_factory=list)
     pointers: set[Argument] = field(default_factory=set)  # those whose address the application takes
     # Each loop over one parameter's tiles that indexes another: the two counts.
     pairings: list[tuple[Expr, Expr]] = field(default_factory=list)
@@ -112,5 +127,5 @@ class Body:
     flows: list[tuple[Access, Access]] = field(default_factory=list)  # tiles whose elements are stored, and where
 
 
-def holes_in(node: ast.AST) -> Iterator[Any]:
-    return (part.content for part in ast.walk(node) if isinstance(part, Hole))
+def placeholders_in(node: ast.AST) -> Iterator[Any]:
+    return (part.content for part in ast.walk(node) if isinstance(part, Placeholder))

@@ -1,4 +1,8 @@
-"""A kernel's arguments and parameters, with names that depend on their structure alone."""
+"""Binds an arrangement's results to an application's parameters.
+
+Sizes and fresh symbols get names that depend on the kernel's structure alone, so that making the same kernel twice
+gives the same text.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ from typing import Any
 
 from ...errors import ArgumentError
 from .algebra import Expr, Symbol, Variable, atom_of, call, of, substitution
-from .tensor import Bound, Declaration, IndexMap, Tensor
+from .index_map import Bound, IndexMap
+from .tensor import Declaration, Tensor
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,15 @@ class Argument:
 
     @property
     def rows(self) -> Symbol:
-        """Of a jagged tensor's values, along its jagged dimension."""
+        """The size of a jagged tensor's values along its jagged dimension."""
         return of(Variable(f"{self.name}_rows", "size"))
 
     def start(self, batch: Expr) -> Expr:
-        """Where a jagged tensor's sequence starts."""
+        """Returns the row at which a jagged tensor's sequence starts."""
         return call("lookup", of(Variable(self.name, "pointer")), batch, self.declared.shape[0])
 
     def address(self, coordinates: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
-        """Pairs of an index and a stride."""
+        """Returns pairs of an index and a stride, whose products add up to an element's offset."""
         pairs: list[tuple[Expr, Expr]] = [(index, self.stride(dim)) for dim, index in enumerate(coordinates)]
         if (dim := self.declared.jagged_dim) and len(coordinates) == self.rank:  # one index alone has no address
             pairs[dim] = coordinates[dim] + self.start(coordinates[0]), self.stride(dim)
@@ -43,6 +48,7 @@ class Argument:
         return pairs
 
     def jagged_bounds(self, coordinates: Sequence[Expr]) -> tuple[Bound, ...]:
+        """Returns the bounds that keep an element within its sequence, and within the values."""
         if not (dim := self.declared.jagged_dim):
             return ()
         start, end = self.start(coordinates[0]), self.start(coordinates[0] + 1)
@@ -58,6 +64,7 @@ class Parameter:
     map: IndexMap
 
     def slot(self, level: int, axis: int) -> Variable:
+        """Returns the variable that stands in `map` for the index along one axis of one level."""
         return _slot(self.name, level, axis)
 
 
@@ -68,17 +75,17 @@ def _slot(name: str, level: int, axis: int) -> Variable:
 class Naming:
     """Names the symbols that have none. `hints` are names that the user has for some of them."""
 
-    def __init__(self, hints: Mapping[str, Any]) -> None:
+    def __init__(self, hints: Mapping[str, object]) -> None:
         self._given: dict[Variable, Expr] = {}
         self._hints = {atom_of(value): name for name, value in hints.items() if isinstance(value, Symbol)}
         self._taken = {atom.name for atom in self._hints if isinstance(atom, Variable) and not atom.serial}
         self._apply = substitution(self.rename)
 
-    def named(self, value: Any) -> Any:
+    def named(self, value: object) -> object:
         return self._apply(value) if isinstance(value, Symbol) else value
 
     def symbols(self) -> list[tuple[Expr, Expr]]:
-        """Each symbol that has been named, beside its name. An application may refer to the former."""
+        """Returns each fresh symbol with its named form. An application may refer to the former."""
         return [(of(variable), named) for variable, named in self._given.items() if variable.role != "size"]
 
     def rename(self, variable: Variable) -> Expr | None:

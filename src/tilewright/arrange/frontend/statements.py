@@ -1,4 +1,4 @@
-"""Reads an application's statements, with its helpers inlined."""
+"""Reads an application's statements into an `ir.Body`, with its helpers inlined. Start at `read_application`."""
 
 from __future__ import annotations
 
@@ -16,33 +16,35 @@ from ...backends.source import rebuild
 from ...errors import CompileError
 from .algebra import Symbol, Variable, is_natural, of
 from .emitter import Emitter, name_node
-from .expressions import Argument, Expressions
-from .ir import Body, Statement, Use, holes_in
+from .expressions import CallArgument, ExpressionReader
+from .ir import Body, Statement, Use, placeholders_in
 from .parameters import Naming, Parameter
 from .syntax import Helper, Origin, assigned_in, has_return, outputs_of
 from .values import Code, Gathered, View, is_static
 
-_DEEPEST = 32  # helpers within helpers
+_MAX_DEPTH = 32  # helpers within helpers
 _RESULT = "the result"  # a local that no user can name
 
 
 @dataclass
-class _Shared:
+class _Context:
+    """What all frames of one application share."""
+
     out: Emitter
     naming: Naming
     unread: dict[tuple[int, str], Origin] = field(default_factory=dict)
 
 
-class _Frame(Expressions):
+class _Frame(ExpressionReader):
     """One call of the application or of a helper."""
 
-    def __init__(self, shared: _Shared, helper: Helper, depth: int) -> None:
-        self.out, self._shared, self._helper, self._depth = shared.out, shared, helper, depth
+    def __init__(self, context: _Context, helper: Helper, depth: int) -> None:
+        self.out, self._context, self._helper, self._depth = context.out, context, helper, depth
         self.values: dict[str, Any] = {}
-        self.outputs: dict[str, Callable[[Any], None]] = {}
+        self.outputs: dict[str, Callable[[object], None]] = {}
         self._stores: set[str] = set()  # the outputs that are not a caller's variable
         self._variables: dict[str, str] = {}
-        self._floor = len(self.out.inside)
+        self._outer_blocks = len(self.out.inside)
         self._assignments = assigned_in(helper.body, helper.outer) + Counter(
             [*helper.signature.parameters, _RESULT, _RESULT]
         )
@@ -51,27 +53,27 @@ class _Frame(Expressions):
 
     def find(self, name: str) -> Any:
         if name in self.values:
-            self._shared.unread.pop((id(self), name), None)
+            self._context.unread.pop((id(self), name), None)
             return self.values[name]
         if name in self._assignments:
             raise NameError(f"{name} is read before it is assigned")
         value = self._helper.outer(name)
         value = value.value if isinstance(value, tl.constexpr) else value
-        return self._shared.naming.named(value)
+        return self._context.naming.named(value)
 
     def _variable(self, name: str) -> str:
         if name not in self._variables:
             self._variables[name] = self.out.body.names.fresh("result" if name == _RESULT else name)
         return self._variables[name]
 
-    def _bind(self, name: str, value: Any, varies: bool = False) -> None:
-        """`varies` says that the assignment may not run, or may run again."""
+    def _bind(self, name: str, value: object, varies: bool = False) -> None:
+        """Assigns a name. `varies` says that the assignment may not run, or may run again."""
         if name in self.outputs:
             return self.outputs[name](value)
         if not name.startswith("_"):
-            self._shared.unread[id(self), name] = self.out.origin
+            self._context.unread[id(self), name] = self.out.origin
         once = self._assignments[name] == 1
-        varies = not once and (varies or len(self.out.inside) > self._floor)
+        varies = not once and (varies or len(self.out.inside) > self._outer_blocks)
         if isinstance(value, tuple | list | View | Gathered):
             value = self.out.settle(value, name)
         if not varies and (not isinstance(value, Code) or value.settled):
@@ -88,7 +90,7 @@ class _Frame(Expressions):
         self.out.assign(self._variable(name), value)
         self.values[name] = Code(name_node(self._variable(name)), value.masks, settled=once)
 
-    def _assign(self, target: ast.expr, value: Any) -> None:
+    def _assign(self, target: ast.expr, value: object) -> None:
         if isinstance(target, ast.Name):
             return self._bind(target.id, value)
         if isinstance(target, ast.Tuple | ast.List):
@@ -111,14 +113,15 @@ class _Frame(Expressions):
             raise TypeError("only names, parameters and their parts can be assigned. Use ntl.where on a local tile.")
         self.out.store(place, value)
 
-    def _let_vary(self, statements: list[ast.stmt]) -> list[str]:
+    def _make_assignable(self, statements: list[ast.stmt]) -> list[str]:
         """Gives a variable to each local that these statements assign."""
         names = [name for name in assigned_in(statements, self.find) if name not in self.outputs]
         for name in names:
-            self._materialise(name)
+            self._give_variable(name)
         return names
 
-    def _materialise(self, name: str) -> None:
+    def _give_variable(self, name: str) -> None:
+        """Moves a local's value into its own variable of the kernel, so that a block can assign it."""
         value = self.values.get(name)
         own = (
             isinstance(value, Code) and isinstance(value.node, ast.Name) and value.node.id == self._variables.get(name)
@@ -126,8 +129,8 @@ class _Frame(Expressions):
         if isinstance(value, Code | Symbol | int | float | tuple | View) and not own and name not in self.outputs:
             self._bind(name, value, varies=True)
 
-    def _merge(self, names: Sequence[str], *outcomes: dict[str, Any]) -> None:
-        """After a loop or a branch, only masks that name nothing from inside it still hold."""
+    def _merge(self, names: Sequence[str], *outcomes: dict[str, object]) -> None:
+        """Joins the locals after a loop or a branch. Only masks that name nothing from inside it still hold."""
         self.values = {name: value for values in outcomes for name, value in values.items()}
         for name in names:
             if self._assignments[name] > 1 and isinstance(value := self.values.get(name), Code):
@@ -137,7 +140,7 @@ class _Frame(Expressions):
     # ---- Statements
 
     def block(self, statements: Sequence[ast.stmt]) -> bool:
-        """Returns whether it has reached a `return`."""
+        """Reads statements, and returns whether it has reached a `return`."""
         for position, node in enumerate(statements):
             self.out.origin = origin = Origin(self._helper.file, node.lineno)
             try:
@@ -182,7 +185,7 @@ class _Frame(Expressions):
                 if value and (result := self.value(value)) is not None:
                     if not self._depth:
                         raise SyntaxError("an application returns nothing. Assign the value to a parameter.")
-                    if len(out.inside) > self._floor:
+                    if len(out.inside) > self._outer_blocks:
                         self._bind(_RESULT, result)
                     else:
                         self.values[_RESULT] = result
@@ -200,12 +203,12 @@ class _Frame(Expressions):
         return False
 
     def _if(self, node: ast.If, rest: list[ast.stmt]) -> bool:
-        """Triton cannot leave a helper early, so what follows a `return` goes into the branches as `rest`."""
+        """Reads a branch. Triton cannot leave a helper early, so what follows a `return` goes into it as `rest`."""
         branches = [*node.body, *rest], [*node.orelse, *rest]
         if is_static(condition := self.value(node.test)):
             return self.block(branches[not condition])
         test = self.out.node(condition)
-        names = self._let_vary([node, *rest])
+        names = self._make_assignable([node, *rest])
         self._assignments.update(assigned_in(rest, self.find))
         statement, before, outcomes = self.out.emit(ast.If(test, [], [])), self.values, []
         for branch, statements in zip(branches, (statement.body, statement.otherwise), strict=True):
@@ -240,10 +243,10 @@ class _Frame(Expressions):
             return False
         if not isinstance(node.target, ast.Name) or node.target.id in self.outputs:
             raise SyntaxError("the variable of a range must be a local name")
-        args, target = self._spread(call.args), node.target.id
+        args, target = self._positional(call.args), node.target.id
         steps = self.call(function, args, self._keywords(call.keywords))
         header = self.out.call(range, *(value for value, _ in args)) if isinstance(steps, range) else steps.node
-        names, name = self._let_vary(node.body), self.out.body.names.fresh(target)
+        names, name = self._make_assignable(node.body), self.out.body.names.fresh(target)
         statement = self.out.emit(ast.For(name_node(name), header, [], []))
 
         limits = [value for value, _ in args]
@@ -261,7 +264,7 @@ class _Frame(Expressions):
         return self._loop(statement, node, names, lambda: None)
 
     def _while(self, node: ast.While) -> bool:
-        names, going = self._let_vary(node.body), self.out.body.names.fresh("going")
+        names, going = self._make_assignable(node.body), self.out.body.names.fresh("going")
         self.out.assign(going, self.value(node.test))
         statement = self.out.emit(ast.While(name_node(going), [], []))
         return self._loop(statement, node, names, lambda: self.out.assign(going, self.value(node.test)))
@@ -283,7 +286,7 @@ class _Frame(Expressions):
             raise SyntaxError("a comprehension in an application has one for, and no if")
         loop, before, found = node.generators[0], dict(self.values), []
 
-        def unpack(target: ast.expr, value: Any) -> None:
+        def unpack(target: ast.expr, value: object) -> None:
             if isinstance(target, ast.Name):
                 self.values[target.id] = value
             for part, item in (
@@ -297,15 +300,15 @@ class _Frame(Expressions):
         self.values = before
         return tuple(found)
 
-    def inline(self, helper: Helper, args: list[Argument], kwargs: dict[str, Argument]) -> Any:
-        if self._depth >= _DEEPEST:
-            raise RecursionError(f"helpers nest more than {_DEEPEST} deep")
+    def inline(self, helper: Helper, args: list[CallArgument], kwargs: dict[str, CallArgument]) -> Any:
+        if self._depth >= _MAX_DEPTH:
+            raise RecursionError(f"helpers nest more than {_MAX_DEPTH} deep")
         out, origin, is_application = self.out, self.out.origin, self._depth < 0
         bound = helper.signature.bind(*args, **kwargs).arguments
-        frame, outputs = _Frame(self._shared, helper, self._depth + 1), outputs_of(helper)
+        frame, outputs = _Frame(self._context, helper, self._depth + 1), outputs_of(helper)
         lent: dict[Code, Code] = {}
 
-        def lend(value: Any, hint: str) -> Any:
+        def lend(value: object, hint: str) -> object:
             """A helper with no outputs cannot change its caller's variables, so it needs no copies of them."""
             if isinstance(value, tuple):
                 return rebuild(value, [lend(item, hint) for item in value])
@@ -314,7 +317,7 @@ class _Frame(Expressions):
                 return borrowed
             return out.settle(value, hint) if isinstance(value, Code) else value
 
-        def returned(value: Any) -> Any:
+        def returned(value: object) -> object:
             if isinstance(value, tuple):
                 return rebuild(value, list(map(returned, value)))
             return lent.get(value, value) if isinstance(value, Code) else value
@@ -328,7 +331,7 @@ class _Frame(Expressions):
             elif parameter.kind is parameter.VAR_KEYWORD:
                 value = {key: lend(item, key) for key, (item, _) in bound.get(name, {}).items()}
             elif name in outputs and isinstance(written, ast.Name):
-                self._materialise(written.id)
+                self._give_variable(written.id)
                 value = self.values.get(written.id, value)
                 frame.outputs[name] = functools.partial(self._bind, written.id, varies=True)
             elif isinstance(value, View | Gathered) and (name in outputs or is_application):
@@ -336,10 +339,10 @@ class _Frame(Expressions):
                 frame._stores.add(name)
             else:
                 value = lend(value, name)
-            frame.values[name] = self._shared.naming.named(value)
+            frame.values[name] = self._context.naming.named(value)
         frame.block(helper.body)
         out.origin = origin
-        self._shared.unread.pop((id(frame), _RESULT), None)
+        self._context.unread.pop((id(frame), _RESULT), None)
         return returned(frame.values.get(_RESULT))
 
 
@@ -348,12 +351,13 @@ def _names_in(node: ast.AST) -> list[ast.Name]:
 
 
 def _outlives_its_block(mask: ast.expr) -> bool:
-    uses = [use for use in holes_in(mask) if isinstance(use, Use)]
+    uses = [use for use in placeholders_in(mask) if isinstance(use, Use)]
     return not any(use.access.is_dynamic for use in uses) and not _names_in(mask)
 
 
-def read_application(application: Callable[..., Any], bound: Sequence[Any], naming: Naming) -> Body:
-    shared = _Shared(Emitter(), naming)
+def read_application(application: Callable[..., object], bound: Sequence[object], naming: Naming) -> Body:
+    """Returns the body of an application that is called with `bound`, its parameters and constants."""
+    context = _Context(Emitter(), naming)
     nothing = Helper(
         ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Constant(None)),
         "",
@@ -362,13 +366,13 @@ def read_application(application: Callable[..., Any], bound: Sequence[Any], nami
     )
     values = [View(value).entered() if isinstance(value, Parameter) else value for value in bound]
     try:
-        _Frame(shared, nothing, -1).call(application, [(value, None) for value in values], {})
+        _Frame(context, nothing, -1).call(application, [(value, None) for value in values], {})
     except TypeError as error:
         raise CompileError(f"the application cannot be read: {error}") from None
-    if shared.unread and not shared.out.acts:
-        (_, name), origin = list(shared.unread.items())[-1]
+    if context.unread and not context.out.has_side_effects:
+        (_, name), origin = list(context.unread.items())[-1]
         outputs = ", ".join(value.name for value in bound if isinstance(value, Parameter))
         raise CompileError(
             f"{name} is assigned but never read, and nothing is stored. Assign one of {outputs}.\n  {origin}"
         )
-    return shared.out.body
+    return context.out.body

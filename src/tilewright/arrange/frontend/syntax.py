@@ -1,4 +1,4 @@
-"""The syntax of a Python function, and what it does with its names."""
+"""Finds the syntax tree of a user's function, and works out which names it assigns and reads."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
 _Stack = tuple[Definition, ...]  # the helpers that are being looked into
@@ -21,6 +20,8 @@ _DESCRIBING = ("shape", "ndim", "size", "dtype", "source", "offsets", "mask")
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """A line of the user's source, for error messages."""
+
     file: str
     line: int
 
@@ -30,12 +31,12 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Helper:
-    """A function whose body is to be read."""
+    """An application, or a plain Python function that it calls. Its body is inlined into the kernel."""
 
     node: Definition
     file: str
     signature: inspect.Signature
-    outer: Callable[[str], Any]  # finds a name that is not its own, or raises NameError
+    outer: Callable[[str], object]  # finds a name that is not its own, or raises NameError
 
     @property
     def body(self) -> list[ast.stmt]:
@@ -68,15 +69,15 @@ def _definition(function: types.FunctionType) -> Definition:
     return found[0]
 
 
-def helper_of(function: Any) -> Helper | None:
-    """None for what is not plain Python of the user's: that is called, here or by Triton."""
+def helper_of(function: object) -> Helper | None:
+    """Returns a user's plain Python function as a `Helper`, and None for anything else."""
     if isinstance(function, Helper):
         return function
     if not isinstance(function, types.FunctionType) or str(function.__module__).startswith("triton."):
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
-    def outer(name: str) -> Any:
+    def outer(name: str) -> object:
         if name in cells:
             return cells[name].cell_contents
         if name in function.__globals__ or hasattr(builtins, name):
@@ -88,6 +89,7 @@ def helper_of(function: Any) -> Helper | None:
 
 
 def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Walks the nodes, without entering the functions that they define."""
     for node in nodes:
         yield node
         if not isinstance(node, Definition):
@@ -98,7 +100,8 @@ def has_return(statements: Iterable[ast.stmt]) -> bool:
     return any(isinstance(node, ast.Return) for node in _own_nodes(statements))
 
 
-def _callee(node: ast.expr, find: Callable[[str], Any]) -> Any:
+def _callee(node: ast.expr, find: Callable[[str], object]) -> object:
+    """Returns the function that a name or a dotted name refers to, if that is known without running anything."""
     if isinstance(node, ast.Attribute):
         base = _callee(node.value, find)
         return getattr(base, node.attr, None) if isinstance(base, types.ModuleType | type) else None
@@ -108,7 +111,8 @@ def _callee(node: ast.expr, find: Callable[[str], Any]) -> Any:
         return None
 
 
-def _output_arguments(statements: list[ast.stmt], find: Callable[[str], Any], within: _Stack) -> Iterator[ast.Name]:
+def _output_arguments(statements: list[ast.stmt], find: Callable[[str], object], within: _Stack) -> Iterator[ast.Name]:
+    """Yields the names that the statements pass as outputs of helpers."""
     for node in _own_nodes(statements):
         if not isinstance(node, ast.Call):
             continue
@@ -122,14 +126,14 @@ def _output_arguments(statements: list[ast.stmt], find: Callable[[str], Any], wi
             yield from (value for name, value in passed if name in outputs and isinstance(value, ast.Name))
 
 
-def assigned_in(statements: list[ast.stmt], find: Callable[[str], Any]) -> Counter[str]:
-    """How often each name is assigned, directly or as the output of a helper."""
+def assigned_in(statements: list[ast.stmt], find: Callable[[str], object]) -> Counter[str]:
+    """Counts how often each name is assigned, directly or as the output of a helper."""
     direct = (n for n in _own_nodes(statements) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
     return Counter(node.id for node in (*direct, *_output_arguments(statements, find, ())))
 
 
 def outputs_of(helper: Helper, within: _Stack = ()) -> set[str]:
-    """The parameters that it assigns and never reads."""
+    """Returns the parameters that a helper assigns and never reads. Assigning one reaches the caller."""
     nodes = [node for statement in helper.body for node in ast.walk(statement)]
     excused: set[ast.AST] = set(_output_arguments(helper.body, helper.outer, (*within, helper.node)))
     assigned = {n.id for n in nodes if isinstance(n, ast.Name) and (isinstance(n.ctx, ast.Store) or n in excused)}

@@ -1,4 +1,8 @@
-"""Symbolic tensors and their meta-operations. Each defines a level's old indices in terms of new ones."""
+"""`Tensor`, and the meta-operations from which an arrangement is written.
+
+A meta-operation moves no data. It gives a level new indices, and defines the old ones in terms of them.
+`Tensor.index_map` follows those definitions back to the source.
+"""
 
 from __future__ import annotations
 
@@ -6,58 +10,47 @@ import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn, SupportsIndex, TypeVar
+
+import numpy as np
 
 from ...errors import ArgumentError
 from ...plan.dtypes import DataType, as_dtype
 from ...plan.values import MAX_RANK
 from .algebra import Expr, Symbol, Variable, call, is_natural, of, product, serials, substitution, variables_in
+from .index_map import Bound, IndexMap, source_indices, unravel
 
-
-@dataclass(frozen=True, slots=True)
-class Bound:
-    """An element is masked unless `0 <= index < limit`."""
-
-    index: Expr
-    limit: Expr
-    assumed: bool = False  # the index's extent comes from this bound, so it proves nothing about it
-
-    def mapped(self, apply: Callable[[Expr], Expr]) -> Bound:
-        return Bound(apply(self.index), apply(self.limit), self.assumed)
+# Symbols to ints, and sources to another Tensor or to {"shape": ...}.
+Substitutions = Mapping[Any, Any]
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
 class Declaration:
+    """What the user said of a source tensor when making it."""
+
     shape: tuple[Expr, ...]
     dtype: DataType | None
     jagged_dim: int | None
     other: int | float | None
     constexpr: bool
-    value: Any
-
-
-@dataclass(frozen=True, slots=True)
-class IndexMap:
-    """Where each element of an arrangement is in its source."""
-
-    shapes: tuple[tuple[Expr, ...], ...]  # of each level, outermost first
-    coordinates: tuple[Expr, ...]
-    bounds: tuple[Bound, ...]
+    value: object
 
 
 def _indices(count: int) -> tuple[Variable, ...]:
     return tuple(Variable("index", "index", serial=next(serials)) for _ in range(count))
 
 
-def _size(value: Any, what: str, least: int = 0) -> Expr:
+def _size(value: object, what: str, least: int = 0) -> Expr:
+    """Returns `value` as a size, or raises an error that calls it `what`."""
     if isinstance(value, Symbol):
         return value
-    if not hasattr(value, "__index__") or operator.index(value) < least:
+    if not isinstance(value, SupportsIndex) or operator.index(value) < least:
         raise ArgumentError(f"{what} must be a Symbol or an int of at least {least}, not {value!r}")
     return operator.index(value)
 
 
-def _declared_size(given: Any, options: Mapping[str, Any] | None, name: str) -> Expr:
+def _declared_size(given: Expr | str | None, options: Mapping[str, Any] | None, name: str) -> Expr:
     if given is not None and not isinstance(given, str):
         return _size(given, "a size")
     (variable,) = variables_in(Symbol(given or name, **(options or {})))
@@ -66,15 +59,6 @@ def _declared_size(given: Any, options: Mapping[str, Any] | None, name: str) -> 
 
 def _at_least_0(size: Expr) -> Expr:
     return size if is_natural(size) else call("max", size, 0)
-
-
-def unravel(index: Expr, shape: Sequence[Expr]) -> list[Expr]:
-    """Row-major. The index must be below the product of the sizes."""
-    found: list[Expr] = []
-    for size in reversed(shape[1:]):
-        found.insert(0, call("mod", index, size))
-        index = call("floordiv", index, size)
-    return [index, *found][: len(shape)]
 
 
 class Tensor:
@@ -89,12 +73,12 @@ class Tensor:
         self,
         ndim: int | None = None,
         shape: Sequence[int | Symbol | str | None] | None = None,
-        dtype: Any = None,
+        dtype: object = None,
         jagged_dim: int | None = None,
         other: int | float | None = None,
         shape_options: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
         constexpr: bool | None = None,
-        value: Any = None,
+        value: object = None,
         name: str | None = None,
     ) -> None:
         rank = len(shape) if ndim is None and shape is not None else ndim
@@ -128,7 +112,7 @@ class Tensor:
 
     @shape.setter
     def shape(self, sizes: Sequence[Expr]) -> None:
-        new = tuple(_size(size, "a size") for size in self._each(sizes, "shape"))
+        new = tuple(_size(size, "a size") for size in self._per_dimension(sizes, "shape"))
         changed = zip(self._indices, self._shape, new, strict=True)
         self._bounds += tuple(Bound(of(index), old) for index, old, size in changed if size != old)
         self._shape = new
@@ -153,7 +137,7 @@ class Tensor:
             raise ArgumentError(f"dimension {dim!r} is out of range for a level of {self.ndim} dimensions")
         return dim % rank
 
-    def _each(self, values: Sequence[Any], what: str) -> Sequence[Any]:
+    def _per_dimension(self, values: Sequence[_T], what: str) -> Sequence[_T]:
         if not isinstance(values, Sequence) or len(values) != self.ndim:
             raise ArgumentError(
                 f"{what} needs an entry for each of this level's {self.ndim} dimensions, not {values!r}"
@@ -164,14 +148,18 @@ class Tensor:
         return [self, *(self.dtype._levels() if isinstance(self.dtype, Tensor) else ())]
 
     def _copy(self) -> Tensor:
-        twin = copy.copy(self)
-        twin.dtype = self.dtype._copy() if isinstance(self.dtype, Tensor) else self.dtype
-        return twin
+        result = copy.copy(self)
+        result.dtype = self.dtype._copy() if isinstance(self.dtype, Tensor) else self.dtype
+        return result
 
     def _derived(
-        self, shape: Sequence[Expr], old: Callable[[list[Any]], Sequence[Expr]], checked: Sequence[int] = ()
+        self, shape: Sequence[Expr], old: Callable[[list[Symbol]], Sequence[Expr]], checked: Sequence[int] = ()
     ) -> Tensor:
-        """`old` gives this level's indices from the new ones. Those at `checked` may fall outside it."""
+        """Returns this level with a new shape and new indices.
+
+        `old` gives the old indices from the new ones. Those at the dimensions in `checked` may fall outside the old
+        shape, so they are masked.
+        """
         result = self._copy()
         result._shape, result._indices = tuple(shape), _indices(len(shape))
         result._definitions = self._definitions | dict(
@@ -191,9 +179,9 @@ class Tensor:
         sizes, steps, gaps, counts = [], [], [], []
         for length, size, step, gap in zip(
             self._shape,
-            self._each(tile_shape, "tile_shape"),
-            self._each(strides or [-1] * self.ndim, "strides"),
-            self._each(dilation or [1] * self.ndim, "dilation"),
+            self._per_dimension(tile_shape, "tile_shape"),
+            self._per_dimension(strides or [-1] * self.ndim, "strides"),
+            self._per_dimension(dilation or [1] * self.ndim, "dilation"),
             strict=True,
         ):
             sizes.append(length if size == -1 else _size(size, "a tile's size", 1))
@@ -214,8 +202,8 @@ class Tensor:
         return outer
 
     def expand(self, shape: Sequence[Expr]) -> Tensor:
-        """-1 keeps a dimension. Any other size repeats its first element."""
-        repeated = [dim for dim, size in enumerate(self._each(shape, "expand")) if size != -1]
+        """Broadcasts the level. -1 keeps a dimension, and any other size repeats its first element."""
+        repeated = [dim for dim, size in enumerate(self._per_dimension(shape, "expand")) if size != -1]
         sizes = [_size(shape[dim], "a size") if dim in repeated else old for dim, old in enumerate(self._shape)]
         return self._derived(sizes, lambda new: [0 if dim in repeated else i for dim, i in enumerate(new)], repeated)
 
@@ -225,10 +213,12 @@ class Tensor:
         return self[tuple(0 if axis in dropped else slice(None) for axis in range(self.ndim))]
 
     def unsqueeze(self, dim: int) -> Tensor:
+        """Inserts a dimension of size 1."""
         return self[(slice(None),) * self._axis(dim, extra=1) + (None,)]
 
     def permute(self, dims: Sequence[int]) -> Tensor:
-        order = [self._axis(dim) for dim in self._each(dims, "permute")]
+        """Reorders the dimensions."""
+        order = [self._axis(dim) for dim in self._per_dimension(dims, "permute")]
         if len(set(order)) != self.ndim:
             raise ArgumentError(f"permute needs each dimension once, not {dims}")
         return self._derived(
@@ -254,13 +244,13 @@ class Tensor:
 
     def pad(self, pad: Sequence[Sequence[Expr]]) -> Tensor:
         """Adds a masked border: (before, after) for each dimension, from the first."""
-        if not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in self._each(pad, "pad")):
+        if not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in self._per_dimension(pad, "pad")):
             raise ArgumentError(f"pad needs a pair (before, after) for each dimension, not {pad!r}")
         borders = [(_size(before, "padding"), _size(after, "padding")) for before, after in pad]
         shape = [size + before + after for size, (before, after) in zip(self._shape, borders, strict=True)]
         return self._derived(shape, lambda new: [i - b[0] for i, b in zip(new, borders, strict=True)], range(self.ndim))
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: object) -> Tensor:
         parts = list(index) if isinstance(index, tuple) else [index]
         ellipses = [at for at, part in enumerate(parts) if part is ...] or [len(parts)]
         rest = self.ndim - sum(part is not None and part is not ... for part in parts)
@@ -285,11 +275,14 @@ class Tensor:
             [dim for dim, (_, _, step) in enumerate(lines) if not step],
         )
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> NoReturn:
         raise TypeError("a symbolic tensor cannot be iterated over")
 
     def index_map(self, slot: Callable[[int, int], Expr], rename: Callable[[Variable], Expr | None]) -> IndexMap:
-        """In terms of `slot(level, axis)` for each index. `rename` may replace the other variables."""
+        """Returns where each element is in the source, in terms of `slot(level, axis)` for each index.
+
+        `rename` may replace the other variables.
+        """
         levels = self._levels()
         slots = {
             index: slot(depth, axis) for depth, level in enumerate(levels) for axis, index in enumerate(level._indices)
@@ -310,14 +303,16 @@ class Tensor:
             tuple(dict.fromkeys(bound.mapped(apply) for level in levels for bound in level._bounds)),
         )
 
-    def subs(self, subs: Mapping[Any, Any]) -> Tensor:
-        """The arrangement with symbols replaced by ints, and sources' shapes by `{"shape": ...}` or another's."""
+    def subs(self, subs: Substitutions) -> Tensor:
+        """Returns the arrangement with symbols replaced by ints, and sources' shapes by `{"shape": ...}`."""
         values: dict[Variable, Expr] = {}
         for key, value in subs.items():
             pairs = [(key, value)]
             if isinstance(key, Tensor):
                 shape = value.shape if isinstance(value, Tensor) else value["shape"]
-                pairs = list(zip(key.source._declared.shape, key.source._each(tuple(shape), "a shape"), strict=True))
+                pairs = list(
+                    zip(key.source._declared.shape, key.source._per_dimension(tuple(shape), "a shape"), strict=True)
+                )
             for old, new in pairs:
                 if isinstance(old, Symbol) and [old] == list(map(of, variables_in(old))):
                     values[variables_in(old)[0]] = _size(new, f"the value of {old}")
@@ -331,28 +326,27 @@ class Tensor:
             level._declared = replace(level._declared, shape=tuple(map(apply, level._declared.shape)))
         return result
 
-    def eval(self, subs: Mapping[Any, Any] | None = None) -> Any:
-        """A NumPy array of each element's row-major index in the source, or -1 where it is masked."""
-        from .arrangement import indices_of
-
-        return indices_of(self.subs(subs or {}))
+    def eval(self, subs: Substitutions | None = None) -> np.ndarray:
+        """Returns a NumPy array of each element's row-major index in the source, or -1 where it is masked."""
+        concrete = self.subs(subs or {})
+        return source_indices(concrete.index_map, concrete.source._declared.shape)
 
     def renewed(self) -> Tensor:
-        """A source like this one, with unnamed sizes of its own."""
+        """Returns a copy whose unnamed sizes are independent of this tensor's."""
         unnamed = [v for v in variables_in(*self._declared.shape) if v.role == "size" and v.serial]
-        twin = self.subs({of(variable): of(replace(variable, serial=next(serials))) for variable in unnamed})
-        return twin.source if self.source is self else twin
+        result = self.subs({of(variable): of(replace(variable, serial=next(serials))) for variable in unnamed})
+        return result.source if self.source is self else result
 
 
 def _slice(part: slice, size: Expr) -> tuple[Expr, Expr, Expr]:
-    """The start, length and step, as Python would find them."""
+    """Returns the start, length and step of a slice, as Python would find them."""
     step = 1 if part.step is None else part.step
     if not isinstance(step, int | Symbol) or step == 0:
         raise ArgumentError(f"a slice's step must be a Symbol or an int other than 0, not {step!r}")
     backwards = isinstance(step, int) and step < 0
     first, last = (-1, size - 1) if backwards else (0, size)
 
-    def clamped(value: Any, default: Expr) -> Expr:
+    def clamped(value: Expr | None, default: Expr) -> Expr:
         if value is None:
             return default
         if isinstance(value, int) and value < 0:

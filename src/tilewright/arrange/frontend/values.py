@@ -1,15 +1,18 @@
-"""What an expression in an application stands for while it is read. Any other object stands for itself."""
+"""The values that an application's expressions have while it is read.
+
+These classes stand for what exists only when the kernel runs. Any other Python object stands for itself.
+"""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
-from .algebra import Expr, Variable, atom_of, of, substitute, substitution, variables_in
+from .algebra import Expr, Symbol, Variable, atom_of, of, substitute, substitution, variables_in
+from .index_map import Bound
 from .ir import Access, lane
 from .parameters import Argument, Parameter
-from .tensor import Bound
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,15 +26,29 @@ class Code:
 
 
 @dataclass(frozen=True, eq=False)
+class Member(Code):
+    """An attribute of a computed value, which may turn out to be a method."""
+
+    owner: Code | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A method of a parameter, such as `p.offsets`. It runs while the application is read."""
+
+    function: Callable[..., object]
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
-    """`p.source`."""
+    """The tensor behind a parameter, `p.source`."""
 
     parameter: Parameter
 
 
 @dataclass(frozen=True, eq=False)
 class Gathered:
-    """`p.source[i, j]`."""
+    """Elements of a source that are picked by their coordinates, `p.source[i, j]`."""
 
     access: Access
     masks: tuple[ast.expr, ...]
@@ -64,11 +81,15 @@ class View:
         return self if self.open or self.is_innermost else replace(self, level=self.level + 1).entered()
 
     def picked(self, slot: Variable, size: Expr, index: Expr) -> View:
+        """Returns the view with an index for one more dimension of its level."""
         index, bound = bounded(index, size)
         return replace(self, picks=(*self.picks, (slot, index)), bounds=(*self.bounds, bound))
 
     def access(self, only: int | None = None) -> Access:
-        """With `only`, just that source dimension, as a vector if it runs along one axis of the tile."""
+        """Returns where the tile is in its source.
+
+        With `only`, it has just that dimension of the source, as a vector if that runs along one axis of the tile.
+        """
         name, found = self.parameter.name, self.parameter.map
         if self.described or not self.is_innermost:
             raise TypeError(
@@ -93,7 +114,7 @@ class View:
 
 
 def bounded(index: Expr, size: Expr) -> tuple[Expr, Bound]:
-    """An index as Python means it, and its bound. A variable of unknown range is given this one."""
+    """Returns an index as Python means it, and its bound. A variable of unknown range is given this one."""
     if isinstance(index, int) and isinstance(size, int) and not -size <= index < size:
         raise IndexError(f"index {index} is out of range for size {size}")
     if isinstance(index, int) and index < 0:
@@ -104,8 +125,8 @@ def bounded(index: Expr, size: Expr) -> tuple[Expr, Bound]:
     return index, Bound(index, size)
 
 
-def own_length(parameter: Parameter, size: Expr) -> Expr:
-    """The size, with a jagged tensor's greatest length replaced by that of this program's sequence."""
+def sequence_length(parameter: Parameter, size: Expr) -> Expr:
+    """Returns `size` with a jagged tensor's greatest length replaced by that of this program's sequence."""
     argument: Argument = parameter.argument
     if not (dim := argument.declared.jagged_dim) or not isinstance(
         longest := atom_of(argument.declared.shape[dim]), Variable
@@ -122,8 +143,8 @@ def own_length(parameter: Parameter, size: Expr) -> Expr:
     return substitute(size, {longest: argument.start(batch + 1) - argument.start(batch)})
 
 
-def is_static(value: Any) -> bool:
-    """Whether Python can compute with it now."""
+def is_static(value: object) -> bool:
+    """Whether Python can compute with the value while the application is read."""
     if isinstance(value, tuple | list):
         return all(map(is_static, value))
-    return not isinstance(value, Code | View | Source | Gathered) and not hasattr(value, "terms")
+    return not isinstance(value, Code | View | Source | Gathered | Symbol)

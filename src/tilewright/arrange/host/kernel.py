@@ -1,14 +1,14 @@
-"""`make` and `jit`: an arrangement and an application become a `tw.function`."""
+"""`make`, which joins the stages: an arrangement and an application become a `Kernel`, which is a `tw.function`."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import inspect
-import os
 import threading
+import types
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ...errors import ArgumentError
@@ -20,15 +20,15 @@ from ..frontend.parameters import Argument, Naming, Parameter, bind
 from ..frontend.statements import read_application
 from ..frontend.tensor import Tensor
 from .launcher import Launcher
-from .search_space import Options
+from .search_space import Counts, Options, Schedules
 
-_REMEMBERED = 4096
-_made: OrderedDict[object, Kernel] = OrderedDict()
-_making = threading.Lock()
+_MAX_CACHED_KERNELS = 4096
+_kernel_cache: OrderedDict[object, Kernel] = OrderedDict()
+_cache_lock = threading.Lock()
 
 
 class Kernel(Function):
-    """It is called with its arguments, and then its constexpr symbols by keyword."""
+    """A kernel of the language. It is called with its arguments, and then its constexpr symbols by keyword."""
 
     def __init__(
         self,
@@ -36,17 +36,19 @@ class Kernel(Function):
         signature: inspect.Signature,
         run: Callable[..., None],
         launchers: Sequence[Launcher],
-        written: Any,
+        application: Callable[..., object],
     ) -> None:
         """`run` is given a value for each parameter, by name."""
 
+        # Users' tuning results are keyed by the text of `body`, of each `run`, and of all that they name. That takes
+        # in `parameters.bind`, and through it the core of `algebra.py`. A test notices when one of those is edited.
         def body(*args: Any, **kwargs: Any) -> None:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             run(bound.arguments)
 
         vars(body)["__signature__"], body.__name__, body.__qualname__ = signature, name, name
-        vars(body)["func"] = written  # guards are shown with its line
+        vars(body)["func"] = application  # guards are shown with its line
         super().__init__(body, name)
         self._launchers = launchers
 
@@ -57,6 +59,7 @@ class Kernel(Function):
 
 
 def _plain(value: Any) -> Any:
+    """Returns an enum as its value, and a nested tensor as `(values, offsets, greatest length)`."""
     if isinstance(value, enum.Enum):
         return value.value
     if getattr(value, "is_nested", False) is True:
@@ -67,14 +70,14 @@ def _plain(value: Any) -> Any:
 
 
 class AdaptedKernel(Kernel):
-    """Takes apart what a plan cannot take: nested tensors, enums, and 0-D tensors on the host."""
+    """A kernel that converts what a plan cannot take: nested tensors, enums, and 0-D tensors on the host."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         try:
             return super().__call__(*args, **kwargs)
         except (ArgumentError, ValueError):  # a call that is refused has done nothing
             arguments = self._launchers[0].arguments
-            named = dict(zip((name for name, _ in self._parameters), args, strict=False)) | kwargs
+            named: dict[str, Any] = dict(zip((name for name, _ in self._parameters), args, strict=False)) | kwargs
             plain = {name: _plain(value) for name, value in named.items()}
             for name in {argument.name for argument in arguments if not argument.rank} & named.keys():
                 value = named[name]
@@ -90,11 +93,12 @@ class AdaptedKernel(Kernel):
         return super().__call__(**plain)
 
 
-def name_of(application: Any) -> str:
-    return str(code_of(application).co_name).replace("<lambda>", "kernel")
+def name_of(application: Callable[..., object]) -> str:
+    return code_of(application).co_name.replace("<lambda>", "kernel")
 
 
-def parameter_names(application: Callable[..., Any], count: int) -> list[str]:
+def parameter_names(application: Callable[..., object], count: int) -> list[str]:
+    """Returns the names of the application's parameters that `count` results fill."""
     try:
         bound = inspect.signature(application, follow_wrapped=False).bind(*range(count)).arguments
     except TypeError as error:
@@ -108,7 +112,7 @@ def parameter_names(application: Callable[..., Any], count: int) -> list[str]:
     ]
 
 
-def code_of(application: Any) -> Any:
+def code_of(application: Callable[..., object]) -> types.CodeType:
     if isinstance(application, functools.partial):
         return code_of(application.func)
     if not hasattr(application, "__code__"):
@@ -116,23 +120,32 @@ def code_of(application: Any) -> Any:
     return application.__code__
 
 
-def _remembered(application: Any, parts: object, create: Callable[[], Kernel]) -> Kernel:
+def _cached(application: Callable[..., object], parts: object, create: Callable[[], Kernel]) -> Kernel:
+    """Returns the kernel that was made from the same application and `parts` before, or else `create()`.
+
+    Users often call `make` with fresh symbols before every launch, so symbols count by structure and not by identity.
+    """
     token = renumbered.set({})
     try:
         key = code_of(application).co_filename, code_of(application).co_firstlineno, identity(application, parts)
     finally:
         renumbered.reset(token)
-    kernel = _made.get(key) or create()
-    with _making:
-        kernel = _made.setdefault(key, kernel)
-        _made.move_to_end(key)
-        if len(_made) > _REMEMBERED:
-            _made.popitem(last=False)
+    kernel = _kernel_cache.get(key) or create()
+    with _cache_lock:
+        kernel = _kernel_cache.setdefault(key, kernel)
+        _kernel_cache.move_to_end(key)
+        if len(_kernel_cache) > _MAX_CACHED_KERNELS:
+            _kernel_cache.popitem(last=False)
     return kernel
 
 
 def _kernel(
-    name: str, application: Any, arguments: list[Argument], bound: list[Any], naming: Naming, options: Options
+    name: str,
+    application: Callable[..., object],
+    arguments: list[Argument],
+    bound: list[object],
+    naming: Naming,
+    options: Options,
 ) -> Kernel:
     parameters = [value for value in bound if isinstance(value, Parameter)]
     launcher = Launcher(name, arguments, parameters, read_application(application, bound, naming), options)
@@ -148,8 +161,17 @@ def _kernel(
     return (Kernel if plain else AdaptedKernel)(name, inspect.Signature(declared), run, [launcher], application)
 
 
-def _arranged_kernel(name: str, arrangement: Any, application: Any, tensors: Sequence[Any], options: Options) -> Kernel:
-    """The arrangement runs each time, since only its results tell for sure whether the kernel is a known one."""
+def _arranged_kernel(
+    name: str,
+    arrangement: Callable[..., object],
+    application: Callable[..., object],
+    tensors: Sequence[object],
+    options: Options,
+) -> Kernel:
+    """Runs the arrangement, and returns the kernel for its results.
+
+    It runs each time, since only its results tell for sure whether the kernel is a known one.
+    """
     sources, results = arranged(arrangement, tensors)
     names = parameter_names(application, len(results))
     naming = Naming({key: parameter.default for key, parameter in inspect.signature(arrangement).parameters.items()})
@@ -161,67 +183,40 @@ def _arranged_kernel(name: str, arrangement: Any, application: Any, tensors: Seq
     listed = [arguments[key] for key in dict.fromkeys((*order, *arguments))]
     bound = bound[: len(names)]
     create = functools.partial(_kernel, name, application, listed, bound, naming, options)
-    return _remembered(application, (name, listed, bound, naming.symbols(), options), create)
-
-
-def _finished(kernel: Kernel, caller: str, output_dir: str | os.PathLike[str] | None) -> Kernel:
-    if caller != "torch":
-        from ..ninetoothed.c_entry import write_entry
-
-        write_entry(kernel, [(kernel._launchers[0], [])], caller, output_dir)
-    return kernel
+    return _cached(application, (name, listed, bound, naming.symbols(), options), create)
 
 
 def make(
-    arrangement: Callable[..., Any],
-    application: Callable[..., Any],
-    tensors: Sequence[Any],
-    caller: str = "torch",
+    arrangement: Callable[..., object],
+    application: Callable[..., object],
+    tensors: Iterable[object],
+    *,
     kernel_name: str | None = None,
-    output_dir: str | os.PathLike[str] | None = None,
-    num_warps: int | Sequence[int] | None = None,
-    num_stages: int | Sequence[int] | None = None,
+    num_warps: Counts = None,
+    num_stages: Counts = None,
     max_num_configs: int | None = None,
-    schedule: str | Sequence[str] | None = None,
+    schedule: Schedules = None,
 ) -> Kernel:
-    """Runs `application` once for each outermost element of what `arrangement` makes of `tensors`.
+    """Returns the kernel that runs `application` on each outermost element of what `arrangement` makes of `tensors`.
 
-    `num_warps`, `num_stages` and `schedule` take a value, or a tuple of candidates with the default first.
-    With `caller="cuda"` or `"cpu"`, a bundle and a C entry point are written into `output_dir` as well.
+    The operators call this. `tw.make` is the same, with NineToothed's options for building ahead of time.
     """
     options = Options.of(num_warps, num_stages, schedule, max_num_configs)
-    kernel = _arranged_kernel(kernel_name or name_of(application), arrangement, application, tuple(tensors), options)
-    return _finished(kernel, caller, output_dir)
+    return _arranged_kernel(kernel_name or name_of(application), arrangement, application, tuple(tensors), options)
 
 
-def jit(
-    func: Callable[..., Any] | None = None,
-    *,
-    caller: str = "torch",
-    kernel_name: str | None = None,
-    output_dir: str | os.PathLike[str] | None = None,
-    num_warps: int | Sequence[int] | None = None,
-    num_stages: int | Sequence[int] | None = None,
-    max_num_configs: int | None = None,
-    schedule: str | Sequence[str] | None = None,
-) -> Any:
-    """`make` as a decorator: the application's annotations are the arranged tensors."""
-    options = Options.of(num_warps, num_stages, schedule, max_num_configs)
+def from_annotations(application: Callable[..., object], kernel_name: str | None, options: Options) -> Kernel:
+    """Returns the kernel of an application whose annotations are its arranged tensors."""
+    annotations = inspect.get_annotations(application, eval_str=True)
+    parameters = inspect.signature(application).parameters
+    names = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
+    if missing := [name for name in names if not isinstance(annotations.get(name), Tensor)]:
+        raise ArgumentError(f"{name_of(application)}: annotate {missing[0]} with an arranged Tensor")
+    name, tensors = kernel_name or name_of(application), [annotations[name] for name in names]
 
-    def decorate(application: Callable[..., Any]) -> Kernel:
-        annotations = inspect.get_annotations(application, eval_str=True)
-        parameters = inspect.signature(application).parameters
-        names = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
-        if missing := [name for name in names if not isinstance(annotations.get(name), Tensor)]:
-            raise ArgumentError(f"{name_of(application)}: annotate {missing[0]} with an arranged Tensor")
-        name, tensors = kernel_name or name_of(application), [annotations[name] for name in names]
+    def create() -> Kernel:
+        naming = Naming(application.__globals__)
+        arguments, bound = bind(names, tensors, naming, shared=False)
+        return _kernel(name, application, list(arguments.values()), bound, naming, options)
 
-        def create() -> Kernel:
-            naming = Naming(application.__globals__)
-            arguments, bound = bind(names, tensors, naming, shared=False)
-            return _kernel(name, application, list(arguments.values()), bound, naming, options)
-
-        kernel = _remembered(application, (name, tensors, options), create)
-        return _finished(kernel, caller, output_dir)
-
-    return decorate if func is None else decorate(func)
+    return _cached(application, (name, tensors, options), create)

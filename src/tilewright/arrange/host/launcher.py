@@ -1,72 +1,47 @@
-"""A kernel's host code: checks its arguments, decides what the printed kernel may assume, and launches it."""
+"""The host code of a kernel, which is traced like a user's own.
+
+It checks the arguments, lets the tuner choose, finds by guards what the kernel may assume, and launches the variant
+that is printed for that.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ...backends.triton_compat.generated import jit_from_text
 from ...errors import CompileError, RefusedError
 from ...trace import host, layouts
 from ...trace.launches import Typed
-from ...trace.numbers import guard, is_integer, is_number, is_symbolic, specialize
+from ...trace.numbers import guard, is_symbolic, specialize
 from ...trace.tensor import SymTensor
 from ..codegen.descriptors import Box, boxes_of
-from ..codegen.indexing import Slot
-from ..codegen.printer import Printed, Variant, print_kernel
-from ..codegen.schedule import Schedule
+from ..codegen.indexing import KernelParameter
+from ..codegen.printer import PrintedKernel, Variant, print_kernel
+from ..codegen.schedule import Agreement, Schedule
 from ..frontend.algebra import (
-    OPERATIONS,
-    Atom,
-    Call,
     Expr,
-    Variable,
-    atom_of,
-    evaluate,
     is_constexpr,
-    padded,
     product,
     variables_in,
 )
-from ..frontend.combiners import define
 from ..frontend.ir import Body
 from ..frontend.parameters import Argument, Parameter, expressions_of
-from .search_space import Choices, Options, is_hopper_or_later
+from .arguments import CallValues
+from .search_space import Footprint, Options, SearchSpace
 
-_NARROW_INDEX = 2**31 - 2**21  # leaves room to round an index up to a whole tile
-_LARGEST_BOX = 256
-
-
-class _Call:
-    """The values of one call's symbols."""
-
-    def __init__(self) -> None:
-        self.values: dict[Atom, Any] = {}
-        self.tensors: dict[str, Any] = {}  # by argument; for a jagged one, its values
-        self.offsets: dict[str, SymTensor] = {}
-        self.shapes: dict[str, tuple[Any, ...]] = {}
-
-    def __call__(self, expr: Expr) -> Any:
-        return evaluate(expr, self._value_of)
-
-    def _value_of(self, atom: Atom) -> Any:
-        if isinstance(atom, Call) and atom not in self.values:
-            a, b = self(atom.operands[0]), self(atom.operands[-1])
-            if atom.op == "padded":
-                self.values[atom] = max(int(triton.next_power_of_2(a)), 1) if is_symbolic(a) else padded(a)
-            elif atom.op in ("max", "fixed"):
-                self.values[atom] = host.max(a, b) if atom.op == "max" else specialize(a)
-            else:  # only an empty dimension gives a divisor of 0
-                self.values[atom] = OPERATIONS[atom.op](a, host.max(b, 1))
-        return self.values[atom] * 1
-
-    def describe(self) -> str:
-        return ", ".join(f"{name}: {'×'.join(map(str, shape))}" for name, shape in self.shapes.items() if shape)
+_MAX_32_BIT_INDEX = 2**31 - 2**21  # leaves room to round an index up to a whole tile
+_LARGEST_BOX = 256  # the longest side that TMA moves
+_MAX_VARIANTS = 64  # of one kernel that are kept; any other is printed again
 
 
 class Launcher:
+    """Launches one body. `general` is its text with no assumptions, which `kernel.source` shows."""
+
     def __init__(
         self, name: str, arguments: Sequence[Argument], parameters: Sequence[Parameter], body: Body, options: Options
     ) -> None:
@@ -76,15 +51,22 @@ class Launcher:
         mentioned = [*(expr for parameter in parameters for expr in expressions_of(parameter)), *body.symbols]
         variables = sorted(variables_in(*mentioned), key=lambda variable: variable.name)
         self.keywords = [variable for variable in variables if variable.role == "given"]
-        self._choices = Choices([v for v in variables if v.role == "meta"], schedule, options, bool(self._boxes))
-        self._slacks, self._reaches, self._mergeable = schedule.slacks(), schedule.reaches(), schedule.mergeable()
+        self._search_space = SearchSpace(
+            [v for v in variables if v.role == "meta"], schedule, options, bool(self._boxes)
+        )
+        self._slacks, self._greatest_indices, self._mergeable = (
+            schedule.slacks(),
+            schedule.greatest_indices(),
+            schedule.mergeable(),
+        )
         self.written = {use.access.argument.name for use in body.uses if use.writes}
         self._racing = next(schedule.racing_stores(), None)
-        self._kernels: dict[Variant, tuple[Any, Printed]] = {}
+        self._kernel = functools.lru_cache(maxsize=_MAX_VARIANTS)(self._define)
         scalars = frozenset(
             a.name for a in arguments if not a.rank and a.name not in self.written and a not in body.pointers
         )
         self.general = self._print(Variant(by_value=scalars))
+        # Users' tuning results are stored under this.
         self._identity = (
             self.general.text,
             self.general.scope,
@@ -94,85 +76,21 @@ class Launcher:
     def _identified_by(self) -> object:
         return self._identity
 
-    def _print(self, variant: Variant) -> Printed:
+    def _print(self, variant: Variant) -> PrintedKernel:
         try:
             return print_kernel(self.name, self._schedule, self._boxes, variant)
         except TypeError as error:
             raise CompileError(f"{self.name}: {error}") from None
 
-    def _kernel(self, variant: Variant) -> tuple[Any, Printed]:
-        if variant not in self._kernels:
-            printed = self._print(variant)
-            kernel = define(printed.text, printed.scope)
-            kernel.fn.origins, kernel.fn.waits_first = printed.origins, variant.dependent
-            self._kernels[variant] = kernel, printed
-        return self._kernels[variant]
-
-    # ---- Arguments
-
-    def _read(self, call: _Call, argument: Argument, value: Any) -> None:
-        name, declared = argument.name, argument.declared
-        if declared.constexpr or (not argument.rank and is_number(value)):
-            if isinstance(value, SymTensor):
-                raise RefusedError(f"{name} is a constant of the kernel, so it cannot be a tensor on the device")
-            if name in self.written:
-                raise RefusedError(f"{name} is written to, so it must be a 0-D tensor and not a number")
-            call.tensors[name] = value if declared.value is None else declared.value
-            return
-        rank = argument.rank
-        if declared.jagged_dim:
-            parts: Any = value if isinstance(value, tuple | list) and len(value) == 3 else (None,) * 3
-            (value, offsets, longest), rank = parts, rank - 1
-            if (
-                not isinstance(offsets, SymTensor)
-                or offsets.ndim != 1
-                or offsets.is_floating_point()
-                or not is_integer(longest)
-            ):
-                raise RefusedError(f"{name} is jagged: pass a nested tensor, or (values, offsets, greatest length)")
-            host.require(
-                (offsets.shape[0] > 0) & (longest >= 0), f"{name} needs an offset, and a length that is not negative"
-            )
-            call.offsets[name] = offsets.contiguous()
-        if not isinstance(value, SymTensor) or value.ndim != rank:
-            found = f"{value.ndim}-D" if isinstance(value, SymTensor) else f"a {value.__class__.__name__}"
-            raise RefusedError(f"{name} must be a {rank}-D tensor, but is {found}")
-        if declared.dtype and value.element is not declared.dtype:
-            raise RefusedError(f"{name} is declared {declared.dtype}, but is {value.element}")
-        shape, strides = list(value.shape), list(value.stride())
-        if dim := declared.jagged_dim:
-            call.values[variables_in(argument.rows)[0]], shape[dim - 1] = shape[dim - 1], longest
-            shape, strides = [call.offsets[name].shape[0] - 1, *shape], [0, *strides]
-        call.tensors[name], call.shapes[name] = value, tuple(shape)
-        call.values.update((variables_in(argument.stride(dim))[0], stride) for dim, stride in enumerate(strides))
-
-    def _bind_sizes(self, call: _Call, keywords: Mapping[str, Any]) -> None:
-        def bind(variable: Variable, value: Any) -> None:
-            call.values[variable] = specialize(value) if variable.constexpr else value
-
-        for variable in self.keywords:
-            if (value := keywords[variable.name]) is not None:
-                if not is_integer(value) or ((variable.lower or 0) >= 0 and value < 0):
-                    raise RefusedError(f"{variable.name} must be an int that is not negative, not {value!r}")
-                bind(variable, value * 1)
-        sizes = [
-            (a.name, *pair)
-            for a in self.arguments
-            for pair in enumerate(zip(a.declared.shape, call.shapes.get(a.name, ()), strict=True))
-        ]
-        for _, _, (declared, size) in sizes:
-            if isinstance(atom := atom_of(declared), Variable) and atom not in call.values and atom.role != "meta":
-                bind(atom, size)
-        for name, dim, (declared, size) in sizes:
-            if unknown := [variable.name for variable in variables_in(declared) if variable not in call.values]:
-                raise RefusedError(f"the shape of {name} uses {unknown[0]}, which no argument gives")
-            if size != call(declared):
-                wanted = f"{declared}, which is {call(declared)}" if variables_in(declared) else declared
-                raise RefusedError(f"{name}.shape[{dim}] is {size} but must be {wanted} ({call.describe()})")
+    def _define(self, variant: Variant) -> tuple[triton.JITFunction, PrintedKernel]:
+        printed = self._print(variant)
+        kernel = jit_from_text(printed.text, printed.scope, origins=printed.origins, waits_first=variant.dependent)
+        return kernel, printed
 
     # ---- What the kernel may assume
 
-    def _proven(self, call: _Call) -> frozenset[Expr]:
+    def _proven(self, call: CallValues) -> frozenset[Expr]:
+        """Returns the slacks that are not negative in this call, whose mask terms can be dropped."""
         proven: set[Expr] = set()
         for group in self._slacks:
             tests = {slack: call(slack) >= 0 for slack in group}
@@ -182,8 +100,9 @@ class Launcher:
                 proven.update(open_tests)
         return frozenset(proven)
 
-    def _is_wide(self, call: _Call) -> bool:
-        fits = [call(reach) < _NARROW_INDEX for reach in self._reaches]
+    def _is_wide(self, call: CallValues) -> bool:
+        """Whether an index or an offset may need more than 32 bits."""
+        fits = [call(reach) < _MAX_32_BIT_INDEX for reach in self._greatest_indices]
         for tensor in call.tensors.values():
             if isinstance(tensor, SymTensor):
                 fits.append(
@@ -193,8 +112,8 @@ class Launcher:
         return not guard(layouts.all_of(fits), "offsets fit in 32 bits")
 
     @staticmethod
-    def _order(call: _Call, tensor: SymTensor, box: Box) -> tuple[int, ...] | None:
-        """The order of dimensions in which a descriptor can describe the tensor, if there is one."""
+    def _order(call: CallValues, tensor: SymTensor, box: Box) -> tuple[int, ...] | None:
+        """Returns the order of dimensions in which a descriptor can describe the tensor, if there is one."""
         sizes, itemsize = [call(size) for size in box.sizes], tensor.element.itemsize
         along = [dim for dim, axis in enumerate(box.axes) if axis is not None]
         for last in reversed(along) if max(sizes) <= _LARGEST_BOX and tensor.element != "bool" else ():
@@ -211,7 +130,7 @@ class Launcher:
                 return (*sorted(others, key=along.__contains__), last)
         return None
 
-    def _variant(self, call: _Call, schedule: str) -> Variant:
+    def _variant(self, call: CallValues, schedule: str) -> Variant:
         def names(arguments: Iterable[Argument]) -> frozenset[str]:
             return frozenset(argument.name for argument in arguments)
 
@@ -229,10 +148,11 @@ class Launcher:
             names(a for a in tensors if a.name in self.written and call.tensors[a.name].element == "bool"),
             tuple(descriptors),
             schedule == "persistent" and not wide and bool(self._schedule.grid),
-            is_hopper_or_later(host.target()),
+            host.traits().dependent_launch,
         )
 
-    def _passed(self, call: _Call, slot: Slot, variant: Variant) -> Any:
+    def _passed(self, call: CallValues, slot: KernelParameter, variant: Variant) -> object:
+        """Returns the value for one parameter of the printed kernel."""
         key: Any = slot.of
         if slot.kind == "descriptor":
             tensor, order, box = call.tensors[key.argument.name], dict(variant.descriptors)[key], self._boxes[key]
@@ -245,21 +165,22 @@ class Launcher:
             return Typed(call.tensors[key], dtype.triton if dtype else "")
         return (call.offsets if slot.kind == "offsets" else call.tensors)[key]
 
-    def launch(self, values: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    def launch(self, values: Sequence[object], keywords: Mapping[str, object]) -> None:
+        """Launches the kernel with a value for each argument, and for each symbol in `keywords`."""
         try:
             self._launch(values, keywords)
         except RefusedError as error:
             raise RefusedError(f"{self.name}: {error}") from None
 
-    def _launch(self, values: Sequence[Any], keywords: Mapping[str, Any]) -> None:
-        call = _Call()
+    def _launch(self, values: Sequence[object], keywords: Mapping[str, object]) -> None:
+        call = CallValues()
         for argument, value in zip(self.arguments, values, strict=True):
-            self._read(call, argument, value)
-        self._bind_sizes(call, keywords)
+            call.read(argument, value, argument.name in self.written)
+        call.bind_sizes(self.arguments, {variable: keywords[variable.name] for variable in self.keywords})
         if missing := [variable.name for variable in self.keywords if variable not in call.values]:
             raise RefusedError(f"pass {missing[0]} by keyword")
 
-        def check(agreements: Iterable[Any]) -> None:
+        def check(agreements: Iterable[Agreement]) -> None:
             for agreement in agreements:
                 left, right = call(agreement.left), call(agreement.right)
                 if left != right and not (agreement.broadcasts and left == 1):
@@ -268,8 +189,8 @@ class Launcher:
         # What is wrong under every choice is refused before anything is tuned.
         tuned = [a for a in self._schedule.agreements if any(v.role == "meta" for v in variables_in(a.left, a.right))]
         check(agreement for agreement in self._schedule.agreements if agreement not in tuned)
-        taken = self._choices.take(host.target())
-        call.values.update((key, value) for key, value in taken.items() if isinstance(key, Variable))
+        config = self._search_space.choose(Footprint(self._schedule, host.traits(), call, call.itemsize))
+        call.values.update(config.block_sizes.items())
         check(tuned)
 
         programs = product(map(call, self._schedule.grid))
@@ -281,9 +202,8 @@ class Launcher:
                 f"every program would store to the same elements of {target}. "
                 f"Use {target}.atomic_add() or its kin, or give each program its own tile.\n  {self._racing.origin}"
             )
-        variant = self._variant(call, taken.get("schedule", "pointers"))
+        variant = self._variant(call, config.schedule)
         kernel, printed = self._kernel(variant)
         grid = host.min(programs, host.multiprocessors()) if variant.persistent else programs
-        options = {name: taken[name] for name in ("num_warps", "num_stages") if name in taken}
-        options |= {"launch_pdl": True} if variant.dependent else {}
+        options = config.launch_options | ({"launch_pdl": True} if variant.dependent else {})
         kernel[(grid,)](*(self._passed(call, slot, variant) for slot in printed.slots), **options)

@@ -1,4 +1,4 @@
-"""`build`: many configurations of one kernel behind one function."""
+"""NineToothed's `build`, which puts many configurations of one kernel behind one function."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ from .c_entry import DTYPE_NUMBERS, write_entry
 
 @dataclass(frozen=True)
 class _Member:
+    """The kernel of one config."""
+
     launcher: Launcher
-    codes: tuple[Any, ...]  # of what the caller passes to select it
+    codes: tuple[object, ...]  # of what the caller passes to select it
     label: str  # of what the tuner selects it by
 
     def __str__(self) -> str:
         return self.label
 
 
-def _code(value: Any) -> Any:
-    """What a C caller passes for a value, where that is an int."""
+def _code(value: object) -> object:
+    """Returns what a C caller passes for a value, where that is an int."""
     if isinstance(value, enum.Enum):
         return _code(value.value)
     if dtype := None if isinstance(value, str) else find_dtype(value):
@@ -37,7 +39,10 @@ def _code(value: Any) -> Any:
     return 0 if value is None else int(value) if type(value) is bool else value
 
 
-def _family(name: str, members: Sequence[_Member], selectors: Sequence[str], premake: Any) -> Kernel:
+def _dispatcher(
+    name: str, members: Sequence[_Member], selectors: Sequence[str], premake: Callable[..., object]
+) -> Kernel:
+    """Returns a kernel that picks among `members` by the values of `selectors`, and tunes among those left."""
     launchers = [member.launcher for member in members]
     arguments = [argument.name for argument in launchers[0].arguments]
     if any(len(launcher.arguments) != len(arguments) for launcher in launchers):
@@ -58,8 +63,8 @@ def _family(name: str, members: Sequence[_Member], selectors: Sequence[str], pre
 
 
 def build(
-    premake: Callable[..., Any],
-    configs: Iterable[tuple[Sequence[Any], Mapping[str, Any], Mapping[str, Any]]],
+    premake: Callable[..., tuple[Callable[..., object], Callable[..., object], Sequence[object]]],
+    configs: Iterable[tuple[Sequence[object], Mapping[str, object], Mapping[str, Any]]],
     *,
     meta_parameters: Iterable[str] | None = None,
     caller: str | None = None,
@@ -93,7 +98,7 @@ def build(
             arrangement, application, tensors = premake(*args, **kwargs)
             launcher = make(arrangement, application, tensors, kernel_name=name, **options)._launchers[0]
             members.append(_Member(launcher, tuple(_code(bound.arguments[key]) for key in selectors), label))
-        family = _family(name, members, selectors, premake)
+        family = _dispatcher(name, members, selectors, premake)
         if caller not in (None, "torch") or output_dir is not None:
             cases = {member.codes: member.launcher for member in reversed(members)}
             write_entry(

@@ -22,7 +22,7 @@ from ..host.launcher import Launcher
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPE_NUMBERS = {name: number for number, name in enumerate((*_INTEGERS, "float16", "bfloat16", "float32", "float64"))}
 _DLPACK_CUDA = 2
-Case = tuple[Launcher, Sequence[Any]]  # with the ints that select it
+Case = tuple[Launcher, Sequence[object]]  # with the ints that select it
 
 _TYPES = """\
 #ifndef NINETOOTHED_H
@@ -70,7 +70,8 @@ static DLTensor described(NineToothedTensor from, int device, int rank, uint8_t 
 """
 
 
-def _spec(kernel: str, argument: Argument) -> Any:
+def _spec(kernel: str, argument: Argument) -> object:
+    """Returns what `prepare` is given for an argument."""
     declared = argument.declared
     if declared.value is not None:
         return declared.value
@@ -79,7 +80,7 @@ def _spec(kernel: str, argument: Argument) -> Any:
         raise ArgumentError(f"{kernel}: to be built ahead of time, {argument.name} needs {need}")
     if not argument.rank:
         return float if declared.dtype.is_floating_point else int
-    sizes: list[Any] = []
+    sizes: list[Dim | int] = []
     for dim, size in enumerate(declared.shape):
         if isinstance(atom := atom_of(size), Variable):
             sizes.append(Dim(atom.name, min=atom.lower or 0, max=atom.upper))
@@ -89,6 +90,7 @@ def _spec(kernel: str, argument: Argument) -> Any:
 
 
 def _value(argument: Argument, name: str, position: int) -> str:
+    """Returns the C expression for an argument's `tw_value`."""
     value, dtype = argument.declared.value, argument.declared.dtype
     if value is not None:
         makers = {
@@ -105,6 +107,7 @@ def _value(argument: Argument, name: str, position: int) -> str:
 
 
 def _case(case: Case, names: Sequence[str], extras: Sequence[str]) -> Iterator[str]:
+    """Yields the C that calls the bundle for one config."""
     launcher, codes = case
     named = list(zip(launcher.arguments, names, strict=True))
     tensors = [(argument, name) for argument, name in named if argument.rank]
@@ -123,6 +126,7 @@ def _case(case: Case, names: Sequence[str], extras: Sequence[str]) -> Iterator[s
 
 
 def _targets(caller: str) -> list[str]:
+    """Returns this machine's GPU, or the usual ones where it has none."""
     if caller == "cpu":
         return ["cpu"]
     with contextlib.suppress(DeviceError):
@@ -133,6 +137,7 @@ def _targets(caller: str) -> list[str]:
 def write_entry(
     kernel: Function, cases: Sequence[Case], caller: str, output_dir: str | os.PathLike[str] | None
 ) -> None:
+    """Writes the kernel's bundle, and a header and a C file with `launch_<name>`, into `output_dir`."""
     name = kernel.__name__
     if caller not in ("cuda", "cpu") or output_dir is None:
         raise ArgumentError(
