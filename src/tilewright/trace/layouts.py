@@ -47,14 +47,14 @@ def axis(dim: Size, rank: int) -> int:
     return index % rank
 
 
-def is_contiguous(shape: Shape, strides: Shape, name: str) -> bool:
+def is_contiguous(shape: Shape, strides: Shape, name: str, format_text: object = "") -> bool:
     """Whether a layout is row-major and dense, as one guard that names the tensor.
 
     As in PyTorch, the stride of a dimension of size 1 does not matter, and none of an empty tensor's do.
     """
     dense = dense_strides(shape)
     fits = all_of((stride == wanted) | (size == 1) for size, stride, wanted in zip(shape, strides, dense, strict=True))
-    return guard(fits | (math.prod(shape) == 0), f"{name}.is_contiguous()")
+    return guard(fits | (math.prod(shape) == 0), f"{name}.is_contiguous({format_text})")
 
 
 def strides_like(shape: Shape, strides: Shape, name: str) -> Shape:
@@ -149,3 +149,53 @@ def slice_range(index: slice, size: Size) -> tuple[Size, Size, Size]:
 
     start, stop = bound(index.start, 0), bound(index.stop, size)
     return start, (extreme("max", (stop - start, 0)) + step - 1) // step, step
+
+
+def reach(shape: Shape, strides: Shape) -> tuple[Size, Size]:
+    """Returns the offsets of the lowest and highest elements of a tensor that is not empty, from its first."""
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(extreme("min", (span, 0)) for span in spans), sum(extreme("max", (span, 0)) for span in spans)
+
+
+# ---- PyTorch's memory formats. They are known by their text, so that PyTorch need not be imported.
+
+_CHANNELS_LAST_RANKS = {"torch.channels_last": 4, "torch.channels_last_3d": 5}
+
+
+def preserves(memory_format: object) -> bool:
+    """Whether a `memory_format` argument asks to keep the order of the dimensions."""
+    return memory_format is None or str(memory_format) == "torch.preserve_format"
+
+
+def format_order(memory_format: object, rank: int) -> list[int] | None:
+    """Returns a memory format's dimensions from the outermost, or None if it is for another rank."""
+    if preserves(memory_format) or str(memory_format) == "torch.contiguous_format":
+        return list(range(rank))
+    if str(memory_format) not in _CHANNELS_LAST_RANKS:
+        raise TypeError(f"memory_format must be one of PyTorch's, not {memory_format!r}")
+    return [0, *range(2, rank), 1] if rank == _CHANNELS_LAST_RANKS[str(memory_format)] else None
+
+
+def format_strides(memory_format: object, shape: Shape) -> Shape:
+    """Returns the strides of a new tensor in a memory format."""
+    if (order := format_order(memory_format, len(shape))) is None:
+        wanted = _CHANNELS_LAST_RANKS[str(memory_format)]
+        raise RefusedError(f"{memory_format} needs a tensor of {wanted} dimensions, not {len(shape)}")
+    strides = dense_strides(tuple(shape[dim] for dim in order))
+    return tuple(strides[order.index(dim)] for dim in range(len(shape)))
+
+
+def suggests_format(memory_format: object, shape: Shape, strides: Shape) -> Condition:
+    """Whether this is the format that PyTorch's `suggest_memory_format` finds, under which `to` makes no copy.
+
+    Strides that are not ordered as channels-last count as `contiguous_format`, dense or not.
+    """
+    order = format_order(memory_format, len(shape))
+    if order is None or len(shape) not in _CHANNELS_LAST_RANKS.values():
+        return order is not None
+    least: Size = 0
+    conditions = [strides[1] != 0]
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        conditions += [shape[dim] != 0, strides[dim] >= least, dim != 0 or least != strides[1]]
+        least = strides[dim] * shape[dim]
+    return all_of(conditions) == (str(memory_format) in _CHANNELS_LAST_RANKS)

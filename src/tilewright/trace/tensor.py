@@ -119,16 +119,26 @@ class SymTensor(Strided):
     def new_zeros(self, *shape: Any, dtype: Any = None, device: Any = None) -> SymTensor:
         return self.new_empty(*shape, dtype=dtype).zero_()
 
+    def new_ones(self, *shape: Any, dtype: Any = None, device: Any = None) -> SymTensor:
+        return self.new_empty(*shape, dtype=dtype).fill_(1)
+
     def new_full(self, shape: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> SymTensor:
         return self.new_empty(shape, dtype=dtype).fill_(fill_value)
 
-    def like(self, dtype: Any = None) -> SymTensor:
-        strides = layouts.strides_like(self.sizes, self.steps, self.memory.name)
+    def like(self, dtype: Any = None, memory_format: object = None) -> SymTensor:
+        if layouts.preserves(memory_format):
+            strides = layouts.strides_like(self.sizes, self.steps, self.memory.name)
+        else:
+            strides = layouts.format_strides(memory_format, self.sizes)
         tensor: SymTensor = current().allocate(self.sizes, self.element if dtype is None else as_dtype(dtype), strides)
         return tensor
 
-    def contiguous(self) -> SymTensor:
-        return self if self.is_contiguous() else self.new_empty(self.sizes).copy_(self)
+    def contiguous(self, memory_format: object = "torch.contiguous_format") -> SymTensor:
+        if self.is_contiguous(memory_format):
+            return self
+        if layouts.preserves(memory_format):
+            raise TypeError("contiguous cannot preserve the memory format of a tensor that is not contiguous")
+        return self.clone(memory_format=memory_format)
 
     def reshape(self, *shape: Any) -> SymTensor:
         wanted = layouts.complete_shape(self.shape, sizes_from(shape))
@@ -144,28 +154,44 @@ class SymTensor(Strided):
         start, end = axis(start_dim, len(sizes)), axis(end_dim, len(sizes)) + 1
         return self.reshape(*sizes[:start], math.prod(sizes[start:end]), *sizes[end:])
 
-    def clone(self) -> SymTensor:
-        return self.like().copy_(self)
+    def clone(self, *, memory_format: object = None) -> SymTensor:
+        return self.like(None, memory_format).copy_(self)
 
-    def to(self, *args: Any, dtype: Any = None, device: Any = None) -> SymTensor:
+    def to(
+        self,
+        *args: Any,
+        dtype: Any = None,
+        device: Any = None,
+        non_blocking: bool = False,
+        copy: bool = False,
+        memory_format: object = None,
+    ) -> SymTensor:
+        flags = [value for value in args if type(value) is bool]  # non_blocking, then copy
+        args, copy = args[: len(args) - len(flags)], copy or any(flags[1:])
         dtype = next(filter(None, map(find_dtype, (dtype, *args))), self.element)
         for place in (device, *args):
             if isinstance(place, SymTensor):
                 dtype = place.element
             elif place is not None and not find_dtype(place):
                 current().check_device(place)
-        return self if dtype is self.element else self.like(dtype).copy_(self)
+        if (
+            dtype is self.element
+            and not copy
+            and (layouts.preserves(memory_format) or layouts.suggests_format(memory_format, self.sizes, self.steps))
+        ):
+            return self
+        return self.like(dtype, memory_format).copy_(self)
 
-    def float(self) -> SymTensor:
-        return self.to("float32")
+    def float(self, *, memory_format: object = None) -> SymTensor:
+        return self.to("float32", memory_format=memory_format)
 
-    def half(self) -> SymTensor:
-        return self.to("float16")
+    def half(self, *, memory_format: object = None) -> SymTensor:
+        return self.to("float16", memory_format=memory_format)
 
-    def bfloat16(self) -> SymTensor:
-        return self.to("bfloat16")
+    def bfloat16(self, *, memory_format: object = None) -> SymTensor:
+        return self.to("bfloat16", memory_format=memory_format)
 
-    def copy_(self, source: SymTensor) -> SymTensor:
+    def copy_(self, source: SymTensor, non_blocking: bool = False) -> SymTensor:
         source = current().own(source)
         if source.memory is self.memory:  # a program could overwrite what another has yet to read
             source = source.new_empty(source.sizes).copy_(source)

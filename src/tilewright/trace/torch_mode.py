@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..log import warn
 from ..plan.dtypes import as_dtype
-from .layouts import sizes_from
+from .layouts import format_strides, sizes_from
 from .numbers import is_integer, specialize
 from .recorder import current, origin, untraceable
 from .tensor import SymTensor
@@ -51,17 +51,18 @@ def _create(name: str, args: list[Any], options: dict[str, Any]) -> SymTensor:
     layout = options.pop("memory_format", torch.preserve_format)
     args = args or [options.pop("size" if kind == name else "input")]
     unknown = [key for key, given in options.items() if given is not None and given is not _IGNORED.get(key)]
-    if unknown or layout not in (torch.preserve_format, torch.contiguous_format):
-        raise untraceable(f"torch.{name} cannot take {unknown[0] if unknown else layout} here", "Leave it out.")
+    if unknown:
+        raise untraceable(f"torch.{name} cannot take {unknown[0]} here", "Leave it out.")
     if device is not None or kind == name:
         current().check_device(torch.get_default_device() if device is None else device)
     if kind != name:
         like: SymTensor = current().own(args[0])
-        tensor = like.like(dtype) if layout is torch.preserve_format else like.new_empty(like.shape, dtype=dtype)
+        tensor = like.like(dtype, layout)
     else:
         if dtype is None and kind == "full" and is_integer(value):
             dtype = "bool" if isinstance(value, bool) else "int64"
-        tensor = current().allocate(sizes_from(tuple(args)), as_dtype(dtype or torch.get_default_dtype()))
+        shape = sizes_from(tuple(args))
+        tensor = current().allocate(shape, as_dtype(dtype or torch.get_default_dtype()), format_strides(layout, shape))
     return tensor if value is None else tensor.fill_(value)
 
 

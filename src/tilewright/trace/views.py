@@ -15,8 +15,8 @@ from ..plan.dtypes import DataType, DTypeLike, find_dtype
 from ..plan.values import MAX_RANK, Layout
 from . import layouts
 from .layouts import Shape, axis, sizes_from
-from .numbers import Size, extreme, is_integer, last_known, select
-from .recorder import Recorder, untraceable
+from .numbers import Size, extreme, guard, is_integer, last_known, select
+from .recorder import Recorder, current, untraceable
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -87,8 +87,11 @@ class Strided:
 
     nelement = numel
 
-    def is_contiguous(self) -> bool:
-        return layouts.is_contiguous(self.sizes, self.steps, self.memory.name)
+    def is_contiguous(self, memory_format: object = None) -> bool:
+        if (order := layouts.format_order(memory_format, self.ndim)) is None:
+            return False
+        sizes, steps = (tuple(numbers[dim] for dim in order) for numbers in (self.sizes, self.steps))
+        return layouts.is_contiguous(sizes, steps, self.memory.name, "" if order == sorted(order) else memory_format)
 
     def __len__(self) -> int:
         return int(self.size(0))
@@ -115,6 +118,27 @@ class Strided:
                 raise RefusedError(f"{self.memory.name} is not aligned for {dtype}")
             sizes, steps = (*sizes[:-1], sizes[-1] * old // new), (*(step * old // new for step in steps[:-1]), 1)
         return type(self)(self.memory, dtype, sizes, steps, self.offset, self.whole)
+
+    def as_strided(self, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None = None) -> Self:
+        """Returns any view that stays between the first and last bytes of the argument or buffer under this one."""
+        sizes, steps, name = sizes_from((size,)), sizes_from((stride,)), self.memory.name
+        if len(sizes) != len(steps) or not layouts.all_of(number >= 0 for number in (*sizes, *steps)):
+            raise RefusedError(f"as_strided needs a stride for each size, and none negative, not {sizes} and {steps}")
+        view = self._with(sizes, steps)
+        if storage_offset is not None:
+            if self.memory.address is not None:
+                raise untraceable(
+                    f"as_strided cannot take a storage_offset for {name}, whose place in its storage is not known",
+                    "Slice it so that it starts where the view should.",
+                )
+            view.offset = storage_offset * self.element.itemsize
+        base = current().tensors[current().own(self).memory.index]
+        low, high = layouts.reach(base.sizes, base.steps)
+        end = view.offset + (layouts.reach(sizes, steps)[1] + 1) * self.element.itemsize
+        inside = (view.offset >= low * base.element.itemsize) & (end <= (high + 1) * base.element.itemsize)
+        if not guard((inside & (base.numel() > 0)) | (view.numel() == 0), f"as_strided stays within {name}"):
+            raise RefusedError(f"as_strided with the sizes {sizes} and strides {steps} reaches outside {name}")
+        return view
 
     def view_as(self, other: Strided) -> Self:
         return self.view(other.shape)
