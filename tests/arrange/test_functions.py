@@ -15,7 +15,7 @@ import tilewright.language as ntl
 from tilewright import Tensor
 from tilewright.arrange.host import launcher
 from tilewright.backends.triton_compat.generated import jit_from_text
-from tilewright.store.identity import identity
+from tilewright.store.identity import tuning_identity
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
@@ -124,4 +124,4 @@ def test_the_source_of_a_generated_kernel_is_kept_only_as_long_as_the_kernel():
 
 def test_the_key_of_a_kernel_s_tuning_results_is_the_released_one():
     """If this has to change, users' stored results for their own kernels stop applying."""
-    assert identity(tw.make(matmul_arrangement, matmul, (Tensor(2),) * 3)._code.body)[:16] == "cd482fadbcc8bf77"
+    assert tuning_identity(tw.make(matmul_arrangement, matmul, (Tensor(2),) * 3)._code.body)[:16] == "cd482fadbcc8bf77"

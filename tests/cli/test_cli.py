@@ -231,7 +231,9 @@ def test_a_build_takes_exported_tuning_and_never_the_caches(cli, cold_cache):
 
 
 def test_doctor_runs_a_kernel_and_fails_for_a_cache_that_cannot_be_written(cli, monkeypatch):
-    assert "a kernel compiles and runs" in cli("doctor")
+    report = cli("doctor")
+    assert "a kernel compiles and runs" in report
+    assert "cuda:120 99.0 KiB 170" in " ".join(report.split())
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", "ops.py/cache")
     assert "ops.py/cache cannot be written" in cli("doctor", 1)
 

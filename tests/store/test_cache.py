@@ -1,21 +1,16 @@
 """The disk cache and what identifies its entries, within one process."""
 
-import collections
 import errno
-import fractions
 import os
 import pathlib
-import types
 import warnings
 
 import numpy as np
 import pytest
-import triton.language as tl
 from tracing import ramp, slow_add
 
 import tilewright as tw
 from tilewright.store import cache
-from tilewright.store.identity import identity
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
 
@@ -83,60 +78,3 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(fault, cold_cache, mon
             assert np.array_equal(device.get(double(device.put(ramp(n)))), ramp(n) * 2)
     assert len(caught) == 1 and "Set TILEWRIGHT_CACHE_DIR" in str(caught[0].message)
     assert not [path for kind in cache.KINDS for path in cold_cache.glob(f"{kind}/*")]
-
-
-class Slotted:
-    __slots__ = ("value",)
-
-    def __init__(self, value):
-        self.value = value
-
-
-class Settings:
-    def __init__(self, value):
-        self.value = value
-
-    def scale(self):
-        return self.value
-
-    def __getitem__(self, index):
-        return self.value
-
-
-def reading_through_a_helper(value):
-    settings = types.SimpleNamespace(block=1, scale=value)
-
-    def helper():
-        return settings.scale
-
-    return lambda: (helper, settings.block)
-
-
-def reading_twice(value):
-    settings = types.SimpleNamespace(block=1, scale=value)
-    return lambda: settings.block, lambda: settings.scale
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda value: value * 1.0,
-        lambda value: (True, 1)[value - 1],
-        lambda value: tl.constexpr(value),
-        lambda value: (tl.float16, tl.bfloat16)[value - 1],
-        lambda value: (tl.PropagateNan.NONE, tl.PropagateNan.ALL)[value - 1],
-        lambda value: fractions.Fraction(1, value),
-        lambda value: np.full(3, value),
-        lambda value: lambda default=value: np.add(default, 1),
-        lambda value: (lambda settings: lambda: settings.scale())(Settings(value)),
-        lambda value: Settings(value).scale,
-        lambda value: (lambda settings: lambda: settings[0])(Settings(value)),
-        lambda value: slice(0, value),
-        lambda value: collections.deque([value]),
-        Slotted,
-        reading_through_a_helper,
-        reading_twice,
-    ],
-)
-def test_an_identity_follows_the_value_and_not_the_object(make):
-    assert identity(make(1)) == identity(make(1)) != identity(make(2))

@@ -11,6 +11,8 @@ from .source import Descriptor, KernelSource, Scalar
 
 
 class Backend(abc.ABC):
+    """The compiler for one family of devices. A driver in the runtime launches what it makes."""
+
     name: str
     architectures: tuple[str, ...]  # those that `tw.targets()` lists; `target` may accept more
     options: frozenset[str]  # the launch keywords that shape its code; it is never given others
@@ -18,19 +20,19 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def target(self, architecture: str) -> Target:
-        """Raises ValueError for an unknown architecture. An empty one asks for a default."""
+        """Returns the target, with its traits, or raises ValueError. An empty architecture asks for a default."""
 
     def missing(self) -> str:
-        """What this machine lacks to compile for it, or an empty string."""
+        """Returns what this machine lacks to compile for it, or an empty string."""
         return ""
 
     @abc.abstractmethod
     def toolchain(self, target: Target) -> str:
-        """The versions and settings that shape its code. They are part of each cache key."""
+        """Returns the versions and settings that shape its code. They are part of each cache key."""
 
     @abc.abstractmethod
     def compile(self, source: KernelSource, target: Target) -> Binary:
-        """May be called from several threads at once."""
+        """Returns a kernel's binary. It may be called from several threads at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +44,7 @@ class Convention:
     descriptor_flags: int = 1  # how many flags a descriptor has where it is passed as a pointer
 
     def parameters(self, source: KernelSource, maps: Mapping[int, TensorMap] | None = None) -> tuple[Parameter, ...]:
-        """`maps` has, by their first operands, the descriptors that are passed as tensor maps."""
+        """Returns what the driver is to pass. `maps` has the descriptors that are tensor maps, by first operand."""
         found: list[Parameter] = []
         for _, leaf in source.leaves():
             if isinstance(leaf, Scalar):
@@ -53,16 +55,22 @@ class Convention:
         return (*found, *map(Parameter, self.trailing))
 
     def _descriptor(self, leaf: Descriptor, tensor_map: TensorMap | None) -> list[Parameter]:
-        def run(kind: str, start: int, count: int, what: str) -> list[Parameter]:
+        def consecutive(kind: str, start: int, count: int, what: str) -> list[Parameter]:
             first = leaf.operand + 1 + start
             return [
                 Parameter(self.widened.get(kind, kind), first + i, f"{leaf.name}.{what}[{i}]") for i in range(count)
             ]
 
         rank = leaf.rank
-        strides = run("i64", rank, rank, "strides")
-        tail = run("i32", 0, rank, "shape") + strides
+        strides = consecutive("i64", rank, rank, "strides")
+        tail = consecutive("i32", 0, rank, "shape") + strides
         if tensor_map:
             return [Parameter("tensor_map", leaf.operand, leaf.name, tensor_map), *tail]
-        flags = run("u1", 2 * rank, self.descriptor_flags, "flags")
-        return [Parameter("pointer", leaf.operand, leaf.name), *run("i64", 0, rank, "shape"), *strides, *flags, *tail]
+        flags = consecutive("u1", 2 * rank, self.descriptor_flags, "flags")
+        return [
+            Parameter("pointer", leaf.operand, leaf.name),
+            *consecutive("i64", 0, rank, "shape"),
+            *strides,
+            *flags,
+            *tail,
+        ]

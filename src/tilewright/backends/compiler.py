@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import time
+from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -18,14 +19,18 @@ from ..store.identity import identity
 from ..store.manifest import binary_from_json, binary_json
 from .registry import absence, backend_named, backend_names
 from .source import KernelSource
+from .triton_compat import kernels, settings, versions
 
 WORKERS = min(len(os.sched_getaffinity(0)), 32)
+_REMEMBERED = 1024  # binaries. One that is forgotten is read from the disk cache again.
 
 
 class _State:
+    """What a forked child must not inherit, since the threads behind it are gone."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.binaries: dict[str, Future[Binary]] = {}
+        self.binaries: OrderedDict[str, Future[Binary]] = OrderedDict()  # the least recently used first
         self.pool = ThreadPoolExecutor(WORKERS, "tilewright-compile")
 
 
@@ -42,9 +47,9 @@ def _with_relevant_options(source: KernelSource, target: Target) -> KernelSource
     return replace(source, options=tuple(sorted(option for option in source.options if option[0] in own)))
 
 
-def _at_origins(message: str, source: KernelSource) -> str:
-    """A generated kernel has `origins`: for each of its lines, the user's line that it came from."""
-    function = source.kernel.fn
+def _with_user_lines(message: str, source: KernelSource) -> str:
+    """Returns a message with the lines of a generated kernel replaced by the user's lines that they came from."""
+    function = kernels.python_function(source.kernel)
     origins = getattr(function, "origins", {})
 
     def replaced(match: re.Match[str]) -> str:
@@ -54,7 +59,9 @@ def _at_origins(message: str, source: KernelSource) -> str:
     return re.sub(rf"(\n  )?{re.escape(function.__code__.co_filename)}:(\d+)(.*)", replaced, message)
 
 
-def _obtain(source: KernelSource, target: Target, key: str) -> Binary:
+def _fetch_or_compile(source: KernelSource, target: Target, key: str) -> Binary:
+    """Returns the binary from the disk cache or the backend, once it is known to fit the target."""
+
     def make() -> bytes:
         backend, start = backend_named(target.backend), time.perf_counter()
         if lacking := backend.missing():
@@ -62,7 +69,7 @@ def _obtain(source: KernelSource, target: Target, key: str) -> Binary:
         try:
             binary = backend.compile(source, target)
         except CompileError as error:
-            raise CompileError(_at_origins(str(error), source)) from None
+            raise type(error)(_with_user_lines(str(error), source)) from None
         log(f"compile {source.name} for {target}: not in the cache, took {time.perf_counter() - start:.2f} s")
         return json.dumps(binary_json(binary)).encode() + b"\n" + binary.image
 
@@ -78,17 +85,22 @@ def _obtain(source: KernelSource, target: Target, key: str) -> Binary:
 
 def submit(source: KernelSource, target: Target) -> Future[Binary]:
     """Starts compiling, unless that is done or under way. Failures are not remembered."""
+    versions.warn_if_untested()
     source = _with_relevant_options(source, target)
-    code = source.kernel.fn.__code__
+    code = kernels.python_function(source.kernel).__code__
     place = os.path.basename(code.co_filename), code.co_firstlineno  # in the binary's line table
-    key = identity(source, place, str(target), backend_named(target.backend).toolchain(target))
+    toolchain = backend_named(target.backend).toolchain(target)
+    key = identity(source, place, str(target), toolchain, settings.linked_libraries(source))
     with _state.lock:
         future = _state.binaries.get(key)
         if future is None or (future.done() and future.exception()):
             try:
-                future = _state.pool.submit(_obtain, source, target, key)
+                future = _state.pool.submit(_fetch_or_compile, source, target, key)
             except RuntimeError:  # the main thread has ended, which closes every pool
                 future = Future()
-                future.set_result(_obtain(source, target, key))
+                future.set_result(_fetch_or_compile(source, target, key))
             _state.binaries[key] = future
+        _state.binaries.move_to_end(key)
+        if len(_state.binaries) > _REMEMBERED:
+            _state.binaries.popitem(last=False)
     return future

@@ -1,25 +1,21 @@
-"""NVIDIA GPUs, through Triton's own compiler."""
+"""The compile side of NVIDIA GPUs: their traits, and Triton's own compiler. `runtime/drivers/cuda.cpp` launches."""
 
 from __future__ import annotations
 
 import struct
 from dataclasses import replace
-from typing import Any
 
-import triton
-from triton.backends.nvidia.compiler import CUDAOptions, get_ptxas
-
-from ..plan.binary import Target, TensorMap
+from ..plan.binary import Target
 from ..plan.traits import Traits
-from .gpu import GpuBackend, option_names
+from .gpu import GpuBackend
 from .miscompiles import overwrites_an_operand
-from .source import Descriptor, KernelSource
+from .triton_compat import settings
+from .triton_compat.pipeline import Compiled
 
-_HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}  # where CUtensorMapDataType differs from the device's numbering
-_TF32 = 11
 _REGISTER_COUNT = b"\x04\x2f\x08\x00"  # starts that attribute in a cubin's .nv.info section
 
-# Shared memory is from the CUDA programming guide's table of compute capabilities.
+# Shared memory is a block's limit in the CUDA programming guide. Multiprocessors are those of a T4, A100, RTX A6000,
+# AGX Orin, RTX 4090, H100 SXM, B200, RTX 5090 and GB10.
 _TURING = Traits(shared_memory=64 * 1024, multiprocessors=40)  # Triton does not use its tensor cores
 _AMPERE = Traits(
     shared_memory=163 * 1024,
@@ -50,16 +46,21 @@ _ALIKE = {88: 86, **dict.fromkeys(range(101, 120), 100), **dict.fromkeys(range(1
 
 
 def _section(cubin: bytes, wanted: bytes) -> bytes:
+    """Returns the ELF section of that name, or nothing."""
     (table,), (entry_size, count, names) = struct.unpack_from("<Q", cubin, 40), struct.unpack_from("<3H", cubin, 58)
     headers = [struct.unpack_from("<I20xQQ", cubin, table + index * entry_size) for index in range(count)]
     matches = (header for header in headers if cubin.startswith(wanted + b"\0", headers[names][1] + header[0]))
     return next((cubin[offset : offset + size] for _, offset, size in matches), b"")
 
 
+def _ptxas_major(target: Target) -> int:
+    return int(settings.ptxas_version(target).partition(".")[0])
+
+
 class _Cuda(GpuBackend):
     name = "cuda"
     architectures = tuple(map(str, _TRAITS))
-    options = option_names(CUDAOptions)
+    options = settings.nvidia_options()
 
     def target(self, architecture: str) -> Target:
         if not architecture.isdigit() or (number := int(architecture)) not in _TRAITS.keys() | _ALIKE:
@@ -67,48 +68,22 @@ class _Cuda(GpuBackend):
         return Target(self.name, number, 32, _TRAITS[_ALIKE.get(number, number)])
 
     def toolchain(self, target: Target) -> str:
-        knobs = triton.knobs
-        settings = knobs.nvidia.ptxas_options, knobs.nvidia.disable_ptxas_opt, knobs.runtime.override_arch
-        return (
-            f"{super().toolchain(target)} ptxas {self._ptxas_version(target)} {settings} {knobs.nvidia.libdevice_path}"
-        )
+        return f"{super().toolchain(target)} {settings.nvidia_fingerprint(target)}"
 
-    @staticmethod
-    def _ptxas_version(target: Target) -> str:
-        return str(get_ptxas(target.architecture).version)
+    def least_driver(self, target: Target) -> int:
+        return 1000 * max(12, _ptxas_major(target))  # any driver of the assembler's major version runs its code
 
-    def tensor_maps(self, source: KernelSource, found: list[dict[str, Any]]) -> dict[int, TensorMap]:
-        descriptors = [leaf for _, leaf in source.leaves() if isinstance(leaf, Descriptor)] if found else []
-        maps = {}
-        for descriptor, entry in zip(descriptors, found, strict=True):
-            if entry["fp4_padded"]:
-                raise NotImplementedError(f"{descriptor.name} is a padded fp4 descriptor")
-            element = (
-                _TF32 if descriptor.round_to_tf32 else _HOST_ELEMENT_TYPES.get(entry["elem_type"], entry["elem_type"])
-            )
-            # The box may be narrower than the declared block, and lacks the dimensions that a load drops.
-            box = (*reversed(entry["block_size"]), *[1] * (descriptor.rank - len(entry["block_size"])))
-            maps[descriptor.operand] = TensorMap(
-                box, element, entry["elem_size"], entry["swizzle"], descriptor.fill_nan
-            )
-        return maps
+    def registers(self, compiled: Compiled) -> int:
+        info = _section(compiled.image, b".nv.info")
+        start = info.find(_REGISTER_COUNT)
+        return int(struct.unpack_from("<I", info, start + 8)[0]) if start >= 0 else 0
 
-    def details(self, target: Target, stages: dict[str, Any], metadata: dict[str, Any]) -> dict[str, int]:
-        if (metadata.get("tmem_size") or 0) > (columns := target.traits.tensor_memory_columns):
-            raise ValueError(f"it needs {metadata['tmem_size']} columns of tensor memory, and there are {columns}")
-        major = int(self._ptxas_version(target).split(".")[0])
-        if major < 13 and overwrites_an_operand(stages["ptx"], stages["cubin"]):
+    def check(self, target: Target, compiled: Compiled) -> None:
+        if _ptxas_major(target) < 13 and overwrites_an_operand(compiled.stages["ptx"], compiled.image):
             raise ValueError(
-                f"ptxas {self._ptxas_version(target)} would overwrite an operand of tl.dot that a loop still needs. "
+                f"ptxas {settings.ptxas_version(target)} would overwrite an operand of tl.dot that a loop still needs. "
                 "Use other tile sizes, pass that operand as it was loaded, or use a Triton that has ptxas 13."
             )
-        info = _section(stages["cubin"], b".nv.info")
-        start = info.find(_REGISTER_COUNT)
-        return {
-            # Any driver of the assembler's major version runs its code.
-            "least_driver": 1000 * max(12, major),
-            "registers": struct.unpack_from("<I", info, start + 8)[0] if start >= 0 else 0,
-        }
 
 
 BACKEND = _Cuda()

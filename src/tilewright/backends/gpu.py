@@ -1,74 +1,71 @@
-"""What the backends that use one of Triton's own compilers share."""
+"""The base of the backends that use one of Triton's own compilers: `cuda.py`, `hip.py`, and perhaps a vendor's."""
 
 from __future__ import annotations
 
 import abc
-import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from triton.compiler import make_backend
-
-from ..plan.binary import Binary, KernelMetadata, Target, TensorMap
+from ..errors import CompileError, OutOfResourcesError
+from ..plan.binary import Binary, Target
 from .backend import Backend, Convention
 from .source import KernelSource
-from .triton_compat import frontend
-from .triton_compat.hooks import triton_target
+from .triton_compat import frontend, pipeline, settings
 
-_SCRATCH_ALIGNMENT = 256  # what the runtime gives
+# The trait that Gluon's operations need, by the start of their names. Plain Triton picks what its target has.
+_NEEDED_TRAITS = {
+    "ttng.async_tma_": "tma",
+    "ttng.warp_group_dot": "wgmma",
+    "ttng.tmem_": "tensor_memory_columns",
+    "ttng.tc_gen5_": "tensor_memory_columns",
+}
 
 
-def option_names(options: type) -> frozenset[str]:
-    return frozenset(field.name for field in dataclasses.fields(options)) - {"arch", "backend_name", "ir_override"}
+def _check_operations(source: KernelSource, target: Target, effects: frontend.Effects) -> None:
+    """Refuses an instruction that the target lacks. LLVM would end the process on meeting it."""
+    for name in sorted(effects.operations):
+        for start, trait in _NEEDED_TRAITS.items():
+            if name.startswith(start) and not getattr(target.traits, trait):
+                raise CompileError(f"cannot compile {source.name} for {target}, which has no {trait}: it uses {name}")
 
 
 class GpuBackend(Backend):
+    """A backend whose binaries come from the stages of a compiler that is registered with Triton."""
+
     # Two pointers follow a kernel's own parameters: global scratch, and the profiler's.
     convention = Convention(trailing=("scratch", "null"), descriptor_flags=frontend.DESCRIPTOR_FLAGS)
 
     def toolchain(self, target: Target) -> str:
-        return frontend.settings()
-
-    def tensor_maps(self, source: KernelSource, found: list[dict[str, Any]]) -> dict[int, TensorMap]:
-        if found:
-            raise NotImplementedError("host descriptors in this architecture's own format")
-        return {}
+        return settings.fingerprint()
 
     @abc.abstractmethod
-    def details(self, target: Target, stages: dict[str, Any], metadata: dict[str, Any]) -> dict[str, int]:
-        """The `least_driver` and `registers` of a compiled kernel."""
+    def least_driver(self, target: Target) -> int:
+        """Returns the oldest `driver_version` that loads this compiler's binaries."""
+
+    def registers(self, compiled: pipeline.Compiled) -> int:
+        """Returns the registers that one thread of a kernel uses, or 0 if that is not known."""
+        return 0
+
+    def check(self, target: Target, compiled: pipeline.Compiled) -> None:
+        """Raises for a binary that must not run."""
 
     def compile(self, source: KernelSource, target: Target) -> Binary:
         return self.compile_with_stages(source, target)[0]
 
-    def compile_with_stages(self, source: KernelSource, target: Target) -> tuple[Binary, dict[str, Any]]:
-        """The binary, and what each of Triton's stages made of the kernel."""
+    def compile_with_stages(self, source: KernelSource, target: Target) -> tuple[Binary, Mapping[str, Any]]:
+        """Returns the binary, and what each of Triton's stages made of the kernel."""
         with frontend.compiling(source, target):
-            compiler = make_backend(triton_target(target))
-            options = compiler.parse_options(frontend.options_for(source))
-            module = frontend.make_module(source, target, compiler, options)
-            writes, indirect = frontend.written_operands(source, module)
-
-            stages: dict[str, Any] = {}
-            compiler.add_stages(stages, options, frontend.ast_source(source).language)
-            found = {"target": triton_target(target), **vars(options)}
-            made = {}
-            for name, stage in stages.items():
-                module = made[name] = stage(module, found)
-            if found.get("profile_scratch_size") or (found.get("global_scratch_align") or 1) > _SCRATCH_ALIGNMENT:
-                raise NotImplementedError("profiling scratch, or scratch aligned to more than 256 bytes")
-
-            maps = self.tensor_maps(source, found.get("tensordesc_meta") or [])
-            metadata = KernelMetadata(
-                symbol=found["name"],
-                parameters=self.convention.parameters(source, maps),
-                writes=writes,
-                indirect=indirect,
-                threads=found["num_warps"] * target.warp_size,  # warp specialisation adds to those asked for
-                shared_bytes=found["shared"],
-                scratch_bytes=found.get("global_scratch_size") or 0,
-                cluster=found["num_ctas"],
-                cooperative=bool(found.get("launch_cooperative_grid")),
-                dependent=bool(found.get("launch_pdl")),
+            compiled = pipeline.run(
+                source, target, self.convention, functools.partial(_check_operations, source, target)
             )
-            details: dict[str, Any] = self.details(target, made, found)
-            return Binary(str(target), bytes(module), dataclasses.replace(metadata, **details)), made
+            if (needed := compiled.tensor_memory_columns) > (limit := target.traits.tensor_memory_columns):
+                raise OutOfResourcesError(
+                    f"{source.name} needs {needed} columns of tensor memory, and {target} has {limit}. "
+                    "Use smaller tiles."
+                )
+            self.check(target, compiled)
+            least_driver, registers = self.least_driver(target), self.registers(compiled)
+        metadata = replace(compiled.metadata, least_driver=least_driver, registers=registers)
+        return Binary(str(target), compiled.image, metadata), compiled.stages

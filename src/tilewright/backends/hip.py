@@ -1,21 +1,20 @@
-"""AMD GPUs, through Triton's own compiler. The code objects are real, but none has run on hardware."""
+"""The compile side of AMD GPUs: their traits, and Triton's own compiler. No code object has run on hardware."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
-
-import triton
-from triton.backends.amd.compiler import HIPOptions
 
 from ..plan.binary import Target
 from ..plan.traits import Traits
-from .gpu import GpuBackend, option_names
+from .gpu import GpuBackend
+from .triton_compat import settings
+from .triton_compat.pipeline import Compiled
 
 _HIP_6 = 60_000_000
 _MATRIX_CORES = frozenset(("float16", "bfloat16", "int8"))
+# Shared memory (LDS) and compute units are those of the MI300X and the MI355X in ROCm's table of specifications.
 _TRAITS = {
-    "gfx942": Traits(shared_memory=64 * 1024, multiprocessors=304, tensor_core_dtypes=_MATRIX_CORES),
+    "gfx942": Traits(shared_memory=64 * 1024, multiprocessors=304, tensor_core_dtypes=_MATRIX_CORES | {"tf32"}),
     "gfx950": Traits(
         shared_memory=160 * 1024,
         multiprocessors=256,
@@ -27,7 +26,7 @@ _TRAITS = {
 class _Hip(GpuBackend):
     name = "hip"
     architectures = tuple(_TRAITS)
-    options = option_names(HIPOptions)
+    options = settings.amd_options()
 
     def target(self, architecture: str) -> Target:
         if architecture not in self.architectures:
@@ -35,12 +34,14 @@ class _Hip(GpuBackend):
         return Target(self.name, architecture, 64, _TRAITS[architecture])
 
     def toolchain(self, target: Target) -> str:
-        knobs = {name: value for name, value in triton.knobs.amd.knobs.items() if "path" not in name}
-        return f"{super().toolchain(target)} {sorted(knobs.items())} {triton.knobs.runtime.override_arch}"
+        return f"{super().toolchain(target)} {settings.amd_fingerprint()}"
 
-    def details(self, target: Target, stages: dict[str, Any], metadata: dict[str, Any]) -> dict[str, int]:
-        registers = re.search(r"\.vgpr_count:\s*(\d+)", stages["amdgcn"])
-        return {"least_driver": _HIP_6, "registers": int(registers[1]) if registers else 0}
+    def least_driver(self, target: Target) -> int:
+        return _HIP_6
+
+    def registers(self, compiled: Compiled) -> int:
+        found = re.search(r"\.vgpr_count:\s*(\d+)", compiled.stages["amdgcn"])
+        return int(found[1]) if found else 0
 
 
 BACKEND = _Hip()

@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 
-import triton
+from .triton_compat import settings
 
 _FROM_REGISTERS = re.compile(r"wgmma\.mma_async[^;{]*\{[^}]*\}, *\{")
 _PRODUCT = re.compile(r"GMMA\S* R\d+, R(\d+)")
@@ -19,7 +19,7 @@ _BRANCH = re.compile(r"BRA.*`\((\S+)\)")
 
 
 def _is_overwritten(loop: list[str]) -> bool:
-    """An operand takes four registers, from a multiple of four."""
+    """Returns whether a loop writes over an operand that it got from outside. Each takes four aligned registers."""
     written, inherited = set(), set()
     for line in loop:
         if product := _PRODUCT.search(line):
@@ -33,12 +33,13 @@ def _is_overwritten(loop: list[str]) -> bool:
 
 
 def overwrites_an_operand(ptx: str, cubin: bytes) -> bool:
+    """Returns whether a cubin has the fault. Only one whose PTX has two such products is disassembled."""
     if sum(bool(_FROM_REGISTERS.search(group)) for group in ptx.split("wgmma.commit_group")) < 2:
         return False
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
+        command = [settings.nvdisasm(), "--print-code", "--no-dataflow", file.name]
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     # A wait for a barrier is placed after the code, and branches back into it without being a loop around it.
     end = max(at for at, line in enumerate(lines) if " EXIT" in line)

@@ -1,4 +1,4 @@
-"""Finds backends and targets by name."""
+"""Finds backends and targets by name: the built-in ones, and those of the entry point `tilewright.backends`."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ def backend_names() -> list[str]:
 
 @functools.cache
 def backend_named(name: str) -> Backend:
+    """Returns a backend, which is imported at its first use."""
     places = _BUILT_IN | _installed()
     if name not in places:
         raise ArgumentError(f"there is no backend {name!r}. These are installed: {', '.join(places)}.")
@@ -37,6 +38,7 @@ def backend_named(name: str) -> Backend:
 
 
 def parse_target(target: str | Target) -> Target:
+    """Returns the target that a string such as "cuda:90" names, with its traits."""
     if not isinstance(target, str | Target):
         raise ArgumentError(f"a target is a string such as 'cuda:90', 'hip:gfx942' or 'cpu', not {target!r}")
     name, _, architecture = str(target).partition(":")
@@ -49,7 +51,7 @@ def parse_target(target: str | Target) -> Target:
 
 
 def absence(name: str) -> str:
-    """Why this machine cannot compile for a backend, or an empty string."""
+    """Returns why this machine cannot compile for a backend, or an empty string."""
     try:
         return backend_named(name).missing()
     except CompileError as error:

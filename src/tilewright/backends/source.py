@@ -1,16 +1,23 @@
-"""A kernel with all that shapes its code, apart from the target."""
+"""What a backend compiles: a kernel with all that shapes its code, apart from the target. The tracer makes these."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..plan.binary import Property
+
+if TYPE_CHECKING:
+    from triton import JITFunction
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True, slots=True)
 class Constant:
+    """A constexpr, or an argument that the kernel is specialized on."""
+
     value: Any
 
 
@@ -37,17 +44,20 @@ class Descriptor:
 
 
 Leaf = Constant | Scalar | Descriptor
+Node = Leaf | tuple["Node", ...]  # a kernel's argument may be a tuple of others
 
 
-def rebuild(like: Any, items: list[Any]) -> tuple[Any, ...]:
-    """A tuple, named if `like` is."""
-    return type(like)(*items) if hasattr(like, "_fields") else tuple(items)
+def rebuild(like: Sequence[object], items: list[_Item]) -> tuple[_Item, ...]:
+    """Returns the items as a tuple, which is named if `like` is."""
+    return like._make(items) if hasattr(like, "_make") else tuple(items)
 
 
 @dataclass(frozen=True, slots=True)
 class KernelSource:
-    kernel: Any  # a JITFunction
-    arguments: tuple[Any, ...]  # for each of its parameters, a `Leaf` or a tuple of such trees
+    """One launch of a kernel, without the values of its operands."""
+
+    kernel: JITFunction
+    arguments: tuple[Node, ...]  # one for each of its parameters
     options: tuple[tuple[str, Any], ...]  # num_warps and the like
 
     @property
@@ -55,9 +65,9 @@ class KernelSource:
         return str(self.kernel.__name__)
 
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Leaf]]:
-        """Depth first, which is the order of a compiled kernel's parameters."""
+        """Yields each leaf with its path of indices, depth first. A compiled kernel's parameters have that order."""
 
-        def visit(path: tuple[int, ...], node: Any) -> Iterator[tuple[tuple[int, ...], Leaf]]:
+        def visit(path: tuple[int, ...], node: Node) -> Iterator[tuple[tuple[int, ...], Leaf]]:
             if isinstance(node, tuple):
                 for index, item in enumerate(node):
                     yield from visit((*path, index), item)
@@ -67,7 +77,9 @@ class KernelSource:
         return visit((), self.arguments)
 
     def specialized(self, needs: tuple[Property, ...]) -> KernelSource:
-        def visit(node: Any) -> Any:
+        """Returns the source whose code may assume `needs`, which has an entry for each operand."""
+
+        def visit(node: Node) -> Node:
             if isinstance(node, tuple):
                 return rebuild(node, [visit(item) for item in node])
             if not isinstance(node, Scalar):
@@ -79,4 +91,4 @@ class KernelSource:
             aligned = bool(known & Property.MULTIPLE_OF_16)
             return replace(node, type=width if node.type == "int" else node.type, multiple_of_16=aligned)
 
-        return replace(self, arguments=visit(self.arguments))
+        return replace(self, arguments=tuple(map(visit, self.arguments)))

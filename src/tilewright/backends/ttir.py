@@ -1,4 +1,4 @@
-"""Reads MLIR's generic text into a small typed IR."""
+"""Reads MLIR's generic text into a small typed IR, for `writes.py` and the CPU backend. Start at `parse`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from functools import cached_property
 
 @dataclass(frozen=True, slots=True)
 class Type:
+    """The type of a scalar or a tile."""
+
     element: str  # "i32", "f16", "f8E5M2" and so on; for a pointer, what it points to
     shape: tuple[int, ...] = ()  # empty for a scalar
     pointer: bool = False
@@ -22,6 +24,8 @@ class Type:
 
 @dataclass(eq=False)
 class Value:
+    """An operation's result or a block's argument."""
+
     name: str
     text: str = ""  # of its type
     owner: Operation | None = None  # None for a block's argument
@@ -46,6 +50,8 @@ class Block:
 
 @dataclass(eq=False, repr=False)
 class Operation:
+    """One operation, such as "tt.load". `properties` is the text of its attributes."""
+
     name: str
     operands: list[Value]
     block: Block
@@ -57,7 +63,7 @@ class Operation:
 
     @cached_property
     def attributes(self) -> dict[str, str]:
-        """The text of each value, without its type."""
+        """The text of each attribute's value, without its type."""
         pairs = (part.partition(" = ") for part in _split(self.properties))
         return {name: value if value.startswith('"') else value.rsplit(" : ", 1)[0] for name, _, value in pairs}
 
@@ -68,13 +74,13 @@ class Operation:
         return list(map(int, re.findall(r"-?\d+", self.attributes[name].partition(":")[2])))
 
     def string(self, name: str) -> str:
-        """A string's or a symbol's text."""
+        """Returns the text of an attribute that is a string or a symbol."""
         quoted = self.attributes[name].removeprefix("@").removeprefix('"').removesuffix('"').encode()
         unescaped = re.sub(rb"\\(\\|..)", lambda m: m[1] if m[1] == b"\\" else bytes.fromhex(m[1].decode()), quoted)
         return unescaped.decode(errors="replace")
 
     def branches(self) -> list[tuple[str, list[Value]]]:
-        """For a `cf` branch, each label with the values that it passes."""
+        """Returns each label of a `cf` branch, with the values that it passes."""
         if self.name == "cf.br":
             return [(self.successors[0], self.operands)]
         split = 1 + self.numbers("operandSegmentSizes")[1]
@@ -90,6 +96,8 @@ class Operation:
 
 @dataclass(frozen=True)
 class Module:
+    """A kernel, which is `entry`, and the functions that it calls."""
+
     functions: dict[str, Operation]
     entry: Operation
 
@@ -102,7 +110,7 @@ _TAIL = re.compile(r".* : \(.*\) -> (.*?)(?: loc\((.*)\))?")
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets and strings."""
+    """Splits text at the commas outside brackets and strings."""
     parts, depth, start = [], 0, 0
     for match in _PUNCTUATION.finditer(text):
         depth += _NESTING.get(match[0], 0)
@@ -144,7 +152,7 @@ class _Reader:
         return value
 
     def _origin(self, location: str) -> str:
-        """The innermost place that is not in Triton's own library."""
+        """Returns the innermost place that is not in Triton's own library."""
         places = []
         pending = [location]
         while pending:
@@ -180,7 +188,7 @@ class _Reader:
         return operation
 
     def _region(self, parent: Operation) -> str:
-        """Returns the line that closes it."""
+        """Reads a region into its parent, and returns the line that closes it."""
         blocks: list[Block] = []
         parent.regions.append(blocks)
         self._scopes.append({})
@@ -199,6 +207,7 @@ class _Reader:
 
 
 def parse(text: str) -> Module:
+    """Reads a module that MLIR printed in its generic form."""
     functions = [op for op in _Reader(text).module().regions[0][0].operations if op.name == "tt.func"]
     entry = next(op for op in functions if op.attributes.get("sym_visibility", '"public"') == '"public"')
     return Module({function.string("sym_name"): function for function in functions}, entry)

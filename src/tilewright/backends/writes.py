@@ -1,4 +1,7 @@
-"""Which of a kernel's pointers it may write through."""
+"""Finds which of a kernel's pointers it may write through, by following each through the IR.
+
+The tuner copies those tensors, and a call refuses a read-only array for them. So when in doubt, a pointer is written.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ def _returned(function: Operation, terminator: str) -> list[list[Value]]:
 
 
 def _flows(op: Operation, module: Module) -> Iterable[tuple[Value, Value]]:
-    """Pairs of a value and one that may be computed from it."""
+    """Returns pairs of a value and one that this operation may compute from it."""
     entries = [region[0].arguments for region in op.regions if region]
     exits = [region[-1].operations[-1].operands for region in op.regions if region]
     aligned: list[tuple[list[Value], list[Value]]] = []
@@ -73,7 +76,10 @@ def _flows(op: Operation, module: Module) -> Iterable[tuple[Value, Value]]:
 
 
 def written_arguments(module: Module) -> tuple[set[int], bool]:
-    """Positions among the entry's arguments, and whether it writes to an address made from data: then, all pointers."""
+    """Returns the positions of the entry's written arguments, and whether it writes to an address made from data.
+
+    Such an address may lie in any tensor, so then every pointer counts as written.
+    """
     arguments = module.entry.regions[0][0].arguments
     operations = [op for function in module.functions.values() for op in function.walk()]
     followers: dict[Value, list[Value]] = defaultdict(list)

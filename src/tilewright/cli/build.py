@@ -6,7 +6,7 @@ import os
 import time
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import ArgumentError
 from ..store.bundle import Contents, merge
@@ -14,13 +14,13 @@ from ..store.files import write_together
 from ..store.header import header
 from . import source
 from .inspect import overview, read
-from .terminal import command, counted, say
+from .terminal import Commands, command, counted, say
 
 if TYPE_CHECKING:
     from ..jit.function import Function
 
 
-def register(commands: Any) -> None:
+def register(commands: Commands) -> None:
     build = command(
         commands,
         "build",
@@ -60,7 +60,7 @@ def register(commands: Any) -> None:
 
 
 def _destinations(options: Namespace, output: str, inputs: list[str]) -> tuple[Path, Path | None]:
-    """Checked before any work is done."""
+    """Returns the paths of the bundle and the header. They are checked before any work is done."""
     if options.no_header and (options.embed or options.prefix):
         options.parser.error("--embed and --prefix need a header")
     bundle = Path(output)
@@ -95,6 +95,7 @@ def _write(options: Namespace, content: bytes, bundle: Path, c_header: Path | No
 
 
 def _prepared(options: Namespace) -> list[Function]:
+    """Runs the source with the command line's targets and tuning files, and returns what it prepared."""
     from ..backends.registry import parse_target
     from ..jit.function import build_settings
     from ..store.tuning import read_file

@@ -1,16 +1,15 @@
-"""`tilewright cache`."""
+"""`tilewright cache`: shows, clears and exports what `store/cache.py` keeps."""
 
 from __future__ import annotations
 
 from argparse import Namespace
-from typing import Any
 
 from ..errors import Error
 from ..store import cache, tuning
-from .terminal import command, counted, say, show, size, table
+from .terminal import Commands, command, counted, say, show, size, table
 
 
-def register(commands: Any) -> None:
+def register(commands: Commands) -> None:
     parser = command(
         commands,
         "cache",

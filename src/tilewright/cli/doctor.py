@@ -1,7 +1,8 @@
-"""`tilewright doctor`."""
+"""`tilewright doctor`: runs one check for each thing that can be wrong with an installation, and lists the traits."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import platform
 import tempfile
@@ -9,14 +10,18 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .. import _native
 from ..errors import DeviceError, Error
 from ..store import cache
 from ..store.bundle import Contents
 from .paths import prefix
-from .terminal import command, show
+from .terminal import Commands, command, show, size, table
+
+if TYPE_CHECKING:
+    from ..plan.binary import Target
+    from ..trace.tensor import SymTensor
 
 _DEVICE_TYPES = {1: "cpu", 2: "cuda", 10: "hip"}
 _INSTALLED = ("include/tilewright.h", "include/tilewright.hpp", "include/dlpack/dlpack.h", "lib/libtilewright.so")
@@ -27,21 +32,39 @@ class _Absent(Exception):
     """Something that a working installation may lack."""
 
 
-def register(commands: Any) -> None:
+def register(commands: Commands) -> None:
     command(
         commands,
         "doctor",
         _doctor,
         """check the installation, the compilers, the devices and the cache
 
-        It compiles a small kernel for each device, and runs it on the CPU. The exit status is 1 if something is
-        broken. A driver or a backend that is absent is not counted as broken.""",
+        It compiles a small kernel for each device, runs it on the CPU, and lists each target's traits.
+        The exit status is 1 if something is broken. A driver or a backend that is absent is not counted as broken.""",
     )
 
 
 def _versions() -> str:
     found = [f"{name} {d.version}" for name in ("tilewright", "triton", "numpy", "torch") for d in _distribution(name)]
     return ", ".join([f"Python {platform.python_version()}", *found])
+
+
+def _triton() -> str:
+    from ..backends.triton_compat import hooks, versions
+
+    if hooks.is_interpreting():
+        raise Error(hooks.INTERPRETED)
+    return versions.caution() or "a tested version"
+
+
+def _torch_shortcut() -> str:
+    if not any(_distribution("torch")):
+        raise _Absent("PyTorch is not installed")
+    from ..arrays import torch_shortcut
+
+    if not torch_shortcut.find():
+        raise _Absent(f"calls take the slower, public path: {torch_shortcut.obstacle() or 'this build lacks it'}")
+    return "in use"
 
 
 def _distribution(name: str) -> Iterator[metadata.Distribution]:
@@ -72,13 +95,14 @@ def _backend(name: str) -> str:
     return ", ".join(backend_named(name).architectures)
 
 
-def _doubled(x: Any) -> Any:
+def _doubled(x: SymTensor) -> SymTensor:
     from ..trace.host import empty
 
     return empty((2, *x.shape), x.dtype).copy_(x.expand(2, *x.shape))
 
 
 def _try_out(session: _native.Session) -> str:
+    """Compiles a kernel for a device, checks that its driver would load it, and on the CPU runs it."""
     import numpy as np
 
     from ..backends.registry import absence
@@ -101,6 +125,7 @@ def _try_out(session: _native.Session) -> str:
 
 
 def _devices(device_type: int) -> str:
+    """Tries each device of a type, counting up until there is none."""
     found: list[str] = []
     while True:
         try:
@@ -116,11 +141,27 @@ def _checks() -> Iterator[_Check]:
     from ..arrays import load_drivers
     from ..backends.registry import backend_names
 
-    yield from (("versions", _versions), ("native files", _native_files), ("cache", _cache))
+    yield from (("versions", _versions), ("Triton", _triton), ("PyTorch shortcut", _torch_shortcut))
+    yield from (("native files", _native_files), ("cache", _cache))
     yield from ((f"compile for {name}", partial(_backend, name)) for name in backend_names())
     load_drivers()
     for number in _native.device_types():
         yield f"run on {_DEVICE_TYPES.get(number, f'device type {number}')}", partial(_devices, number)
+
+
+def _traits(target: Target) -> tuple[object, ...]:
+    traits = target.traits
+    features = [name for name, value in dataclasses.asdict(traits).items() if value is True]
+    features += [f"tensor_memory_columns={traits.tensor_memory_columns}"] * bool(traits.tensor_memory_columns)
+    dtypes = " ".join(sorted(traits.tensor_core_dtypes))
+    return target, size(traits.shared_memory), traits.multiprocessors, dtypes or "-", " ".join(features) or "-"
+
+
+def _show_traits() -> None:
+    from ..backends.registry import targets
+
+    heading = "target", "shared memory", "multiprocessors", "tensor cores", "features"
+    show("\n" + table([heading, *map(_traits, targets())]))
 
 
 def _doctor(options: Namespace) -> int:
@@ -133,4 +174,5 @@ def _doctor(options: Namespace) -> int:
         except Exception as error:  # whatever is wrong, the other checks are still of use
             verdict, detail, broken = "BROKEN", str(error), True
         show(f"{verdict:8}{title:18}{detail}")
+    _show_traits()
     return int(broken)

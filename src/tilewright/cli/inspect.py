@@ -1,4 +1,4 @@
-"""`tilewright inspect`."""
+"""`tilewright inspect`: prints the summary of a bundle that `store/summary.py` makes."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import json
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
 
 from .. import _native
 from ..errors import BundleError
 from ..store.bundle import Contents
 from ..store.manifest import Json
 from ..store.summary import summarise
-from .terminal import command, counted, show, size, table
+from .terminal import Commands, command, counted, show, size, table
 
 
-def register(commands: Any) -> None:
+def register(commands: Commands) -> None:
     parser = command(
         commands,
         "inspect",
@@ -30,7 +29,7 @@ def register(commands: Any) -> None:
 
 
 def read(path: str) -> tuple[Contents, int]:
-    """A file's contents and its size."""
+    """Returns a bundle's checked contents, and its size."""
     try:
         content = _native.read_container(os.fsencode(path))
         return Contents.unpack(content), len(content)
@@ -39,6 +38,7 @@ def read(path: str) -> tuple[Contents, int]:
 
 
 def overview(contents: Contents, file_size: int) -> str:
+    """Returns one line that counts a bundle's functions, plans and binaries."""
     trees = [tree for function in contents.functions for tree in function["trees"]]
     plans = sum("plan" in path for tree in trees for path in tree["paths"])
     return (

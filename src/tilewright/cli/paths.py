@@ -1,4 +1,4 @@
-"""`tilewright paths`."""
+"""`tilewright paths`: tells a C or C++ build where the runtime's headers and library are."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from .. import _native
-from .terminal import command, show, table
+from .terminal import Commands, command, show, table
 
 _OPTIONS = {
     "cflags": "the compiler's flags",
@@ -23,11 +22,11 @@ _OPTIONS = {
 
 
 def prefix() -> Path:
-    """In an editable installation the native files are not beside the Python ones."""
+    """Returns the folder of the native files. In an editable installation it is not that of the Python ones."""
     return Path(_native.__file__).parent
 
 
-def register(commands: Any) -> None:
+def register(commands: Commands) -> None:
     parser = command(
         commands,
         "paths",

@@ -24,7 +24,7 @@ def stem_of(source: str) -> str:
 
 
 def _explain(error: BaseException, source: str) -> str:
-    """The user's lines that led to an exception, and its message."""
+    """Returns the user's lines that led to an exception, and its message."""
     linecache.checkcache()
     frames = [
         (frame.f_code.co_filename, line)
@@ -47,7 +47,7 @@ def _has_module(name: str) -> bool:
 
 
 def run(source: str) -> None:
-    """As an import would, so that what is under `if __name__ == "__main__"` is left out."""
+    """Runs a file or a module as an import would, so that what is under `if __name__ == "__main__"` is left out."""
     if is_file(source) and not os.path.isfile(source):
         raise ArgumentError(f"{source} is not a file")
     before = sys.argv, sys.path[:]

@@ -6,11 +6,15 @@ import argparse
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TextIO
+from typing import TextIO, TypeAlias
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def command(commands: Any, name: str, run: Callable[[argparse.Namespace], int | None], doc: str) -> Any:
-    """The first line of `doc` goes into the list of commands."""
+def command(
+    commands: Commands, name: str, run: Callable[[argparse.Namespace], int | None], doc: str
+) -> argparse.ArgumentParser:
+    """Adds a subcommand and returns its parser. The first line of `doc` goes into the list of commands."""
     doc = inspect.cleandoc(doc)
     parser = commands.add_parser(
         name, help=doc.partition("\n")[0], description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -20,19 +24,19 @@ def command(commands: Any, name: str, run: Callable[[argparse.Namespace], int | 
 
 
 def _write(stream: TextIO, text: str) -> None:
-    """Names and messages come from users' files, and must neither drive the terminal nor fail to encode."""
+    """Prints with escapes, since names from users' files must neither drive the terminal nor fail to encode."""
     visible = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     encoding = stream.encoding or "utf-8"
     print(visible.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def show(text: str) -> None:
-    """What was asked for."""
+    """Prints what was asked for, on stdout."""
     _write(sys.stdout, text)
 
 
 def say(text: str) -> None:
-    """Progress and errors."""
+    """Prints progress or an error, on stderr."""
     _write(sys.stderr, text)
 
 
@@ -41,6 +45,7 @@ def counted(number: int, one: str, many: str = "") -> str:
 
 
 def size(count: float) -> str:
+    """Returns a number of bytes in the largest unit that suits it."""
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.{unit != 'B':d}f} {unit}"

@@ -21,12 +21,14 @@ _FUNCTION_FIELDS = ("name", "doc", "parameters", "trees")
 
 
 def seal(manifest: bytes, binaries: bytes) -> bytes:
+    """Returns a bundle's bytes: a header with checksums, the padded manifest, and the section of binaries."""
     manifest += b" " * (-(_HEADER.size + len(manifest)) % _ALIGNMENT)
     checksums = zlib.crc32(manifest), zlib.crc32(binaries)
     return _HEADER.pack(b"TWBUNDLE", FORMAT_VERSION, *checksums, len(manifest), len(binaries)) + manifest + binaries
 
 
 def _capabilities(binary: Binary) -> set[str]:
+    """Returns what a runtime must support to launch this binary."""
     metadata = binary.metadata
     used = {
         "clusters": metadata.cluster > 1,
@@ -40,6 +42,8 @@ def _capabilities(binary: Binary) -> set[str]:
 
 @dataclass(frozen=True)
 class Contents:
+    """A bundle in memory: its functions as the manifest has them, and their binaries."""
+
     functions: list[Json]
     binaries: dict[str, Binary]  # by the names that plans use
 
@@ -51,7 +55,7 @@ class Contents:
 
     @staticmethod
     def unpack(bundle: bytes) -> Contents:
-        """Raises `BundleError` for whatever the runtime would refuse."""
+        """Reads a bundle's bytes, and raises `BundleError` for whatever the runtime would refuse."""
         _native.Bundle.read(bundle)
         text, section = _native.sections(bundle)
         try:

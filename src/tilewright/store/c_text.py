@@ -23,7 +23,7 @@ _RESERVED = re.compile(
 
 
 def spelled(text: str) -> str:
-    """In the characters of an identifier. Compilers disagree on letters beyond ASCII, so those go by number."""
+    """Returns text as part of an identifier. Compilers disagree on letters beyond ASCII, so those go by number."""
     numbered = re.sub(r"[^\x00-\x7f]", lambda match: f"u{ord(match[0]):04X}", text)
     return re.sub(r"[\W_]+", "_", numbered)
 
@@ -35,6 +35,7 @@ class Names:
         self._taken = set(taken)
 
     def claim(self, text: str) -> str:
+        """Returns an identifier like `text` that is neither reserved nor taken, and takes it."""
         name = re.sub(r"^(?=\d|_[A-Z]|$)", "n", spelled(text))
         stem, attempt = name.rstrip("_"), 0
         # A suffix cannot leave a reserved family such as `tw_`; a prefix can.
@@ -48,12 +49,13 @@ class Names:
 
 
 def string(text: str) -> str:
-    """Octal escapes have a fixed length, and `?` could start a trigraph."""
+    """Returns a string literal. Octal escapes have a fixed length, and `?` could start a trigraph."""
     plain = set(range(32, 127)) - set(b'"\\?')
     return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode()) + '"'
 
 
 def comment(text: str) -> str:
+    """Returns a wrapped comment that nothing in the text can end early."""
     lines = []
     for line in text.expandtabs().splitlines():
         visible = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

@@ -31,6 +31,7 @@ _written_since_eviction: dict[Path, int] = {}
 
 
 def folder() -> Path:
+    """Returns TILEWRIGHT_CACHE_DIR, or else our folder in the user's cache."""
     if given := os.environ.get("TILEWRIGHT_CACHE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(given)))
     import platformdirs
@@ -39,17 +40,19 @@ def folder() -> Path:
 
 
 def size_limit() -> int:
+    """Returns TILEWRIGHT_CACHE_LIMIT in bytes."""
     text = os.environ.get("TILEWRIGHT_CACHE_LIMIT") or "2G"
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())):
         raise ArgumentError(f"TILEWRIGHT_CACHE_LIMIT is {text!r}. Give a size such as 500M or 2G.")
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def _seal(key: str, content: bytes) -> bytes:
+def _checksum(key: str, content: bytes) -> bytes:
+    """Returns what an entry starts with. It fails for damage, for another schema and under another key."""
     return hashlib.sha256(f"{SCHEMA} {key}".encode() + content).digest()
 
 
-def _unusable(error: OSError) -> None:
+def _warn_unwritable(error: OSError) -> None:
     with _state:
         first = folder() not in _warned
         _warned.add(folder())
@@ -61,12 +64,13 @@ def _unusable(error: OSError) -> None:
 
 
 def read(kind: str, key: str) -> bytes | None:
+    """Returns an entry, or None if it is missing or damaged."""
     path = folder() / kind / key
     try:
         entry = path.read_bytes()
     except OSError:
         return None
-    if entry[:32] != _seal(key, entry[32:]):
+    if entry[:32] != _checksum(key, entry[32:]):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # eviction goes by this time
@@ -77,9 +81,9 @@ def _write(kind: str, key: str, content: bytes) -> None:
     root, limit = folder(), size_limit()
     try:
         (root / kind).mkdir(parents=True, exist_ok=True)
-        write_whole(root / kind / key, _seal(key, content) + content)
+        write_whole(root / kind / key, _checksum(key, content) + content)
     except OSError as error:
-        _unusable(error)
+        _warn_unwritable(error)
         return
     with _state:
         written = _written_since_eviction.get(root, limit) + len(content)
@@ -94,13 +98,13 @@ def _acquire(lock: BaseFileLock) -> None:
         (folder() / "locks").mkdir(parents=True, exist_ok=True)
         lock.acquire(poll_interval=0.02)
     except OSError as error:
-        _unusable(error)
+        _warn_unwritable(error)
     except NotImplementedError:  # a file system without locks: work may be done twice, but entries stay whole
         pass
 
 
 def fetch(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """The entry. If it is missing, one process makes it while the others wait."""
+    """Returns an entry. If it is missing, one process makes it while the others wait."""
     if (content := read(kind, key)) is not None:
         return content
     import filelock
@@ -118,7 +122,7 @@ def fetch(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
 
 
 def entries(kind: str) -> list[tuple[Path, os.stat_result]]:
-    """The least recently used first. Removes what killed writers left more than an hour ago."""
+    """Lists entries, the least recently used first. It also removes what killed writers left more than an hour ago."""
     found = []
     with contextlib.suppress(OSError):
         for path in (folder() / kind).iterdir():

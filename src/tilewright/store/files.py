@@ -1,8 +1,10 @@
-"""Writing files whole."""
+"""Writes files whole, so that a reader never sees a part of one, and takes their digests."""
 
 import contextlib
 import errno
+import hashlib
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,15 +13,31 @@ PARTIAL = ".partial"
 
 @contextlib.contextmanager
 def _blaming(path: Path) -> Iterator[None]:
-    """An error names the file that was asked for, not its temporary."""
+    """Has an error name the file that was asked for, and not its temporary."""
     try:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
+def _write_in_place_of(old: Path, new: Path, content: bytes) -> None:
+    """Writes a new file that lets in the same users as `old`, if that exists, and at no moment any others."""
+    try:
+        status = old.stat()
+    except FileNotFoundError:
+        new.write_bytes(content)
+        return
+    new.touch(0o600, exist_ok=False)
+    new.write_bytes(content)
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):  # only some users may give a file away
+            os.chown(new, owner, group)
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        new.chmod(stat.S_IMODE(status.st_mode))
+
+
 def write_together(files: Mapping[Path, bytes]) -> None:
-    """No file is replaced until all have been written beside their places."""
+    """Writes files, of which none is replaced until all have been written. A replaced file keeps its mode."""
     partials: dict[Path, Path] = {}
     try:
         for path, content in files.items():
@@ -31,7 +49,7 @@ def write_together(files: Mapping[Path, bytes]) -> None:
                     continue
                 real = Path(os.path.realpath(path))
                 partials[real] = real.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
-                partials[real].write_bytes(content)
+                _write_in_place_of(real, partials[real], content)
         for path, partial in partials.items():
             with _blaming(path):
                 partial.replace(path)
@@ -42,5 +60,9 @@ def write_together(files: Mapping[Path, bytes]) -> None:
 
 
 def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
-    """Readers see the old file or the new one, even if this process is killed."""
+    """Writes a file. Readers see the old file or the new one, even if this process is killed."""
     write_together({Path(path): content})
+
+
+def digest_of(path: str | os.PathLike[str]) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()

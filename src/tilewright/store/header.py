@@ -28,6 +28,7 @@ _WIDTH = 116
 
 
 def _listed(opening: str, items: list[str], closing: str) -> str:
+    """Returns items between brackets: on one line if they fit, and else on a line each."""
     if len(line := opening + ", ".join(items) + closing) <= _WIDTH:
         return line
     indent = " " * (len(opening) - len(opening.lstrip()) + 4)
@@ -117,7 +118,7 @@ def _embedded(name: str, bundle: bytes) -> str:
 
 
 def header(bundle: bytes, prefix: str, embed: bool = False) -> str:
-    """Each name that it declares starts with `prefix`. It holds no path, so it and the bundle can be moved."""
+    """Returns a header whose names all start with `prefix`. It holds no path, so it and the bundle can be moved."""
     contents = Contents.unpack(bundle)
     prefix = spelled(prefix).strip("_") or "bundle"
     scope = Names()

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 class _Program:
-    """Numbers expressions as they are asked for."""
+    """The instructions of a guard or a plan. Calling it with an expression adds that, and returns its register."""
 
     def __init__(self, inputs: int) -> None:
         self.code: list[list[Any]] = []
@@ -39,7 +39,7 @@ class _Program:
 
 
 def _form(form: Form, program: _Program | None = None) -> Json:
-    """With a program, the form is a result's."""
+    """Returns the JSON of a signature's or a default's form, or with a program of a result's."""
     json: Json = {"kind": form.kind}
     if form.kind in ("tuple", "list", "dict"):
         json["items"] = [_form(item, program) for item in form.items]
@@ -127,8 +127,8 @@ def binary_json(binary: Binary) -> Json:
     return {"target": binary.target, **json}
 
 
-def _known(kind: Any, json: Json) -> Json:
-    """A later writer may have added fields."""
+def _known(kind: type, json: Json) -> Json:
+    """Returns the entries that are fields of a dataclass. A later writer may have added others."""
     return {field.name: json[field.name] for field in dataclasses.fields(kind) if field.name in json}
 
 

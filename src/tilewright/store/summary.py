@@ -25,7 +25,7 @@ def _container(kind: str, items: list[str]) -> str:
 
 
 def show_form(form: Json) -> str:
-    """A default, or a parameter's part in a signature."""
+    """Returns the text of a default, or of a parameter's part in a signature."""
     kind = form["kind"]
     if form.get("value") == OWN_DEFAULT:
         return "its default"
@@ -71,7 +71,7 @@ def _guards(tree: Json) -> list[Json]:
 
 
 def _variants(tree: Json) -> list[tuple[Json, str]]:
-    """Each launch, with the name of each of its binaries."""
+    """Returns each launch, with the name of each of its binaries."""
     launches = (launch for path in tree["paths"] if "plan" in path for launch in path["plan"]["launches"])
     return [(launch, variant["binary"]) for launch in launches for variant in launch["variants"]]
 
@@ -96,6 +96,7 @@ def _tree(tree: Json, names: list[str], contents: Contents) -> Json:
 
 
 def summarise(contents: Contents) -> Json:
+    """Returns what `tilewright inspect --json` prints."""
     functions = []
     for function in contents.functions:
         parameters = function["parameters"]

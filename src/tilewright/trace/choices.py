@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from triton.runtime.autotuner import Autotuner, Config
+from triton import Config
 
+from ..backends.triton_compat.kernels import Autotuned, descriptor_class
 from ..call import label_of
 from ..errors import ArgumentError
 from ..plan.expr import Expr
@@ -97,12 +98,12 @@ def matching_configs(name: str, configs: list[Config], fixed: dict[str, str]) ->
     return matching, used
 
 
-def autotune_key(tuner: Autotuner, named: dict[str, object]) -> tuple[str, list[Any]]:
+def autotune_key(tuner: Autotuned, named: dict[str, object]) -> tuple[str, list[Any]]:
     """Returns what Triton's autotuning key holds: its integers, which are bucketed, after the rest as text."""
     texts, sizes = [], []
-    for name in tuner.arg_names:
+    for name in tuner.parameter_names:
         value = named.get(name)
-        tensor = getattr(value, "base", value) if type(value).__name__ == "TensorDescriptor" else value
+        tensor = getattr(value, "base", value) if descriptor_class(value) else value
         if isinstance(tensor, SymTensor):
             texts.append(f"{name}: {tensor.element}")
         elif name in tuner.keys:
@@ -115,7 +116,7 @@ def autotune_key(tuner: Autotuner, named: dict[str, object]) -> tuple[str, list[
 
 
 def pruned_configs(
-    tuner: Autotuner, named: dict[str, object], kwargs: dict[str, object], estimate: bool
+    tuner: Autotuned, named: dict[str, object], kwargs: dict[str, object], estimate: bool
 ) -> list[Config]:
     """Returns the configs that `early_config_prune` leaves, and with `estimate` the best of them by `perf_model`.
 
@@ -125,11 +126,11 @@ def pruned_configs(
     if tuner.early_config_prune and len(configs) > 1:
         configs = list(tuner.early_config_prune(configs, named, **kwargs) or ())
         if not configs:
-            raise ArgumentError(f"early_config_prune leaves {tuner.base_fn.__name__} no config")
-    if estimate and tuner.perf_model:
-        top = tuner.configs_top_k
+            raise ArgumentError(f"early_config_prune leaves {tuner.name} no config")
+    if estimate and (model := tuner.perf_model):
+        top = tuner.top_k
         top = max(1, int(len(tuner.configs) * top) if isinstance(top, float) else top)
         if len(configs) > top:
             plain = {name: specialize(value) for name, value in (named | kwargs).items()}
-            configs = sorted(configs, key=lambda config: tuner.perf_model(**plain, **config.all_kwargs()))[:top]
+            configs = sorted(configs, key=lambda config: model(**plain, **config.all_kwargs()))[:top]
     return configs

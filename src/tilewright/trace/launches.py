@@ -8,11 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from triton.runtime.jit import JITFunction, KernelParam
+from triton import JITFunction
 
 from ..backends.registry import backend_named
 from ..backends.source import Constant, Descriptor, KernelSource, Scalar, rebuild
-from ..backends.triton_compat.frontend import descriptor_type, kernel_constant
+from ..backends.triton_compat import kernels
 from ..plan.binary import Property
 from ..plan.expr import ONE, Expr, constant, signed
 from ..plan.tree import Operand
@@ -63,7 +63,7 @@ class _ArgumentReader:
         view = current().own(tensor)
         return self._add(Operand("pointer", expr_of(view.offset), watched, view.memory.index))
 
-    def parameter(self, parameter: KernelParam, value: object) -> Any:
+    def parameter(self, parameter: kernels.KernelParameter, value: object) -> Any:
         if parameter.is_constexpr:
             return self._constant(value)
         watched = backend_named(current().target.backend).specializes
@@ -76,7 +76,7 @@ class _ArgumentReader:
     def _constant(self, value: object) -> Constant:
         if isinstance(value, SymTensor):
             raise untraceable(f"{self.kernel.__name__} is given a tensor as a constexpr", "Remove that annotation.")
-        return Constant(kernel_constant(self.kernel, value, specialize))
+        return Constant(kernels.constant(self.kernel, value, specialize))
 
     def _argument(self, name: str, value: Any, declared: str, watched: Property, const: bool) -> Any:
         if isinstance(value, Typed):
@@ -86,9 +86,9 @@ class _ArgumentReader:
         if isinstance(value, tuple):
             items = [self._argument(f"{name}[{i}]", item, "", watched, const) for i, item in enumerate(value)]
             return rebuild(value, items)
-        if kind := descriptor_type(value, lambda base: current().own(base).element, specialize):
-            return self._descriptor(name, value, kind)
-        if type(value).__name__ == "TensorWrapper":  # triton.reinterpret
+        if kernels.descriptor_class(value):
+            return self._descriptor(name, value)
+        if kernels.is_reinterpreted(value):
             value = current().own(value.base).view(value.dtype)
         if isinstance(value, SymTensor) or hasattr(value, "__dlpack__") or hasattr(value, "data_ptr"):
             operand = self._pointer(value, watched & Property.MULTIPLE_OF_16)
@@ -117,10 +117,11 @@ class _ArgumentReader:
         watched &= Property.MULTIPLE_OF_16 if declared else _ALL_PROPERTIES
         return Scalar(name, declared or "int", self._add(Operand("int", expr_of(value), watched)))
 
-    def _descriptor(self, name: str, value: Any, kind: str) -> Descriptor:
+    def _descriptor(self, name: str, value: Any) -> Descriptor:
         """Adds a tensor descriptor's operands: its base, shape, strides and two flags, in that order."""
+        kind = kernels.descriptor_type(value, current().own(value.base).element, specialize)
         first = self._pointer(value.base, Property.NONE)
-        flags = value.padding == "nan", bool(getattr(value, "round_f32_to_tf32", False))
+        flags = kernels.descriptor_flags(value)
         for number in (*value.shape, *value.strides, *flags):
             self._add(Operand("int", expr_of(number)))
         return Descriptor(name, kind, first, len(value.shape), *flags)
@@ -132,24 +133,21 @@ def read_launch(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, An
     grid = options.pop("grid")
     if options.pop("warmup", False):
         raise untraceable(f"{kernel.__name__}.warmup() asks for a compiled kernel", "Launch it; compiling comes later.")
-    for hook in kernel.pre_run_hooks:
-        hook(*args, **options)
-    named = {name: options.pop(name) for name in kernel.arg_names if name in options}
+    kernels.run_pre_run_hooks(kernel, args, options)
+    parameters = kernels.parameters(kernel)
     try:
-        bound = kernel.signature.bind(*args, **named)
+        bound, options = kernels.bind(kernel, args, options)
     except TypeError as error:
-        raise untraceable(f"{kernel.__name__}: {error}", f"It takes ({', '.join(kernel.arg_names)}).") from None
-    bound.apply_defaults()
+        names = ", ".join(parameter.name for parameter in parameters)
+        raise untraceable(f"{kernel.__name__}: {error}", f"It takes ({names}).") from None
     if callable(grid):
-        grid = grid(dict(bound.arguments))
+        grid = grid(dict(bound))
     if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3 or not all(map(is_integer, grid)):
         raise untraceable(f"the grid of {kernel.__name__} is not valid", "A grid is a tuple of one to three ints.")
 
     reader = _ArgumentReader(kernel)
-    arguments = tuple(reader.parameter(parameter, bound.arguments[parameter.name]) for parameter in kernel.params)
-    options = {
-        name: specialize(value) for name, value in ({"debug": kernel.debug} | options).items() if value is not None
-    }
+    arguments = tuple(reader.parameter(parameter, bound[parameter.name]) for parameter in parameters)
+    options = {name: specialize(value) for name, value in options.items() if value is not None}
     source = KernelSource(kernel, arguments, tuple(options.items()))
     return Request(source, (*map(expr_of, grid), ONE, ONE)[:3], tuple(reader.operands), origin())
 

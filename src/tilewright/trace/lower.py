@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from ..backends import compiler
+from ..backends.triton_compat.kernels import python_function
 from ..errors import CompileError
 from ..plan.binary import Binary, Property
 from ..plan.expr import ZERO, Expr, build, constant
@@ -65,7 +66,7 @@ def _starts_early(request: Request, launch: Launch) -> bool:
     A dependent launch may, unless its kernel is known to wait first.
     """
     dependent = any(variant.binary.metadata.dependent for variant in launch.variants)
-    return dependent and not getattr(request.source.kernel.fn, "waits_first", False)
+    return dependent and not getattr(python_function(request.source.kernel), "waits_first", False)
 
 
 def _place_temporaries(

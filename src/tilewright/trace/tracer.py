@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..backends.triton_compat.kernels import Autotuned
 from ..call import label_of
 from ..errors import ArgumentError, RefusedError
 from ..plan.binary import Target
@@ -19,7 +20,7 @@ from ..plan.expr import ZERO, Expr, Input, build, leaf
 from ..plan.tree import Guard, Step
 from ..plan.tuning import Labels, Subject, TuningKey, bucket_id, model_id
 from ..plan.values import DEVICE_MODEL, container_items, dense_strides, static_form
-from ..store.identity import identity
+from ..store.identity import tuning_identity
 from . import calls, choices, layouts
 from .choices import Choice, Scope
 from .launches import Launched, Request, read_launch
@@ -41,7 +42,7 @@ class HostCode:
 
     @functools.cached_property
     def identity(self) -> str:
-        return identity(self.body)
+        return tuning_identity(self.body)
 
     @functools.cached_property
     def function(self) -> Any:
@@ -180,12 +181,13 @@ class Tracer(Recorder):
             raise ArgumentError(f"{code.name} makes no choice named {unknown[0]!r}")
         return result
 
-    def autotune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, named = tuner.base_fn.__name__, dict(zip(tuner.arg_names, args, strict=False))
+    def autotune(self, autotuner: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tuner = Autotuned.of(autotuner)
+        name, named = tuner.name, dict(zip(tuner.parameter_names, args, strict=False))
         signature, sizes = choices.autotune_key(tuner, named | kwargs)
-        if tuner not in _autotuners:
-            _autotuners[tuner] = identity(tuner)
-        subject = Subject(name, _autotuners[tuner], signature, str(self.target))
+        if autotuner not in _autotuners:
+            _autotuners[autotuner] = tuning_identity(autotuner)
+        subject = Subject(name, _autotuners[autotuner], signature, str(self.target))
         with self._entering(lambda: subject, sizes, {}) as scope:
             configs = choices.pruned_configs(tuner, named, kwargs, estimate=False)
             if scope.fixed is not None:
@@ -200,10 +202,10 @@ class Tracer(Recorder):
             everything = named | kwargs | config.all_kwargs()
             if config.pre_hook:
                 config.pre_hook(everything)
-            if trying and tuner.user_defined_pre_hook:
+            if trying and tuner.pre_hook:
                 tuner.pre_hook(everything)
-            result = tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-            if trying and tuner.user_defined_post_hook:
+            result = tuner.run(*args, **kwargs, **config.all_kwargs())
+            if trying and tuner.post_hook:
                 tuner.post_hook(everything, exception=None)
         return result
 

@@ -1,4 +1,4 @@
-"""The system's C compiler."""
+"""Finds and runs the system's C compiler."""
 
 from __future__ import annotations
 
@@ -20,29 +20,50 @@ _GCC_FLAGS = ["-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns",
 
 
 def command() -> tuple[str, ...]:
-    """Empty if there is no compiler."""
-    given = shlex.split(os.environ.get("CC", ""))
+    """Returns the compiler's path and the flags that CC adds, or nothing if there is no compiler."""
+    try:
+        given = shlex.split(os.environ.get("CC", ""))
+    except ValueError:  # an unclosed quote
+        return ()
     for words in [given] if given else [["cc"], ["gcc"], ["clang"]]:
         if found := shutil.which(words[0]):
-            return found, *words[1:]
+            return os.path.abspath(found), *words[1:]
     return ()
 
 
-@functools.cache
+def missing() -> str:
+    """Returns why there is no compiler, or an empty string."""
+    if command():
+        return ""
+    if given := os.environ.get("CC", "").strip():
+        return f"CC is {given!r}, which is not a program that can be run. Set it to a C compiler, or unset it."
+    return "there is no C compiler. Install gcc or clang, or set CC."
+
+
+def _run(words: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(words, input=text, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise CompileError(f"the C compiler {words[0]} cannot be run: {error.strerror}. Check CC.") from None
+
+
+@functools.lru_cache(maxsize=16)
 def version(compiler: tuple[str, ...]) -> str:
-    macros = subprocess.run([*compiler, "-dM", "-E", "-xc", os.devnull], capture_output=True, text=True).stdout
+    """Returns the compiler's `__VERSION__` and the flags that CC adds."""
+    macros = _run([*compiler, "-dM", "-E", "-xc", os.devnull]).stdout
     found = [line for line in macros.splitlines() if line.startswith("#define __VERSION__ ")]
     return " ".join([*(line.split(maxsplit=2)[2] for line in found), *compiler[1:]])
 
 
 def build(source: str, architecture: str, fuse: bool) -> bytes:
+    """Compiles C to a shared library. `fuse` lets multiplies and adds become one instruction."""
     compiler = command()
     flags = [*_FLAGS, f"-march={architecture}", f"-ffp-contract={'fast' if fuse else 'off'}"]
     flags += ["-mprefer-vector-width=512"] * architecture.endswith("v4")
     flags += _GCC_FLAGS * ("clang" not in version(compiler).lower())
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
-        words = [*compiler, *flags, "-xc", "-", "-o", "kernel.so", "-lm"]
-        done = subprocess.run(words, input=source, cwd=folder, capture_output=True, text=True, errors="replace")
+        # It runs in the caller's folder, to which any path in CC is relative, as in "ccache ./mycc".
+        done = _run([*compiler, *flags, "-xc", "-", "-o", os.path.join(folder, "kernel.so"), "-lm"], source)
         if done.returncode:
             raise CompileError(f"{compiler[0]} failed with status {done.returncode}:\n{done.stderr[:1500]}")
         return Path(folder, "kernel.so").read_bytes()

@@ -1,84 +1,54 @@
-"""Runs Triton's frontend and passes directly, so that its own cache and driver are never involved."""
+"""Makes a kernel's IR by running Triton's frontend and passes directly, so that its cache and driver stay unused."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
 import tempfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-import triton
-import triton.language as tl
-from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
-from triton.compiler import ASTSource, CompilationError
+from triton import JITFunction
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import BaseBackend
+from triton.compiler import ASTSource, CompilationError, make_backend
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...errors import CompileError, Error
 from ...plan.binary import Target
-from ...plan.dtypes import DataType, find_dtype
 from .. import ttir
-from ..source import Constant, Descriptor, KernelSource, Scalar, rebuild
+from ..source import Constant, Descriptor, KernelSource, Node, Scalar, rebuild
 from ..writes import written_arguments
-from .hooks import targeting, triton_target
+from . import settings, versions
+from .hooks import INTERPRETED, is_interpreting, targeting, triton_target
+
+# A descriptor that is passed as a pointer has a flag for NaN padding, and in 3.9 one for rounding to TF32.
+DESCRIPTOR_FLAGS = 1 + ("round_f32_to_tf32" in TensorDescriptor.__dataclass_fields__)
+# An error inside one of these is reported at the user's line that called it.
+_LIBRARIES = ("triton.language.standard", "triton.language.random", "tilewright.arrange.frontend.intrinsics")
+_PORTABLE = Target("cuda", 89, 32)  # the last that has no tensor maps, and the first with both 8-bit floats
+_PORTABLE_PASSES = (
+    "common.inliner",
+    "ttir.rewrite_tensor_pointer",
+    "ttir.rewrite_tensor_descriptor_to_pointer",
+    "common.canonicalizer",
+    "common.cse",
+    "common.symbol_dce",
+)
 
 
-def _has_tf32_flag() -> bool:
-    from triton.tools.tensor_descriptor import TensorDescriptor
+@dataclass(frozen=True, slots=True)
+class Effects:
+    """What a kernel's IR shows that it may do. The first two fields are those of `KernelMetadata`."""
 
-    return "round_f32_to_tf32" in TensorDescriptor.__dataclass_fields__
-
-
-DESCRIPTOR_FLAGS = 1 + _has_tf32_flag()
-
-
-@functools.cache
-def _library_size() -> int:
-    """Tells apart builds from source that share a version number."""
-    return os.path.getsize(triton._C.libtriton.__file__)
+    writes: tuple[int, ...]
+    indirect: bool
+    operations: frozenset[str]  # the names of all that it uses
 
 
-def settings() -> str:
-    """Triton's version, and its settings that shape code for every target."""
-    knobs = triton.knobs
-    variables = sorted(get_cache_invalidating_env_vars().items())
-    values = knobs.runtime.debug, knobs.compilation.disable_line_info, knobs.language.fp32_default
-    return f"triton {triton.__version__} {_library_size()} {variables} {values}"
+def ast_source(source: KernelSource) -> ASTSource:
+    """Returns Triton's own record of a kernel, its signature and its specializations."""
 
-
-def options_for(source: KernelSource) -> dict[str, Any]:
-    if triton.knobs.compilation.instrumentation_mode or dict(source.options).get("instrumentation_mode"):
-        raise CompileError(f"{source.name}: Triton's instrumentation modes are not supported")
-    # Triton's own default for fusion changes between versions.
-    fused = os.environ.get("TRITON_DEFAULT_FP_FUSION", "1").lower() not in ("0", "false", "off")
-    options = {"enable_fp_fusion": fused} | dict(source.options)
-    return options | {"debug": bool(options.get("debug") or triton.knobs.runtime.debug)}
-
-
-def kernel_constant(kernel: Any, value: Any, plain: Callable[[Any], Any]) -> Any:
-    """A constexpr as the kernel is to see it. `plain` makes symbolic numbers concrete."""
-    value = plain(value.value if isinstance(value, tl.constexpr) else value)
-    if isinstance(value, tuple):
-        return rebuild(value, [kernel_constant(kernel, item, plain) for item in value])
-    # Host code gets every dtype argument as ours or PyTorch's, whatever the caller passed.
-    if isinstance(value, DataType) or (type(value).__module__ == "torch" and "torch" not in kernel.src):
-        return tl.str_to_ty(dtype.triton, None) if (dtype := find_dtype(value)) else value
-    return value
-
-
-def descriptor_type(value: Any, dtype_of: Callable[[Any], DataType], plain: Callable[[Any], Any]) -> str:
-    """The type of a host descriptor in a signature, or an empty string for any other value."""
-    kinds = [kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("triton.")]
-    if not kinds or not kinds[0].startswith("TensorDescriptor"):
-        return ""
-    if kinds[0] != "TensorDescriptor":
-        raise CompileError(f"a {kinds[0]} is not supported; only tiled descriptors are")
-    layout = f",{value.layout!r}" if hasattr(value, "layout") else ""
-    return f"tensordesc<{dtype_of(value.base).triton}{list(plain(value.block_shape))}{layout}>"
-
-
-def ast_source(source: KernelSource) -> Any:
-    def types(node: Any) -> Any:
+    def types(node: Node) -> object:
         if isinstance(node, tuple):
             return rebuild(node, [types(item) for item in node])
         return "constexpr" if isinstance(node, Constant) else node.type
@@ -91,17 +61,14 @@ def ast_source(source: KernelSource) -> Any:
     leaves = list(source.leaves())
     return kind(
         source.kernel,
-        dict(zip(source.kernel.arg_names, types(source.arguments), strict=True)),
+        dict(zip(source.kernel.arg_names, map(types, source.arguments), strict=True)),
         {path: leaf.value for path, leaf in leaves if isinstance(leaf, Constant)},
         {path: [["tt.divisibility", 16]] for path, leaf in leaves if isinstance(leaf, Scalar) and leaf.multiple_of_16},
     )
 
 
-_LIBRARIES = ("triton.language.standard", "triton.language.random", "tilewright.arrange.frontend.intrinsics")
-
-
 def _explain(error: BaseException, source: KernelSource) -> str:
-    """The cause in a few lines, at the innermost line of the user's that Triton names."""
+    """Returns the cause in a few lines, with the innermost line of the user's that Triton names."""
     place = ""
     while True:
         if isinstance(error, CompilationError) and (found := _place(error, source)):
@@ -113,7 +80,8 @@ def _explain(error: BaseException, source: KernelSource) -> str:
     return str(message).strip()[:1500] + place
 
 
-def _place(error: Any, source: KernelSource) -> str:
+def _place(error: CompilationError, source: KernelSource) -> str:
+    """Returns the file, line and text of an error, which itself holds only the source of the function it is in."""
     pending, seen = [source.kernel], set()
     while pending:
         function = pending.pop()
@@ -125,7 +93,7 @@ def _place(error: Any, source: KernelSource) -> str:
             line = function.starting_line_number + decorators + error.node.lineno - 1
             text = function.src.splitlines()[error.node.lineno - 1].strip()
             return f"\n  {function.fn.__code__.co_filename}:{line}: {text}"
-        pending += [value for value in function.get_capture_scope().values() if isinstance(value, triton.JITFunction)]
+        pending += [value for value in function.get_capture_scope().values() if isinstance(value, JITFunction)]
     return ""
 
 
@@ -138,11 +106,12 @@ def compiling(source: KernelSource, target: Target) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        raise CompileError(f"cannot compile {source.name} for {target}: {_explain(error, source)}") from None
+        lines = _explain(error, source), INTERPRETED * is_interpreting(), versions.caution()
+        raise CompileError(f"cannot compile {source.name} for {target}: " + "\n".join(filter(None, lines))) from None
 
 
-def make_module(source: KernelSource, target: Target, compiler: Any, options: Any) -> Any:
-    """`compiler` is a backend of Triton's, and `options` come from its `parse_options`."""
+def make_module(source: KernelSource, target: Target, compiler: BaseBackend, options: object) -> ir.module:
+    """Returns a kernel's IR before any pass. `options` come from the compiler's `parse_options`."""
     context = ir.context()
     ir.load_dialects(context)
     compiler.load_dialects(context)
@@ -150,7 +119,7 @@ def make_module(source: KernelSource, target: Target, compiler: Any, options: An
     return ast_source(source).make_ir(triton_target(target), options, functions, compiler.get_module_map(), context)
 
 
-def run_passes(module: Any, *names: str) -> None:
+def _run_passes(module: ir.module, *names: str) -> None:
     """Runs passes named as "common.cse" is, and skips those that this version of Triton no longer has."""
     manager = ir.pass_manager(module.context)
     for group, _, name in (name.partition(".") for name in names):
@@ -159,15 +128,18 @@ def run_passes(module: Any, *names: str) -> None:
     manager.run(module, "tilewright")
 
 
-def read(module: Any) -> ttir.Module:
-    """Spoils the module. MLIR prints an invalid one in its generic form, which has one grammar for all operations."""
+def _consume(module: ir.module) -> ttir.Module:
+    """Returns a module in our own form, and leaves Triton's unusable.
+
+    MLIR prints an invalid module in its generic form, which has one grammar for all operations.
+    """
     module.set_attr("invalid", ir.builder(module.context).get_int32_attr(1))
     return ttir.parse(str(module))
 
 
-def written_operands(source: KernelSource, module: Any) -> tuple[tuple[int, ...], bool]:
-    """A kernel's `writes` and `indirect`. The module must be as the frontend made it. It is left unchanged."""
-    operands: list[int] = []
+def effects_of(source: KernelSource, module: ir.module) -> Effects:
+    """Analyses a copy of a module that `make_module` has just made."""
+    operands: list[int] = []  # for each argument of the IR's entry
     for _, leaf in source.leaves():
         if not isinstance(leaf, Constant):
             operands += range(leaf.operand, leaf.operand + 1 + (2 * leaf.rank if isinstance(leaf, Descriptor) else 0))
@@ -177,6 +149,19 @@ def written_operands(source: KernelSource, module: Any) -> tuple[tuple[int, ...]
         copy = ir.parse_mlir_module(file.name, module.context)
     copy.context = module.context
     # Without inlining, a helper that is called with an input and with an output would make both count as written.
-    run_passes(copy, "gluon.inliner" if source.kernel.is_gluon() else "common.inliner", "common.symbol_dce")
-    written, indirect = written_arguments(read(copy))
-    return tuple(operands[index] for index in sorted(written)), indirect
+    _run_passes(copy, "gluon.inliner" if source.kernel.is_gluon() else "common.inliner", "common.symbol_dce")
+    parsed = _consume(copy)
+    written, indirect = written_arguments(parsed)
+    names = frozenset(operation.name for function in parsed.functions.values() for operation in function.walk())
+    return Effects(tuple(operands[index] for index in sorted(written)), indirect, names)
+
+
+def portable_ir(source: KernelSource) -> tuple[ttir.Module, Effects]:
+    """Returns a kernel's IR for a compiler of our own: inlined, and with plain pointers. Call it within `compiling`."""
+    compiler, options = make_backend(triton_target(_PORTABLE)), settings.options_for(source)
+    # The architecture is spelt out so that TRITON_OVERRIDE_ARCH, which is about GPUs, has no say.
+    options |= {"arch": f"sm{_PORTABLE.architecture}", "sanitize_overflow": options["debug"]}
+    module = make_module(source, _PORTABLE, compiler, compiler.parse_options(options))
+    effects = effects_of(source, module)
+    _run_passes(module, *_PORTABLE_PASSES)
+    return _consume(module), effects

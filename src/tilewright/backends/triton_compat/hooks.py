@@ -6,10 +6,12 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
 
+import triton.language as tl
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 from triton.runtime import driver
@@ -17,18 +19,25 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITCallable, JITFunction
 
 from ... import _native
+from ...errors import TraceError
 from ...plan.binary import Target
 
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
+INTERPRETED = (
+    "TRITON_INTERPRET was set when Triton or a kernel was imported, and such kernels cannot be compiled. Unset it: "
+    "a call with tensors on the CPU needs no GPU."
+)
 
 
-def triton_target(target: Target) -> Any:
+def triton_target(target: Target) -> GPUTarget:
     return GPUTarget(target.backend, target.architecture, target.warp_size)
 
 
 @contextlib.contextmanager
 def targeting(target: Target) -> Iterator[None]:
     """Within it, Triton answers questions about the current target with this one."""
+    if knobs.runtime.interpret or "triton.runtime.interpreter" in sys.modules:
+        _refuse_interpreted_launches()
     token = _target.set(target)
     try:
         yield
@@ -36,11 +45,32 @@ def targeting(target: Target) -> Iterator[None]:
         _target.reset(token)
 
 
-def _divert(owner: Any, name: str, handler: str) -> None:
+def is_interpreting() -> bool:
+    """Returns whether Triton's own library, such as `tl.zeros`, was imported under TRITON_INTERPRET."""
+    return not isinstance(tl.zeros, JITFunction)
+
+
+@functools.cache
+def _refuse_interpreted_launches() -> None:
+    """Keeps traced tensors from the interpreter. Importing it is slow, so this waits until it is in use."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    original = InterpretedFunction.run
+
+    def run(kernel: InterpretedFunction, /, *args: object, **kwargs: object) -> object:
+        if _native.recorder.get() is not None:
+            raise TraceError(f"{kernel.__name__}: {INTERPRETED}")
+        return original(kernel, *args, **kwargs)
+
+    InterpretedFunction.run = run
+
+
+def _divert(owner: type, name: str, handler: str) -> None:
+    """Sends a method's calls during a trace to the recorder's method `handler`."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def method(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def method(kernel: object, /, *args: object, **kwargs: object) -> object:
         recorder = _native.recorder.get()
         if recorder is None:
             return original(kernel, *args, **kwargs)
@@ -50,13 +80,15 @@ def _divert(owner: Any, name: str, handler: str) -> None:
 
 
 class _Driver:
-    def __init__(self, target: Target, real: Callable[[], Any]) -> None:
+    """Stands for `triton.runtime.driver.active`, which a machine without that GPU could not make."""
+
+    def __init__(self, target: Target, real: Callable[[], object]) -> None:
         self._target, self._real = target, real
 
-    def get_current_target(self) -> Any:
+    def get_current_target(self) -> GPUTarget:
         return triton_target(self._target)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._real(), name)
 
 
@@ -65,12 +97,14 @@ _start_generator = CodeGenerator.__init__
 _parse = JITCallable.parse
 
 
-def _active_driver(config: Any) -> Any:
+def _active_driver(config: object) -> object:
     target = _target.get()
     return _Driver(target, lambda: _real_driver(config)) if target else _real_driver(config)
 
 
-def _start_generator_without_folder(generator: Any, *args: Any, file_name: str | None = None, **kwargs: Any) -> None:
+def _start_generator_without_folder(
+    generator: CodeGenerator, *args: object, file_name: str | None = None, **kwargs: object
+) -> None:
     # The name goes into the binary's line table, and a bundle must not depend on where it was built. ptxas would add
     # the time of any file that it found by that name, hence a folder that does not exist.
     if file_name and (target := _target.get()):
@@ -80,7 +114,7 @@ def _start_generator_without_folder(generator: Any, *args: Any, file_name: str |
     _start_generator(generator, *args, file_name=file_name, **kwargs)
 
 
-def _parse_again_after_a_race(function: Any) -> Any:
+def _parse_again_after_a_race(function: JITCallable) -> object:
     # In early releases of Python 3.11 and 3.12, ast.parse fails if a collection lets another thread parse meanwhile.
     for _ in range(8):
         with contextlib.suppress(SystemError):
