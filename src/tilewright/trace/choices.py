@@ -41,8 +41,10 @@ class Scope:
     first_memory: int  # an index into `Tracer.tensors`
     parent: Scope | None
     fixed: dict[str, str] | None  # the labels that `configured` has set; None if it may be tuned
+    library: bool = False  # it is an operator, or runs inside one
     preference: Preference | None = None  # set by its first choice that has several options
     choices: dict[str, Choice] = field(default_factory=dict)
+    single_options: dict[str, str] = field(default_factory=dict)  # of the choices that left nothing to tune
     results: list[SymTensor] = field(default_factory=list)
     completed: bool = False  # it returned, and did not raise
     end_launch: int = 0

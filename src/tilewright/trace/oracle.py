@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..plan.binary import Property
 from ..plan.expr import Evaluator, Expr, Number, next_power_of_2, signed
 from ..plan.tree import Guard, Operand
-from ..plan.tuning import Labels, Subject, TuningKey
+from ..plan.tuning import Labels, Subject, TuningKey, TuningResult
 
 Needs = tuple[Property, ...]  # what one binary assumes of each operand of a launch
 
@@ -23,6 +23,7 @@ class Preference:
 
     key: TuningKey | None = None  # None on the path that serves every bucket
     labels: Labels | None = None  # None if nothing is tuned under the key
+    result: TuningResult | None = None  # in `prepare`, the entry of a tuning file that the labels come from
 
 
 class Oracle(abc.ABC):

@@ -15,7 +15,7 @@ from ..errors import CompileError, LimitError, TraceError
 from ..plan.binary import Property, Target
 from ..plan.expr import ZERO, Expr, Number, build, constant, leaf, postorder
 from ..plan.tree import Guard, Operand, Path
-from ..plan.tuning import Subject, TuningKey, TuningResult
+from ..plan.tuning import Subject, TuningKey, TuningResult, results_for
 from ..plan.values import DEVICE_INPUTS
 from .intervals import Facts, Impossible, Range, Variable, assume, range_of, values_of
 from .lower import finish_compiling, lower, start_compiling
@@ -145,7 +145,7 @@ class RangeOracle(Oracle):
     def _preference(self, subject: Subject, sizes: tuple[Expr, ...]) -> Preference:
         """Forks on the buckets that have a tuning result, and once on each path on the device model."""
         powers = [build("next_power_of_2", self._substitute(size)) for size in sizes]
-        results = [r for r in self._tuning if r.key.subject == subject and len(r.key.bucket) == len(sizes)]
+        results = [result for result in results_for(subject, self._tuning) if len(result.key.bucket) == len(sizes)]
 
         def within(bucket: tuple[int, ...] | None) -> Facts:
             facts = self._facts
@@ -169,7 +169,7 @@ class RangeOracle(Oracle):
         self.model = self.model or self._fork(lambda: models, lambda _: self._facts)
         matching = (result for result in results if result.key.bucket == bucket)
         best = min(matching, key=lambda result: (result.key.model != self.model, result.key.model))
-        return Preference(TuningKey(subject, self.model, bucket), best.winner)
+        return Preference(TuningKey(subject, self.model, bucket), best.winner, best)
 
     def specializations(
         self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]

@@ -8,7 +8,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..backends.triton_compat.kernels import Autotuned
@@ -39,6 +39,7 @@ _autotuners: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 class HostCode:
     name: str
     body: Callable[..., Any]
+    library: bool = False  # it is an operator, whose tuning results are matched by name
 
     @functools.cached_property
     def identity(self) -> str:
@@ -173,7 +174,7 @@ class Tracer(Recorder):
         def subject() -> Subject:
             return Subject(code.name, code.identity, _signature(given), str(self.target))
 
-        with self._entering(subject, sizes, fixed) as scope:
+        with self._entering(subject, sizes, fixed, code.library) as scope:
             result = code.body(*args, **kwargs)
             scope.results = list(tensors_in(result))
         # A path that returns early, or takes another algorithm, may have had no reason to ask.
@@ -210,11 +211,17 @@ class Tracer(Recorder):
         return result
 
     @contextlib.contextmanager
-    def _entering(self, subject: Callable[[], Subject], sizes: list[Any], fixed: dict[str, str]) -> Iterator[Scope]:
+    def _entering(
+        self, subject: Callable[[], Subject], sizes: list[Any], fixed: dict[str, str], library: bool = False
+    ) -> Iterator[Scope]:
         parent = self._scope
+        library = library or bool(parent and parent.library)
         inherited = parent.fixed if parent else None
         settings = (inherited or {}) | fixed if fixed or inherited is not None else None
-        scope = Scope(subject, tuple(map(expr_of, sizes)), len(self.requests), len(self.tensors), parent, settings)
+        start = len(self.requests), len(self.tensors)
+        scope = Scope(
+            lambda: replace(subject(), library=library), tuple(map(expr_of, sizes)), *start, parent, settings, library
+        )
         self._scope = scope
         try:
             yield scope
@@ -249,6 +256,7 @@ class Tracer(Recorder):
         elif scope.fixed is not None:
             wanted = labels[choices.position_of(name, scope.fixed.get(name, "#0"), labels)]
         elif len(options) == 1 and scope is not self.tried:
+            scope.single_options[name] = labels[0]
             return options[0]
         else:
             wanted = dict(self._prefer(scope)).get(name, "")

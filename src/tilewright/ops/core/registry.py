@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -49,6 +50,7 @@ class Operator(Function):
                 raise RefusedError(f"{body.__name__}: {error}") from None
 
         super().__init__(named)
+        self._code = dataclasses.replace(self._code, library=True)
         self._implementations = offered or _GENERIC
 
     def configured(self, /, **choices: object) -> Operator:
