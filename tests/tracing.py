@@ -1,9 +1,11 @@
 """What the tests of tracing and tuning share."""
 
+import contextlib
 import functools
 import inspect
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import triton
@@ -44,6 +46,20 @@ def saved_plans(folder, function):
     manifest = json.loads(_native.sections((folder / "saved.twb").read_bytes())[0])
     paths = [path for tree in manifest["functions"][0]["trees"] for path in tree["paths"]]
     return [path["plan"] for path in paths if "plan" in path]
+
+
+def prepared_choices(function, *specs, **settings):
+    """The name and choices of each function that takes a winner in `prepare`, which is stopped before it compiles."""
+    stop = mock.Mock(side_effect=InterruptedError)
+    with mock.patch("tilewright.jit.function.compile_all", stop), contextlib.suppress(InterruptedError):
+        function.prepare(*specs, **settings)
+    found = []
+    for scope in (scope for trace in stop.call_args.args[0] for scope in trace.tracer.scopes):
+        if scope.preference and scope.preference.labels:
+            taken = {name: choice.taken for name, choice in scope.choices.items()}
+            if taken.items() <= dict(scope.preference.labels).items() and (scope.subject().name, taken) not in found:
+                found.append((scope.subject().name, taken))
+    return found
 
 
 def ramp(*shape):

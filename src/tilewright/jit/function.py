@@ -15,15 +15,17 @@ from ..errors import ArgumentError, LimitError
 from ..log import log, progress
 from ..plan.binary import Target
 from ..plan.tree import Interface, Path, Plan
+from ..plan.tuning import TuningResult
 from ..store import tuning as tuning_store
 from ..store.bundle import Contents
 from ..store.files import write_whole
 from ..trace.lower import compiled
 from ..trace.prepare import compile_all, explore
 from ..trace.recorder import current
-from ..trace.run import bind_specs, interface_of, trace
+from ..trace.run import Trace, bind_specs, interface_of, trace
 from ..trace.specs import described_arguments
 from ..trace.tracer import HostCode
+from ..tune.imported import trace_with_results
 from ..tune.tuner import Tuner
 from .explain import describe
 from .paths import Paths
@@ -113,17 +115,22 @@ class Function(call.Callable):
         Pass a `Spec` for a tensor; `int`, `float` or a `Dim` for a number that varies; and anything else as it is.
         `tuning` names files from `tilewright cache export`. No other results are used.
         """
+        has_own_tuning = bool(tuning)
         targets, tuning = build_settings.get(targets, tuning)
         results = [result for path in tuning for result in tuning_store.read_file(path)]
         given = bind_specs(self._code, self._interface, self._bind(*args, **kwargs))
         configuration = self._function.configuration
-        with progress(f"preparing {self.__name__}") as report:
-            traces = [
+
+        def explore_all(results: Sequence[TuningResult]) -> list[Trace]:
+            return [
                 traced
                 for target in dict.fromkeys(map(parse_target, targets))
                 for values in described_arguments(given)
                 for traced in explore(self._code, configuration, values, target, results)
             ]
+
+        with progress(f"preparing {self.__name__}") as report:
+            traces = trace_with_results(results, explore_all, expected=has_own_tuning)
             if len(traces) > _native.MAX_PLANS:
                 raise LimitError(f"{self.__name__}: {len(traces)} plans are more than the limit of {_native.MAX_PLANS}")
             fresh = compile_all(traces, report)

@@ -18,6 +18,10 @@ from .sandbox import Sandbox, Unsafe, tensor_at
 from .search import Candidate
 
 REFUSED = "the host code refuses: "
+_PARTIAL_SUMS = (
+    "If they are meant to differ, as partial sums do, make the choice with tw.choose, in place of any triton.autotune, "
+    "in a @tw.function that also combines them."
+)
 
 
 class DeviceBench:
@@ -77,7 +81,8 @@ class DeviceBench:
             self._expected = {key: snapshots[tensor] for key, tensor in outputs.items()}
         elif not all(self._agrees(key, outputs.get(key)) for key in self._expected.keys() | outputs.keys()):
             candidate.problem = f"its output differs from that of {show_labels(self._reference.labels)}"
-            warn(f"{self._key.subject.name}: {show_labels(candidate.labels)} is dropped, since {candidate.problem}")
+            name = self._key.subject.name
+            warn(f"{name}: {show_labels(candidate.labels)} is dropped, since {candidate.problem}. {_PARTIAL_SUMS}")
 
     def _run(self, candidate: Candidate) -> dict[int, TensorInfo]:
         """Runs a candidate once on restored inputs, and returns its outputs, keyed as `_expected` is."""
