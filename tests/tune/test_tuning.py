@@ -248,6 +248,53 @@ def test_autotunes_own_hooks_run_around_trials_only(device):
     assert events == [True, None] * 2
 
 
+def test_best_config_is_the_launchs_own_in_host_code_and_the_winner_afterwards(device, tmp_path):
+    slow, fast = triton.Config({"ROUNDS": SLOW}), triton.Config({"ROUNDS": 0})
+    kernel = triton.autotune([slow, fast], key=["n"])(total_kernel)
+
+    @tw.function
+    def body(x):
+        kernel[(1,)](tw.zeros(1), x, None, x.numel(), 0)
+        return kernel.best_config.kwargs["ROUNDS"]
+
+    x = device.put(ramp(40))
+    assert not hasattr(kernel, "best_config")
+    assert body(x[:8]) == 0 and kernel.best_config is fast
+    loaded = reloaded(tmp_path, body)  # this traces the default too
+    assert (loaded(x[:8]), loaded(x)) == (0, SLOW) and kernel.best_config is fast
+    with pytest.raises(tw.TraceError, match="total_kernel.best_config .* after the launch"):
+        tw.function(lambda x: kernel.best_config.num_warps)(x)
+
+
+@triton.jit(do_not_specialize_on_alignment=["parts", "x"])
+def parts_kernel(parts, x, BLOCK: tl.constexpr):
+    tl.store(parts + tl.program_id(0), tl.sum(tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)), 0))
+
+
+def test_configs_that_write_different_partial_sums_are_tuned_as_the_warning_says(device):
+    kernel = triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16})], key=[])(parts_kernel)
+
+    def summed(parts):
+        total_kernel[(1,)](out := tw.zeros(1), parts, None, parts.numel(), 0, 0)
+        return out
+
+    @tw.function
+    def autotuned(x):
+        kernel[lambda meta: (32 // meta["BLOCK"],)](parts := tw.zeros(4), x)
+        return summed(parts)
+
+    @tw.function
+    def chosen(x):
+        block = tw.choose("block", (8, 16))
+        parts_kernel[(32 // block,)](parts := tw.empty(32 // block), x, block)
+        return summed(parts)
+
+    x = device.put(ramp(32))
+    with pytest.warns(tw.TilewrightWarning, match="BLOCK=16.* is dropped.* partial sums .* tw.choose"):
+        assert autotuned(x).tolist() == [sum(range(32))]
+    assert chosen(x).tolist() == [sum(range(32))] and chosen.explain(x).count("µs") == 2
+
+
 def test_with_tuning_off_stored_results_or_else_the_defaults_are_taken(device, monkeypatch):
     small, large = device.put(ramp(4)), device.put(ramp(40))
     tw.function(accumulate)(small, small)

@@ -112,6 +112,7 @@ class Tracer(Recorder):
         self.requests: list[Request] = []
         self.scopes: list[Scope] = []  # in the order in which they ended
         self.first_with: dict[TuningKey, Scope] = {}  # the scope that a trial for each key would try
+        self.best_configs: dict[object, object] = {}  # the config of each autotuned kernel's latest launch
         self.tried: Scope | None = None
         self._trial = trial
         self._scope: Scope | None = None
@@ -199,7 +200,7 @@ class Tracer(Recorder):
             trying = scope is self.tried
             if trying and tuner.perf_model:
                 configs = choices.pruned_configs(tuner, named, kwargs, estimate=True)
-            config = self.choose(name, configs, choices.config_label)
+            config = self.best_configs[autotuner] = self.choose(name, configs, choices.config_label)
             everything = named | kwargs | config.all_kwargs()
             if config.pre_hook:
                 config.pre_hook(everything)
@@ -209,6 +210,13 @@ class Tracer(Recorder):
             if trying and tuner.post_hook:
                 tuner.post_hook(everything, exception=None)
         return result
+
+    def best_config(self, autotuner: object) -> object:
+        """Returns what host code reads as `kernel.best_config`."""
+        if autotuner not in self.best_configs:
+            name = Autotuned.of(autotuner).name
+            raise untraceable(f"{name}.best_config would be left from another call", "Read it after the launch.")
+        return self.best_configs[autotuner]
 
     @contextlib.contextmanager
     def _entering(

@@ -62,7 +62,7 @@ def _describe(result: TuningResult) -> str:
 
 def _objection(result: TuningResult, scope: Scope) -> str:
     """Returns why a scope could not take a result's winner, or "" if it could."""
-    offered = {name: (label,) for name, label in scope.single_options.items()}
+    offered: dict[str, tuple[str, ...]] = {name: (label,) for name, label in scope.single_options.items()}
     offered |= {name: choice.options for name, choice in scope.choices.items()}
     for name, label in result.winner:
         if name not in offered:

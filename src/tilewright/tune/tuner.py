@@ -15,6 +15,7 @@ from dataclasses import replace
 from .. import _native
 from ..backends.compiler import WORKERS
 from ..backends.registry import backend_named
+from ..backends.triton_compat.hooks import set_best_config
 from ..environment import SWITCH_WORDS
 from ..errors import ArgumentError, CompileError, Error, OutOfMemoryError, TuningError
 from ..log import log, progress
@@ -99,6 +100,13 @@ class Tuner:
 
     def settle(self) -> tuple[Trace, Path]:
         """Tunes what has no result, and returns the call's trace and its compiled path."""
+        traced, path = self._usable_path()
+        for kernel, config in traced.tracer.best_configs.items():
+            set_best_config(kernel, config)
+        return traced, path
+
+    def _usable_path(self) -> tuple[Trace, Path]:
+        """Returns the trace and path with the winners, or with the defaults if the winners cannot serve this call."""
         traced = self._tuned_trace()
         failure = None
         try:

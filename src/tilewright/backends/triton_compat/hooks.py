@@ -79,6 +79,19 @@ def _divert(owner: type, name: str, handler: str) -> None:
     setattr(owner, name, method)
 
 
+def _best_config(tuner: Autotuner) -> object:
+    """Answers host code from its own trace, since another thread may be tracing the same kernel with another config."""
+    if recorder := _native.recorder.get():
+        return recorder.best_config(tuner)
+    if "best_config" not in vars(tuner):
+        raise AttributeError("best_config")
+    return vars(tuner)["best_config"]
+
+
+def set_best_config(tuner: Autotuner, config: object) -> None:
+    vars(tuner)["best_config"] = config
+
+
 class _Driver:
     """Stands for `triton.runtime.driver.active`, which a machine without that GPU could not make."""
 
@@ -124,6 +137,7 @@ def _parse_again_after_a_race(function: JITCallable) -> object:
 
 _divert(JITFunction, "run", "launch")
 _divert(Autotuner, "run", "autotune")
+Autotuner.best_config = property(_best_config, set_best_config)
 type(driver).active = property(_active_driver)
 CodeGenerator.__init__ = _start_generator_without_folder
 JITCallable.parse = _parse_again_after_a_race
