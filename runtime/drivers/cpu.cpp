@@ -1,4 +1,5 @@
 // The host processor. A binary is a shared library whose symbol runs a range of programs.
+#include <link.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -59,12 +60,23 @@ const char* describe(int32_t, tw_device_info* info) {
 }
 
 // The loader knows libraries by name, and descriptors are recycled. So a serial number is spelt into the path
-// with parts that do not change its meaning.
+// with parts that do not change its meaning. A debugger opens that path too, and for it "self" is the
+// debugger.
 std::string unique_path(int descriptor) {
   static std::atomic<uint64_t> serial{0};
-  std::string path = "/proc/self/fd/";
+  char process[32] = {};  // as this /proc numbers it, which in a container may not be getpid()
+  const bool known = readlink("/proc/self", process, sizeof process - 1) > 0;
+  std::string path = std::string("/proc/") + (known ? process : "self") + "/fd/";
   for (uint64_t bits = ++serial; bits; bits >>= 1) path += bits & 1 ? "./" : ".//";
   return path + std::to_string(descriptor);
+}
+
+// Once the descriptor is closed, its number may go to a pipe, on which a debugger that attaches would wait
+// for ever.
+void forget_path(void* library) {
+  link_map* map = nullptr;
+  if (dlinfo(library, RTLD_DI_LINKMAP, &map) == 0)
+    std::snprintf(map->l_name, std::strlen(map->l_name) + 1, "[tilewright]");
 }
 
 const char* load(const tw_scope*, const tw_kernel_info* kernel, void** library, void** handle) {
@@ -73,6 +85,7 @@ const char* load(const tw_scope*, const tw_kernel_info* kernel, void** library, 
     if (file < 0) return message("memfd_create: %s", std::strerror(errno));
     const bool written = write(file, kernel->image, kernel->image_bytes) == ssize_t(kernel->image_bytes);
     if (written) *library = dlopen(unique_path(file).c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (*library) forget_path(*library);
     close(file);
     if (!*library) return message("%s", written ? dlerror() : "there is no memory for its code");
   }

@@ -12,6 +12,7 @@ using namespace cuda_api;
 
 #define TW_DECLARE(name, ...) int (*name)(__VA_ARGS__);
 TW_CUDA_FUNCTIONS(TW_DECLARE)
+TW_CUDA_OPTIONAL_FUNCTIONS(TW_DECLARE)
 #undef TW_DECLARE
 
 int driver_version;
@@ -33,8 +34,9 @@ const char* open(int32_t* count) {
   const char* missing = nullptr;
 #define TW_BIND(name, ...) bind(library, #name, name, missing);
   TW_CUDA_FUNCTIONS(TW_BIND)
-#undef TW_BIND
   if (missing) return message("the NVIDIA driver lacks %s; it must support CUDA 12.0 or later", missing);
+  TW_CUDA_OPTIONAL_FUNCTIONS(TW_BIND)
+#undef TW_BIND
   TW_TRY(CU(cuInit, 0));
   TW_TRY(CU(cuDriverGetVersion, &driver_version));
   return CU(cuDeviceGetCount, count);
@@ -60,8 +62,11 @@ const char* describe(int32_t device, tw_device_info* info) {
   }
   info->driver_version = driver_version;
   // From 9.0 on, Triton builds for one exact capability. Before that, later minor versions run a binary too.
+  // Orin, which is 8.7, is a Tegra, and shares binaries with no other device.
+  const bool tegra = major == 8 && minor == 7;
   std::string targets = "cuda:" + std::to_string(10 * major + minor);
-  while (major < 9 && minor-- > 0) targets += " cuda:" + std::to_string(10 * major + minor);
+  while (major < 9 && !tegra && minor-- > 0)
+    if (10 * major + minor != 87) targets += " cuda:" + std::to_string(10 * major + minor);
   std::snprintf(info->targets, sizeof info->targets, "%s", targets.c_str());
   return CU(cuDeviceGetName, info->model, sizeof info->model, device);
 }
@@ -69,6 +74,16 @@ const char* describe(int32_t device, tw_device_info* info) {
 void leave(const tw_scope* scope) {
   void* popped;
   if (scope->switched) cuCtxPopCurrent_v2(&popped);
+}
+
+const char* context_of(void* stream, void** context) {
+  const int result = cuStreamGetCtx(stream, context);
+  if (result != kNotSupported || !cuStreamGetGreenCtx || !cuCtxFromGreenCtx)
+    return checked("cuStreamGetCtx", result);
+  // Before CUDA 13, that is the answer for a green context's stream.
+  void* green = nullptr;
+  TW_TRY(CU(cuStreamGetGreenCtx, stream, &green));
+  return green ? CU(cuCtxFromGreenCtx, context, green) : failure("cuStreamGetCtx", result);
 }
 
 const char* enter(tw_scope* scope) {
@@ -79,7 +94,7 @@ const char* enter(tw_scope* scope) {
   // 1 and 2 are the legacy and the per-thread stream, which like the null one belong to the current context.
   const bool own_stream = reinterpret_cast<uintptr_t>(scope->stream) > 2;
   if (own_stream) {
-    TW_TRY(CU(cuStreamGetCtx, scope->stream, &scope->context));
+    TW_TRY(context_of(scope->stream, &scope->context));
   } else if (!scope->context) {
     // Another thread may have destroyed the current context, which then counts as none.
     const int result = current ? cuCtxGetDevice(&device) : kNoContext;
@@ -162,6 +177,28 @@ const char* encode_tensor_map(const tw_tensor_map_info* info, void* map) {
   return nullptr;
 }
 
+const char* is_capturing(const tw_scope* scope, int32_t* capturing) {
+  int status = kNotCapturing;
+  const char* problem = CU(cuStreamIsCapturing, scope->stream, &status);
+  *capturing = status != kNotCapturing;
+  return problem;
+}
+
+struct Pool {
+  static bool available() {
+    return cuDeviceGetDefaultMemPool && cuMemPoolGetAttribute && cuMemPoolSetAttribute;
+  }
+  static const char* default_pool(void** pool, int device) {
+    return CU(cuDeviceGetDefaultMemPool, pool, device);
+  }
+  static const char* get_threshold(void* pool, uint64_t* bytes) {
+    return CU(cuMemPoolGetAttribute, pool, kReleaseThreshold, bytes);
+  }
+  static const char* set_threshold(void* pool, uint64_t* bytes) {
+    return CU(cuMemPoolSetAttribute, pool, kReleaseThreshold, bytes);
+  }
+};
+
 struct Events {
   static const char* create(void** event) { return CU(cuEventCreate, event, 0); }
   static const char* record(void* event, void* stream) { return CU(cuEventRecord, event, stream); }
@@ -185,6 +222,7 @@ const tw_driver cuda = {
     load,
     launch,
     [](const tw_scope* scope, size_t bytes, void** data) {
+      keep_pool_memory<Pool>(scope, is_capturing);
       return CU(cuMemAllocAsync, data, bytes, scope->stream);
     },
     [](const tw_scope* scope, void* data) { return CU(cuMemFreeAsync, data, scope->stream); },
@@ -196,12 +234,7 @@ const tw_driver cuda = {
     },
     [](const tw_scope* scope) { return CU(cuStreamSynchronize, scope->stream); },
     time_with_events<Events>,
-    [](const tw_scope* scope, int32_t* capturing) {
-      int status = kNotCapturing;
-      const char* problem = CU(cuStreamIsCapturing, scope->stream, &status);
-      *capturing = status != kNotCapturing;
-      return problem;
-    },
+    is_capturing,
     encode_tensor_map,
 };
 

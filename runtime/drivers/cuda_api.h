@@ -11,6 +11,8 @@ namespace tw::cuda_api {
 #define TW_CUDA_CONSTANTS(X)                                                       \
   X(kNoContext, 201, CUDA_ERROR_INVALID_CONTEXT)                                   \
   X(kDestroyedContext, 709, CUDA_ERROR_CONTEXT_IS_DESTROYED)                       \
+  X(kNotSupported, 801, CUDA_ERROR_NOT_SUPPORTED)                                  \
+  X(kReleaseThreshold, 4, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)                       \
   X(kMaxThreads, 1, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)                     \
   X(kMaxGridX, 5, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)                              \
   X(kMaxGridY, 6, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y)                              \
@@ -86,5 +88,13 @@ struct LaunchConfig {
   X(cuEventDestroy_v2, void*)                                                                               \
   X(cuTensorMapEncodeTiled, void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*, \
     const uint32_t*, int, int, int, int)
+
+// A driver may lack these: green contexts came with CUDA 12.4, and the pool's settings only save time.
+#define TW_CUDA_OPTIONAL_FUNCTIONS(X)         \
+  X(cuStreamGetGreenCtx, void*, void**)       \
+  X(cuCtxFromGreenCtx, void**, void*)         \
+  X(cuDeviceGetDefaultMemPool, void**, int)   \
+  X(cuMemPoolGetAttribute, void*, int, void*) \
+  X(cuMemPoolSetAttribute, void*, int, void*)
 
 }  // namespace tw::cuda_api

@@ -11,6 +11,7 @@ using namespace hip_api;
 
 #define TW_DECLARE(name, ...) int (*name)(__VA_ARGS__);
 TW_HIP_FUNCTIONS(TW_DECLARE)
+TW_HIP_OPTIONAL_FUNCTIONS(TW_DECLARE)
 #undef TW_DECLARE
 const char* (*hipGetErrorString)(int);
 
@@ -34,8 +35,9 @@ const char* open(int32_t* count) {
 #define TW_BIND(name, ...) bind(library, #name, name, missing);
   TW_HIP_FUNCTIONS(TW_BIND)
   TW_BIND(hipGetErrorString, int)
-#undef TW_BIND
   if (missing) return message("the HIP runtime lacks %s; it must be HIP 6 or later", missing);
+  TW_HIP_OPTIONAL_FUNCTIONS(TW_BIND)
+#undef TW_BIND
   TW_TRY(HIP(hipInit, 0));
   return HIP(hipGetDeviceCount, count);
 }
@@ -97,6 +99,28 @@ const char* launch(const tw_scope* scope, const tw_launch_info* launch) {
              kernel.shared_bytes, scope->stream, launch->parameters, nullptr);
 }
 
+const char* is_capturing(const tw_scope* scope, int32_t* capturing) {
+  int status = kNotCapturing;
+  const char* problem = HIP(hipStreamIsCapturing, scope->stream, &status);
+  *capturing = status != kNotCapturing;
+  return problem;
+}
+
+struct Pool {
+  static bool available() {
+    return hipDeviceGetDefaultMemPool && hipMemPoolGetAttribute && hipMemPoolSetAttribute;
+  }
+  static const char* default_pool(void** pool, int device) {
+    return HIP(hipDeviceGetDefaultMemPool, pool, device);
+  }
+  static const char* get_threshold(void* pool, uint64_t* bytes) {
+    return HIP(hipMemPoolGetAttribute, pool, kReleaseThreshold, bytes);
+  }
+  static const char* set_threshold(void* pool, uint64_t* bytes) {
+    return HIP(hipMemPoolSetAttribute, pool, kReleaseThreshold, bytes);
+  }
+};
+
 struct Events {
   static const char* create(void** event) { return HIP(hipEventCreate, event); }
   static const char* record(void* event, void* stream) { return HIP(hipEventRecord, event, stream); }
@@ -120,6 +144,7 @@ const tw_driver hip = {
     load,
     launch,
     [](const tw_scope* scope, size_t bytes, void** data) {
+      keep_pool_memory<Pool>(scope, is_capturing);
       return HIP(hipMallocAsync, data, bytes, scope->stream);
     },
     [](const tw_scope* scope, void* data) { return HIP(hipFreeAsync, data, scope->stream); },
@@ -131,12 +156,7 @@ const tw_driver hip = {
     },
     [](const tw_scope* scope) { return HIP(hipStreamSynchronize, scope->stream); },
     time_with_events<Events>,
-    [](const tw_scope* scope, int32_t* capturing) {
-      int status = kNotCapturing;
-      const char* problem = HIP(hipStreamIsCapturing, scope->stream, &status);
-      *capturing = status != kNotCapturing;
-      return problem;
-    },
+    is_capturing,
     nullptr,
 };
 

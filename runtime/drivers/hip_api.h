@@ -7,8 +7,9 @@
 namespace tw::hip_api {
 
 // Each with its name in hip_runtime_api.h.
-#define TW_HIP_CONSTANTS(X)            \
-  X(kCopyDefault, 4, hipMemcpyDefault) \
+#define TW_HIP_CONSTANTS(X)                               \
+  X(kCopyDefault, 4, hipMemcpyDefault)                    \
+  X(kReleaseThreshold, 4, hipMemPoolAttrReleaseThreshold) \
   X(kNotCapturing, 0, hipStreamCaptureStatusNone)
 
 #define TW_DEFINE(name, value, theirs) constexpr int name = value;
@@ -60,5 +61,11 @@ struct Properties {
   X(hipEventSynchronize, void*)                                                                          \
   X(hipEventElapsedTime, float*, void*, void*)                                                           \
   X(hipEventDestroy, void*)
+
+// A runtime may lack these, which only save time.
+#define TW_HIP_OPTIONAL_FUNCTIONS(X)           \
+  X(hipDeviceGetDefaultMemPool, void**, int)   \
+  X(hipMemPoolGetAttribute, void*, int, void*) \
+  X(hipMemPoolSetAttribute, void*, int, void*)
 
 }  // namespace tw::hip_api

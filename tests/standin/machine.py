@@ -75,8 +75,11 @@ class Machine:
     def destroy_context(self, context):
         self._library.standin_destroy_context(c_void_p(context))
 
-    def create_stream(self, context):
-        return self._library.standin_create_stream(c_void_p(context))
+    def create_stream(self, context, green=False):
+        stream = self._library.standin_create_stream(c_void_p(context))
+        if green:
+            self._library.standin_make_green(c_void_p(stream))
+        return stream
 
     def pause(self, stream):
         self._library.standin_pause(c_void_p(stream))

@@ -1,5 +1,7 @@
 """Where a call runs, and what it leaves of the thread's state."""
 
+import contextlib
+import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +10,11 @@ import pytest
 from c_library import Failure, opened
 from numpy.testing import assert_array_equal
 from standin.foreign import call, finish_call, start_call
-from standin.functions import add, add_twice, hungry, hungry_arguments, saved, vectors
+from standin.functions import VECTOR, add, add_twice, hungry, hungry_arguments, saved, vectors
 from standin.heap import heap_bytes
 
 import tilewright as tw
+from tilewright import _native
 from tilewright.backends.registry import backend_named
 
 
@@ -211,3 +214,40 @@ def test_hip_keeps_one_module_for_each_device(hip, tmp_path):
     assert [entry.device for entry in calls if entry.call == "hipModuleLoadData"] == [0, 1]
     assert len({(entry.device, entry.handle, entry.threads) for entry in calls if hasattr(entry, "kernel")}) == 2
     assert calls[-2].threads == 4 * 64
+
+
+def test_a_stream_of_a_green_context_runs_in_that_context(cuda):
+    x, y, total = vectors(cuda)
+    stream = cuda.create_stream(context := cuda.create_context(), green=True)
+    assert_array_equal(call(add.handle, x, y, stream=stream), total)
+    assert [(launch.context, launch.stream) for launch in cuda.launches()] == [(context, stream)]
+
+
+@pytest.mark.parametrize(
+    ("built", "device", "runs"), [(87, 89, False), (86, 87, False), (87, 87, True), (86, 89, True)]
+)
+def test_a_tegra_shares_binaries_with_no_other_device(cuda, tmp_path, built, device, runs):
+    cuda.configure(capability0=device)
+    tw.save(tmp_path / "add.twb", [add.prepare(VECTOR, VECTOR, targets=f"cuda:{built}")])
+    x, y, total = vectors(cuda)
+    with contextlib.nullcontext() if runs else pytest.raises(tw.NoPlanError, match=f"built for cuda:{built}"):
+        assert_array_equal(tw.load(tmp_path / "add.twb").add(x, y).host, total)
+
+
+def test_a_warm_call_takes_no_memory_from_the_system_after_a_synchronisation(gpu):
+    x, y, _ = vectors(gpu)
+    for _ in range(3):
+        gpu.journal()
+        call(add_twice.handle, x, y)
+        _native.Session(gpu.device_type, 0, 0).synchronize()
+    assert [entry.from_system for entry in gpu.journal() if hasattr(entry, "from_system")] == [0, 0]
+
+
+def test_a_threshold_that_the_program_gave_the_pool_is_kept(cuda):
+    _native.Session(cuda.device_type, 0, 0)
+    pool, threshold = ctypes.c_void_p(), ctypes.c_uint64(4096)
+    cuda._library.cuDeviceGetDefaultMemPool(ctypes.byref(pool), 0)
+    cuda._library.cuMemPoolSetAttribute(pool, 4, ctypes.byref(threshold))
+    call(add.handle, *vectors(cuda)[:2])
+    cuda._library.cuMemPoolGetAttribute(pool, 4, ctypes.byref(threshold))
+    assert threshold.value == 4096

@@ -28,6 +28,8 @@ _CLEANUP = {
     "hipFreeAsync",
     "hipEventDestroy",
 }
+# These, and the question about capture before them, only set up the memory pool.
+_FOR_SPEED = ("DefaultMemPool", "MemPoolGetAttribute", "MemPoolSetAttribute", "StreamIsCapturing")
 
 
 class _NoCallLeft(Exception):
@@ -50,7 +52,9 @@ def _fail_each_call(machine, attempt, recover):
             assert error is None, error
             raise _NoCallLeft
         name = calls[nth - 1].call
-        assert (error is None and name in _CLEANUP) or f"{name} returned" in str(error), (name, error)
+        assert (error is None and (name in _CLEANUP or name.endswith(_FOR_SPEED))) or f"{name} returned" in str(
+            error
+        ), (name, error)
         if isinstance(error, Failure):
             assert error.status == (_MEMORY if "alloc" in name.lower() else _DEVICE)
             assert name == machine.launch_call or not any(hasattr(entry, "kernel") for entry in calls)

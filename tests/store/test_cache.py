@@ -1,8 +1,10 @@
-"""The disk cache and what identifies its entries, within one process."""
+"""The disk cache within one process, and files that are written whole."""
 
 import errno
+import fcntl
 import os
 import pathlib
+import signal
 import warnings
 
 import numpy as np
@@ -78,3 +80,43 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(fault, cold_cache, mon
             assert np.array_equal(device.get(double(device.put(ramp(n)))), ramp(n) * 2)
     assert len(caught) == 1 and "Set TILEWRIGHT_CACHE_DIR" in str(caught[0].message)
     assert not [path for kind in cache.KINDS for path in cold_cache.glob(f"{kind}/*")]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_locks_nobody_waits_for_another_writer(code, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    # The outer writer stands for one that was killed: it never lets go while the inner one runs.
+    assert cache.fetch("binaries", key(1), lambda: cache.fetch("binaries", key(1), lambda: b"made")) == b"made"
+    assert cache.read("binaries", key(1)) == b"made"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_was_forked_during_a_write_does_not_keep_the_lock(cold_cache):
+    reading, writing = os.pipe()
+    children = []
+
+    def make():
+        if not (child := os.fork()):
+            os.write(writing, b"!")
+            signal.pause()
+        children.append(child)
+        return os.read(reading, 1)
+
+    cache.fetch("binaries", key(1), make)
+    try:
+        with open(cold_cache / "locks" / "binaries-000") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        os.kill(children[0], signal.SIGKILL)
+        os.waitpid(children[0], 0)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444, 0o775])
+def test_a_file_that_is_saved_over_keeps_its_mode(tmp_path, mode):
+    (path := tmp_path / "old.twb").touch()
+    path.chmod(mode)
+    tw.save(path, [tw.function(lambda x: x).prepare(tw.Spec((1,), "float32"), targets="cpu")])
+    assert path.stat().st_size and path.stat().st_mode & 0o777 == mode

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
+import io
 import os
 import re
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import ArgumentError
 from ..log import warn
 from .files import PARTIAL, write_whole
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
 
 # Raise it whenever the same source would give a different entry.
 SCHEMA = 1
@@ -28,6 +27,7 @@ _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _state = threading.Lock()
 _warned: set[Path] = set()
 _written_since_eviction: dict[Path, int] = {}
+_lock_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 def folder() -> Path:
@@ -93,31 +93,41 @@ def _write(kind: str, key: str, content: bytes) -> None:
         evict(limit * 15 // 16)
 
 
-def _acquire(lock: BaseFileLock) -> None:
-    try:
-        (folder() / "locks").mkdir(parents=True, exist_ok=True)
-        lock.acquire(poll_interval=0.02)
-    except OSError as error:
-        _warn_unwritable(error)
-    except NotImplementedError:  # a file system without locks: work may be done twice, but entries stay whole
-        pass
+@contextlib.contextmanager
+def _locked(name: str) -> Iterator[None]:
+    """Holds a lock that the system drops if this process is killed.
+
+    Where there are no such locks it holds none: work may then be done twice, but entries stay whole. A marker file in
+    their place could outlive its owner, and would make every later process wait for ever.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # an unwritable folder is reported when the entry is written
+            (folder() / "locks").mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(open(folder() / "locks" / name, "ab", buffering=0))
+            _lock_files.add(file)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _after_fork() -> None:
+    """Closes the child's copies of the lock files, which would keep the parent's locks held while the child lives."""
+    global _state
+    _state = threading.Lock()
+    for file in list(_lock_files):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def fetch(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     """Returns an entry. If it is missing, one process makes it while the others wait."""
     if (content := read(kind, key)) is not None:
         return content
-    import filelock
-
-    # The system drops the lock of a killed process. Keys share lock files, which are never deleted.
-    lock = filelock.FileLock(folder() / "locks" / f"{kind}-{key[:3]}")
-    try:
-        _acquire(lock)  # in here, so that Ctrl-C cannot leave it held
+    with _locked(f"{kind}-{key[:3]}"):  # keys share lock files, so these are few and need never be deleted
         if (content := read(kind, key)) is None:
             content = make()
             _write(kind, key, content)
-    finally:
-        lock.release()
     return content
 
 

@@ -58,7 +58,9 @@ constexpr bool contains(std::string_view text, std::string_view part) { return t
 TW_CUDA_CONSTANTS(CONSTANT)
 TW_HIP_CONSTANTS(CONSTANT)
 TW_CUDA_FUNCTIONS(FUNCTION)
+TW_CUDA_OPTIONAL_FUNCTIONS(FUNCTION)
 TW_HIP_FUNCTIONS(FUNCTION)
+TW_HIP_OPTIONAL_FUNCTIONS(FUNCTION)
 CHECK(hipGetErrorString, std::is_same_v<decltype(hipGetErrorString), const char*(hipError_t)>)
 
 CHECK(LaunchAttribute, sizeof(LaunchAttribute) == sizeof(CUlaunchAttribute))

@@ -191,7 +191,24 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   CALL;
   NEED(context_of(stream));
+  // As CUDA 12's header has it.
+  if (streams.find(stream) && streams.find(stream)->green) return CUDA_ERROR_NOT_SUPPORTED;
   *context = CUcontext(context_of(stream));
+  return CUDA_SUCCESS;
+}
+
+// A green context's handle is not that of its context, so its stream stands for it here.
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* green) {
+  CALL;
+  NEED(streams.find(stream));
+  *green = streams.find(stream)->green ? CUgreenCtx(stream) : nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxFromGreenCtx(CUcontext* context, CUgreenCtx green) {
+  CALL;
+  NEED(streams.find(green));
+  *context = CUcontext(streams.find(green)->context);
   return CUDA_SUCCESS;
 }
 
@@ -205,6 +222,8 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 CUresult cuStreamSynchronize(CUstream stream) {
   CALL;
   NEED(context_of(stream) && !is_capturing(stream));
+  call.entry += field("stream", stream);
+  trim(memory_pools[context_of(stream)->device]);
   return CUDA_SUCCESS;
 }
 
@@ -293,11 +312,32 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void*
   return verdict(call, launch(call, wanted, cluster));
 }
 
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice device) {
+  CALL;
+  NEED(is_device(device));
+  *pool = CUmemoryPool(&memory_pools[device]);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
+  CALL;
+  NEED(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+  *static_cast<uint64_t*>(value) = reinterpret_cast<MemoryPool*>(pool)->threshold;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
+  CALL;
+  NEED(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+  reinterpret_cast<MemoryPool*>(pool)->threshold = read_at<uint64_t>(value);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemAllocAsync(CUdeviceptr* data, size_t bytes, CUstream stream) {
   CALL;
   NEED(context_of(stream) && bytes);
   call.entry += field("context", context_of(stream));
-  *data = CUdeviceptr(allocate(call, bytes, stream));
+  *data = CUdeviceptr(allocate(call, bytes, stream, memory_pools[context_of(stream)->device]));
   return *data ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 

@@ -145,6 +145,8 @@ hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* stat
 hipError_t hipStreamSynchronize(hipStream_t stream) {
   CALL;
   NEED(device_of(stream) == current && !is_capturing(stream));
+  call.entry += field("stream", stream);
+  trim(memory_pools[current]);
   return hipSuccess;
 }
 
@@ -198,10 +200,31 @@ hipError_t hipModuleLaunchCooperativeKernel(hipFunction_t kernel, unsigned x, un
                  launch(call, {kernel, {x, y, z}, {block_x, block_y, block_z}, shared, stream, parameters}));
 }
 
+hipError_t hipDeviceGetDefaultMemPool(hipMemPool_t* pool, int device) {
+  CALL;
+  NEED(device == current);
+  *pool = hipMemPool_t(&memory_pools[device]);
+  return hipSuccess;
+}
+
+hipError_t hipMemPoolGetAttribute(hipMemPool_t pool, hipMemPoolAttr attribute, void* value) {
+  CALL;
+  NEED(attribute == hipMemPoolAttrReleaseThreshold);
+  *static_cast<uint64_t*>(value) = reinterpret_cast<MemoryPool*>(pool)->threshold;
+  return hipSuccess;
+}
+
+hipError_t hipMemPoolSetAttribute(hipMemPool_t pool, hipMemPoolAttr attribute, void* value) {
+  CALL;
+  NEED(attribute == hipMemPoolAttrReleaseThreshold);
+  reinterpret_cast<MemoryPool*>(pool)->threshold = read_at<uint64_t>(value);
+  return hipSuccess;
+}
+
 hipError_t hipMallocAsync(void** data, size_t bytes, hipStream_t stream) {
   CALL;
   NEED(device_of(stream) == current && bytes);
-  *data = allocate(call, bytes, stream);
+  *data = allocate(call, bytes, stream, memory_pools[current]);
   return *data ? hipSuccess : hipErrorOutOfMemory;
 }
 

@@ -51,7 +51,7 @@ struct Context {
   uint64_t id;
 };
 struct Stream {
-  bool live, capturing, paused;
+  bool live, capturing, paused, green;
   Context* context;
   std::vector<std::function<void()>> waiting;  // the launches of its graph, or those queued during a pause
 };
@@ -77,6 +77,10 @@ Pool<Event> events;
 std::deque<Kernel> kernels;
 std::map<void*, size_t> allocations;
 std::map<string, int64_t> settings = {{"recording", 1}, {"devices", kDevices}, {"kernel_threads", 1024}};
+// A device's default pool. At a synchronisation it gives back what it holds beyond its threshold.
+struct MemoryPool {
+  uint64_t threshold, reserved;
+} memory_pools[kDevices];
 int64_t modules, nanoseconds, serial;
 string journal, failing_call;
 int failing_in;
@@ -197,10 +201,22 @@ const char* run(Call& call, const Launch& launch, const Context& context) {
   return nullptr;
 }
 
-void* allocate(Call& call, size_t bytes, const void* stream) {
+uint64_t bytes_in_use() {
+  uint64_t total = 0;
+  for (const auto& allocation : allocations) total += allocation.second;
+  return total;
+}
+
+void trim(MemoryPool& pool) {
+  pool.reserved = std::min(pool.reserved, std::max(pool.threshold, bytes_in_use()));
+}
+
+void* allocate(Call& call, size_t bytes, const void* stream, MemoryPool& pool) {
   void* data = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
   if (data) allocations[data] = bytes;
   call.entry += field("address", data) + field("bytes", bytes) + field("stream", stream);
+  call.entry += field("from_system", bytes_in_use() > pool.reserved);
+  pool.reserved = std::max(pool.reserved, bytes_in_use());
   return data;
 }
 
@@ -284,6 +300,11 @@ void standin_destroy_context(void* context) {
 void standin_capture(void* stream, int capturing) {
   LOCKED;
   streams.find(stream)->capturing = capturing;
+}
+
+void standin_make_green(void* stream) {
+  LOCKED;
+  streams.find(stream)->green = true;
 }
 
 void standin_pause(void* stream) {
