@@ -24,8 +24,8 @@ from ..core.promotion import boolean, compute_dtype, to_float_dtype
 from ..core.registry import operator
 from ..pointwise.arithmetic import maximum, minimum
 from ..pointwise.engine import copy_into
-from . import engine
-from .engine import Fold
+from . import strided
+from .strided import Fold
 
 Dims = int | Sequence[int] | None
 _BLOCK = 1024
@@ -54,7 +54,7 @@ def _reduced(fold: Fold, input: Any, dim: Any, keepdim: bool, out: Any, averages
     out = checks.output(out, reduced_shape(input, dims, keepdim), fold.route[1], [input])
     if input.numel() == 0:
         return copy_into(out, math.nan if averages else fold.neutral)
-    engine.reduce(fold, input, dims, with_dims(out, dims, keepdim), length * 1.0 if averages else None)
+    strided.reduce(fold, input, dims, with_dims(out, dims, keepdim), length * 1.0 if averages else None)
     return out
 
 
@@ -76,7 +76,7 @@ def _with_indices(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> A
     results = paired_outputs(out, reduced_shape(input, dims, keepdim), input)
     if input.numel() != 0:
         x, *views = (t if dims else t[None] for t in (input, *(with_dims(one, dims, keepdim) for one in results)))
-        engine.locate(kind, x, dim, *views)
+        strided.locate(kind, x, dim, *views)
     return results
 
 
@@ -137,7 +137,7 @@ def cumsum(input: Any, dim: int, *, dtype: Any = None, out: Any = None) -> Any:
     if not input.ndim:
         return copy_into(out, input)
     if input.numel() != 0:
-        engine.scan(fold, input, dim, out)
+        strided.scan(fold, input, dim, out)
     return out
 
 
