@@ -9,7 +9,6 @@ _FAMILIES = {
     "pointwise.gated": "gelu_and_mul silu_and_mul",
     "norm.layer_norm": "fused_add_rms_norm layer_norm rms_norm",
     "sort.sampling": "sample",
-    "reduce.argmax": "argmax",
     "norm.softmax": "causal_softmax log_softmax softmax",
     "matmul.operators": "matmul mm bmm addmm addmv gemm linear norm_linear gated_linear scaled_mm",
     "attention.operators": "scaled_dot_product_attention paged_attention varlen_attn",
@@ -21,7 +20,7 @@ _FAMILIES = {
     "pointwise.dropout": "alpha_dropout dropout",
     "pointwise.activations": "celu gelu relu sigmoid silu threshold",
     "sort.operators": "argsort median msort quantile sort topk",
-    "reduce.reductions": "amax amin bincount cumsum logsumexp max mean min sum",
+    "reduce.reductions": "amax amin argmax bincount cumsum logsumexp max mean min sum",
     "core.registry": "implementations",
     "conv.convolution": "conv1d conv2d conv3d",
     "conv.pooling": """max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d lp_pool2d lp_pool3d

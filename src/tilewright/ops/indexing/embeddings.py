@@ -26,7 +26,7 @@ _ELEMENTS = 2048  # of a tile; with fewer, Hopper cannot start programs as fast 
 _PAIRS = 1024
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _lookup(rank: int, columns: int) -> Kernel:
     def arrangement(out: Tensor, indices: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         tiles = out.flatten(end_dim=-1).tile((_ELEMENTS // columns, columns))
@@ -76,7 +76,7 @@ def _rotation(is_neox: bool, positions: Tile, cache: Tile, *tensors: Tile) -> No
             tensors[at].store(ntl.reshape(ntl.join(first, second), tensors[at].shape))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _rotary(rank: int, is_neox: bool, pairs: int, counts: tuple[int, ...]) -> Kernel:
     """A program takes one token, and `counts` heads of each tensor. Neox heads are given as (2, half)."""
 

@@ -1,4 +1,8 @@
-"""Batch, instance and group norm. Each takes the moments of runs of a channel, and joins those that belong together."""
+"""Batch, instance and group norm, of a tensor that is seen as (batch, channels, length).
+
+They take three launches: the moments of each block of each channel, those of the blocks that are normalised together,
+and the normalisation itself. The first two are the reduction engine's.
+"""
 
 from __future__ import annotations
 
@@ -15,138 +19,130 @@ from ...errors import RefusedError
 from ...plan.dtypes import float32
 from ...plan.values import MAX_RANK
 from ...trace import host, layouts
-from ...trace.numbers import is_integer, is_number
+from ...trace.numbers import Size, is_integer, is_number
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
 from ..core.dimensions import block_size_for
 from ..core.registry import operator
 from ..core.windows import allocate, has_channels_last
+from ..reduce import engine
+from ..reduce.engine import Role, Statistics, Tiling, per_row
+from . import moments
+from .moments import MOMENTS
 
 _SHAPE = ("batch", "channels", "length")
+_TILE, _MERGING_TILE = 4096, 1024
+Moments = tuple[SymTensor, SymTensor]  # means, and deviations or variances
 
 
-def _boxes(x: Tensor, channels: int, run: int) -> Tensor:
-    tiles = x.tile((1, channels, run))
-    tiles.dtype = tiles.dtype.squeeze(0)
-    return tiles
+def _merge_blocks(means: Tile, deviations: Tile, length: Tile, block: Tile, mean: Tile, deviation: Tile) -> None:
+    def summary(step: Tile) -> tuple[Tile, Statistics]:
+        sizes = ntl.where(means[step].mask, engine.part_size(length, means[step].offsets(3), block), 0.0)
+        sizes = ntl.broadcast_to(sizes, means.dtype.shape)
+        size = ntl.sum(sizes, -1)
+        return size, MOMENTS.merge(
+            sizes * per_row(1 / ntl.maximum(size, 1.0)), means[step].load(), deviations[step].load()
+        )
+
+    found = engine.fold_steps(MOMENTS, summary, means.shape[0])
+    mean = found[0]
+    deviation = found[1]
 
 
-def _measure(x: Tile, means: Tile, squares: Tile) -> None:
-    values = x.to(ntl.float32)
-    count = ntl.minimum(x.source.shape[2] - means.offsets(2) * x.shape[1], x.shape[1])
-    mean = ntl.sum(values, 1, keep_dims=True) / count
-    means = mean
-    squares = ntl.sum((values - mean) ** 2, 1, keep_dims=True, where=x.mask)
-
-
-def _join(means: Tile, squares: Tile, length: Tile, run: Tile, mean: Tile, variance: Tile) -> None:
-    def counts(part: Tile) -> Tile:
-        return ntl.where(part.mask, ntl.minimum(length - part.offsets(3) * run, run), 0).to(ntl.float32)
-
-    count = ntl.cast(length, ntl.float32) * means.source.shape[2]
-    total = ntl.zeros(means.dtype.shape, ntl.float32)
-    for i in range(means.shape[0]):
-        total += means[i] * counts(means[i])
-    centre = ntl.sum(total, 1) / count
-    total = ntl.zeros(means.dtype.shape, ntl.float32)
-    for i in range(means.shape[0]):
-        total += squares[i] + ntl.where(means[i].mask, (means[i] - centre[:, None]) ** 2, 0) * counts(means[i])
-    mean = centre
-    variance = ntl.sum(total, 1) / count
-
-
-def _track(fresh: Tile, factor: Tile, momentum: Tile, running: Tile) -> None:
+def _update_running(squares: bool, fresh: Tile, factor: Tile, momentum: Tile, running: Tile) -> None:
     total = ntl.zeros(running.shape, ntl.float32)
     for sample in range(fresh.source.shape[0]):
-        total += fresh.source[sample, running.offsets(0)]
-    running = running.to(ntl.float32) * (1 - momentum) + total / fresh.source.shape[0] * factor * momentum
+        value = fresh.source[sample, running.offsets(0)].load()
+        share = value / fresh.source.shape[0]
+        total += share * value if squares else share
+    running = running.to(ntl.float32) * (1 - momentum) + total * factor * momentum
 
 
-def _scale(x: Tile, mean: Tile, variance: Tile, width: Tile, eps: Tile, weight: Tile, bias: Tile, out: Tile) -> None:
+def _scale(
+    measured: bool,
+    x: Tile,
+    means: Tile,
+    spreads: Tile,
+    group_size: Tile,
+    eps: Tile,
+    weight: Tile,
+    bias: Tile,
+    out: Tile,
+) -> None:
+    """`spreads` are deviations if they were `measured`, and else the running variances."""
     sample, channel = x.offsets(0), x.offsets(1)
-    centre = mean.source[sample, channel // width].to(ntl.float32)
-    factor = ntl.rsqrt(variance.source[sample, channel // width].to(ntl.float32) + eps)
+    mean = means.source[sample, channel // group_size].to(ntl.float32)
+    spread = spreads.source[sample, channel // group_size].to(ntl.float32)
+    if measured:
+        shrink, factor = moments.inverse(spread, eps)
+        centered = moments.centered(x.to(ntl.float32), mean, shrink)
+    else:
+        factor, centered = ntl.rsqrt(spread + eps), x.to(ntl.float32) - per_row(mean)
     if weight is not None:
         factor *= weight.source[channel].to(ntl.float32)
-    result = (x.to(ntl.float32) - centre[:, None]) * factor[:, None]
-    out = result if bias is None else result + bias.source[channel].to(ntl.float32)[:, None]
+    result = centered * per_row(factor)
+    out = result if bias is None else result + per_row(bias.source[channel].to(ntl.float32))
 
 
-@functools.cache
-def _measuring(channels: int, run: int) -> Kernel:
-    def arrangement(x: Tensor, *moments: Tensor) -> tuple[Tensor, ...]:
-        return _boxes(x, channels, run), *(_boxes(moment, channels, 1) for moment in moments)
-
-    tensors = Tensor(shape=_SHAPE), *(Tensor(shape=(*_SHAPE[:2], "runs")) for _ in range(2))
-    return make(arrangement, _measure, tensors, kernel_name="moments", num_warps=4, num_stages=1)
+@functools.lru_cache(maxsize=2)
+def _running_kernel(squares: bool) -> Kernel:
+    tensors = Tensor(2), Tensor(0, dtype=float32), Tensor(0, dtype=float32), Tensor(1)
+    application = functools.partial(_update_running, squares)
+    return make(lambda *t: (*t[:3], t[3].tile((128,))), application, tensors, kernel_name="running_moment", num_warps=4)
 
 
-@functools.cache
-def _joining(parts: int) -> Kernel:
-    """The parts of a set are the last two dimensions of four, of which the last counts runs."""
-    sets = 1024 // parts
-
-    def rows(moment: Tensor) -> Tensor:
-        tiles = moment.flatten(2).flatten(0, 2).tile((sets, parts)).tile((1, -1)).squeeze(1)
+@functools.lru_cache(maxsize=128)
+def _scaling_kernel(channels: int, block: int, measured: bool, weighted: bool, biased: bool) -> Kernel:
+    def tiled(x: Tensor) -> Tensor:
+        tiles = x.tile((1, channels, block))
         tiles.dtype = tiles.dtype.squeeze(0)
         return tiles
 
-    def arrangement(means: Tensor, squares: Tensor, length: Tensor, run: Tensor, *results: Tensor) -> Any:
-        return rows(means), rows(squares), length, run, *(result.flatten().tile((sets,)) for result in results)
-
-    shapes = *[("samples", "sets", "members", "runs")] * 2, (), (), *[("samples", "sets")] * 2
-    tensors = [Tensor(shape=shape) for shape in shapes]
-    return make(arrangement, _join, tensors, kernel_name="join_moments", num_warps=4, num_stages=1)
-
-
-@functools.cache
-def _tracking() -> Kernel:
-    tensors = Tensor(2), Tensor(0, dtype=float32), Tensor(0, dtype=float32), Tensor(1)
-    return make(lambda *t: (*t[:3], t[3].tile((128,))), _track, tensors, kernel_name="running_moment", num_warps=4)
-
-
-@functools.cache
-def _scaling(channels: int, run: int, weighted: bool, biased: bool) -> Kernel:
     def arrangement(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return _boxes(tensors[0], channels, run), *tensors[1:-1], _boxes(tensors[-1], channels, run)
+        return tiled(tensors[0]), *tensors[1:-1], tiled(tensors[-1])
 
     affine = [Tensor(1) if present else None for present in (weighted, biased)]
-    tensors = (
-        Tensor(shape=_SHAPE),
-        Tensor(2),
-        Tensor(2),
-        Tensor(0),
-        Tensor(0, dtype=float32),
-        *affine,
-        Tensor(shape=_SHAPE),
-    )
-    return make(arrangement, _scale, tensors, kernel_name="normalize", num_warps=4, num_stages=1)
+    numbers = Tensor(0), Tensor(0, dtype=float32)
+    tensors = Tensor(shape=_SHAPE), Tensor(2), Tensor(2), *numbers, *affine, Tensor(shape=_SHAPE)
+    application = functools.partial(_scale, measured)
+    return make(arrangement, application, tensors, kernel_name="normalize", num_warps=4, num_stages=1)
 
 
-def _box(x: Any) -> tuple[int, int]:
-    """How many channels a tile has, and how long a run of each."""
+def _tile(x: SymTensor) -> tuple[int, int]:
+    """Returns how many channels a tile has, and how long a block of each."""
     if has_channels_last(x):
         channels = block_size_for(x.shape[1], 64, 4)
-        return channels, 4096 // channels
-    run = 64 if x.shape[2] <= 128 else 256 if x.shape[2] <= 2048 else 1024
-    return 4096 // run, run
+        return channels, _TILE // channels
+    block = 64 if x.shape[2] <= 128 else 256 if x.shape[2] <= 2048 else 1024
+    return _TILE // block, block
 
 
-def _moments(x: Any, groups: Any, whole_batch: bool) -> tuple[Any, Any]:
-    """The mean and the biased variance, as (samples, groups)."""
-    (batch, channels, length), (width, run) = x.shape, _box(x)
-    runs = triton.cdiv(length, run)
+def _measure(x: SymTensor, groups: Size, whole_batch: bool) -> Moments:
+    """Returns the mean and the biased deviation, as (samples, groups). A whole batch counts as one sample."""
+    (batch, channels, length), (width, block) = x.shape, _tile(x)
+    blocks = triton.cdiv(length, block)
+    # `grouped` is (samples, groups, members, blocks), and `partials` views it as (batch, blocks, channels).
     if whole_batch:
-        sets = [host.empty((1, channels, batch, runs), float32) for _ in range(2)]
-        parts = [moment[0].transpose(0, 1) for moment in sets]
+        grouped = [host.empty((1, channels, batch, blocks), float32) for _ in range(2)]
+        partials = [moment[0].permute(1, 2, 0) for moment in grouped]
     else:
-        parts = [host.empty((batch, channels, runs), float32) for _ in range(2)]
-        sets = [moment.unflatten(1, (groups, channels // groups)) for moment in parts]
-    _measuring(width, run)(x, *parts)
-    mean, variance = (host.empty(sets[0].shape[:2], float32) for _ in range(2))
-    count = sets[0].shape[2] * runs
-    _joining(8 if count <= 32 else 128 if count <= 256 else 1024)(*sets, length, run, mean, variance)
-    return mean, variance
+        buffers = [host.empty((batch, channels, blocks), float32) for _ in range(2)]
+        grouped = [moment.unflatten(1, (groups, channels // groups)) for moment in buffers]
+        partials = [moment.mT for moment in buffers]
+    engine.summarize_splits("moments", MOMENTS, [x.mT], partials, Tiling(1, (1, block, width), 4, as_rows=True), 1)
+
+    mean, deviation = (host.empty((*grouped[0].shape[:2], 1), float32) for _ in range(2))
+    count = grouped[0].shape[2] * blocks
+    along = 8 if count <= 32 else 128 if count <= 256 else _MERGING_TILE
+    arguments = [
+        *((Role.TILES, value) for value in (*grouped, length, block)),
+        (Role.RESULT, mean),
+        (Role.RESULT, deviation),
+    ]
+    tiling = Tiling(2, (_MERGING_TILE // along, along), 4, as_rows=True)
+    engine.launch("join_moments", _merge_blocks, (), arguments, tiling, triton.cdiv(count, along))
+    return mean[..., 0], deviation[..., 0]
 
 
 def _normalize(
@@ -189,13 +185,13 @@ def _normalize(
     if whole_batch and length == 1:
         x, y = x.transpose(0, 2), y.transpose(0, 2)
     groups = channels if groups is None else groups
-    moments = _moments(x, groups, whole_batch) if measure else running
+    found = _measure(x, groups, whole_batch) if measure else running
     if tracked and measure:
-        _tracking()(moments[0], 1.0, momentum * 1.0, running[0])
-        _tracking()(moments[1], count / (count - 1), momentum * 1.0, running[1])
+        _running_kernel(False)(found[0], 1.0, momentum * 1.0, running[0])
+        _running_kernel(True)(found[1], count / (count - 1), momentum * 1.0, running[1])
     affine = [vector for vector in (weight, bias) if vector is not None]
-    spread = [moment.expand(x.shape[0], groups) for moment in moments]
-    _scaling(*_box(x), weight is not None, bias is not None)(x, *spread, channels // groups, eps * 1.0, *affine, y)
+    kernel = _scaling_kernel(*_tile(x), bool(measure), weight is not None, bias is not None)
+    kernel(x, *(moment.expand(x.shape[0], groups) for moment in found), channels // groups, eps * 1.0, *affine, y)
     if not direct:
         out.copy_((y.transpose(0, 2) if whole_batch and length == 1 else y).view(out.shape))
     return out

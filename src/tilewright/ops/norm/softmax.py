@@ -1,4 +1,4 @@
-"""Softmax and its kin."""
+"""Softmax, log-softmax and causal softmax. Their statistics are a row's maximum and its sum of exponentials."""
 
 from __future__ import annotations
 
@@ -14,46 +14,47 @@ from ..core.checks import FLOATS, Tile
 from ..core.dimensions import move_dim_last
 from ..core.registry import operator_with
 from ..reduce import rows
+from ..reduce.engine import IMPLEMENTATIONS, Application, Reduction, per_row
 
 
 def _read(x: Tile, queries: Tile) -> Tile:
     seen = x.mask
     if queries is not None:
         last = x.offsets(-2) % queries + (x.source.shape[-1] - queries)
-        seen = seen & (x.offsets(-1) <= rows.spread(last))
+        seen = seen & (x.offsets(-1) <= per_row(last))
     return ntl.where(seen, x.to(ntl.float32), -math.inf)
 
 
 def _shifted(values: Tile, largest: Tile) -> Tile:
     """A part of a row that is all -inf must weigh 0, and not NaN."""
-    return values - rows.spread(ntl.where(largest == -math.inf, 0.0, largest))
+    return values - per_row(ntl.where(largest == -math.inf, 0.0, largest))
 
 
-def _summarize(values: Tile, mask: Tile) -> tuple[Tile, Tile]:
+def _summarize(values: Tile, mask: Tile, size: Tile) -> tuple[Tile, Tile]:
     largest = ntl.max(values, -1)
     return largest, ntl.sum(ntl.exp(_shifted(values, largest)), -1)
 
 
-def _merge(mask: Tile, peaks: Tile, sums: Tile) -> tuple[Tile, Tile]:
-    peaks = ntl.where(mask, peaks, -math.inf)
+def _merge(shares: Tile, peaks: Tile, sums: Tile) -> tuple[Tile, Tile]:
+    peaks = ntl.where(shares > 0, peaks, -math.inf)
     largest = ntl.max(peaks, -1)
     return largest, ntl.sum(sums * ntl.exp(_shifted(peaks, largest)), -1)
 
 
-_WEIGHTS = rows.Reduction(2, _read, _summarize, _merge)
+_WEIGHTS = Reduction(2, _read, _summarize, _merge)
 
 
-def _application(x: Tile, queries: Tile, out: Tile, parts: Tile, logarithm: bool = False) -> None:
+def _application(logarithm: bool, x: Tile, queries: Tile, out: Tile, *partials: Tile) -> None:
     values = _read(x, queries)
-    largest, total = rows.statistics(_WEIGHTS, values, x.mask, parts)
+    largest, total = rows.statistics(_WEIGHTS, x, values, partials)
     shifted = _shifted(values, largest)
-    out.store(shifted - rows.spread(ntl.log(total)) if logarithm else ntl.exp(shifted) * rows.spread(1 / total))
+    out.store(shifted - per_row(ntl.log(total)) if logarithm else ntl.exp(shifted) * per_row(1 / total))
 
 
-_log_application = functools.partial(_application, logarithm=True)
+_softmax, _log_softmax = functools.partial(_application, False), functools.partial(_application, True)
 
 
-def _along(name: str, application: Any, input: Any, dim: int, dtype: Any, out: Any) -> Any:
+def _along(name: str, application: Application, input: Any, dim: int, dtype: Any, out: Any) -> Any:
     checks.tensor("input", input, dtypes=FLOATS)
     result = input.element if dtype is None else as_dtype(dtype)
     if result not in FLOATS:
@@ -61,23 +62,23 @@ def _along(name: str, application: Any, input: Any, dim: int, dtype: Any, out: A
     out = checks.output(out, input.shape, result, in_place=[input])
     x = input if result is float32 else input.to(result)
     x, to = (move_dim_last(tensor, dim) for tensor in (x, out))
-    rows.reduce_rows(name, _WEIGHTS, application, (x, None), to)
+    rows.reduce_rows(name, _WEIGHTS, application, x, None, to)
     return out
 
 
-@operator_with(rows.WAYS)
+@operator_with(IMPLEMENTATIONS)
 def softmax(input: Any, dim: int = -1, dtype: Any = None, *, out: Any = None) -> Any:
     """`exp(input)`, scaled to sum to 1 along `dim`, which may have any length. `out` may be `input`."""
-    return _along("softmax", _application, input, dim, dtype, out)
+    return _along("softmax", _softmax, input, dim, dtype, out)
 
 
-@operator_with(rows.WAYS)
+@operator_with(IMPLEMENTATIONS)
 def log_softmax(input: Any, dim: int = -1, dtype: Any = None, *, out: Any = None) -> Any:
     """The logarithm of `softmax`, with no underflow. `out` may be `input`."""
-    return _along("log_softmax", _log_application, input, dim, dtype, out)
+    return _along("log_softmax", _log_softmax, input, dim, dtype, out)
 
 
-@operator_with(rows.WAYS)
+@operator_with(IMPLEMENTATIONS)
 def causal_softmax(input: Any, *, out: Any = None) -> Any:
     """`softmax` of scores (..., queries, keys), in which query i sees the keys up to `i + keys - queries` and gives
     the others 0. There must be no more queries than keys. `out` may be `input`.
@@ -87,5 +88,5 @@ def causal_softmax(input: Any, *, out: Any = None) -> Any:
     if queries > keys:
         raise RefusedError(f"input has {queries} queries but only {keys} keys, so the first query would see none")
     out = checks.output(out, input.shape, input.element, in_place=[input])
-    rows.reduce_rows("causal_softmax", _WEIGHTS, _application, (input, queries), out)
+    rows.reduce_rows("causal_softmax", _WEIGHTS, _softmax, input, queries, out)
     return out

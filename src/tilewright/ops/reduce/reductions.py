@@ -21,11 +21,12 @@ from ..core.checks import Tile
 from ..core.dimensions import normalize_dim
 from ..core.outputs import paired_outputs, reduced_shape, with_dims
 from ..core.promotion import boolean, compute_dtype, to_float_dtype
-from ..core.registry import operator
+from ..core.registry import operator, operator_with, pick_implementation
 from ..pointwise.arithmetic import maximum, minimum
 from ..pointwise.engine import copy_into
 from . import strided
-from .strided import Fold
+from .engine import IMPLEMENTATIONS
+from .kernels import Fold
 
 Dims = int | Sequence[int] | None
 _BLOCK = 1024
@@ -75,8 +76,9 @@ def _with_indices(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> A
         raise RefusedError(f"there are no elements to take the {kind} of, in a tensor of shape {input.shape}")
     results = paired_outputs(out, reduced_shape(input, dims, keepdim), input)
     if input.numel() != 0:
-        x, *views = (t if dims else t[None] for t in (input, *(with_dims(one, dims, keepdim) for one in results)))
-        strided.locate(kind, x, dim, *views)
+        values, indices = (with_dims(one, dims, keepdim) for one in results)
+        tensors = [tensor if dims else tensor[None] for tensor in (input, indices, values)]
+        strided.locate(kind, strided.Walk(tensors, [dim]), with_values=True)
     return results
 
 
@@ -118,6 +120,28 @@ def min(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) 
     """The smallest element, or along an int `dim` the pair `(values, indices)`, with the first of equals or of NaNs.
     With a second tensor it is `minimum`. For several dimensions, use `amin`."""
     return _with_indices("min", input, dim, keepdim, out)
+
+
+@operator_with(IMPLEMENTATIONS)
+def argmax(input: Any, dim: int | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """The int64 index of the greatest element along `dim`, or with None in the flattened tensor. The first of equal
+    elements wins, and NaN is greater than all.
+    """
+    checks.tensor("input", input)
+    along = 0 if dim is None else normalize_dim(dim, input.ndim)
+    flat = dim is None or not input.ndim
+    x = input.flatten() if flat else input
+    if x.shape[along] == 0:
+        raise RefusedError(f"there is no greatest of no elements: input has the shape {input.shape}")
+    out = checks.output(out, reduced_shape(input, range(input.ndim) if flat else [along], keepdim), int64, [input])
+    if x.numel() != 0:
+        # Greedy decoding has a few long rows and waits for the result, so the splits may be as short as one tile.
+        walk = strided.Walk([x, out.view(1) if flat else with_dims(out, [along], keepdim)], [along], least_steps=1)
+        walk.is_split = (
+            pick_implementation(IMPLEMENTATIONS, "split" if walk.is_split else "whole", *IMPLEMENTATIONS) == "split"
+        )
+        strided.locate("max", walk, with_values=False)
+    return out
 
 
 @operator

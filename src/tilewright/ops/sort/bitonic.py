@@ -20,7 +20,8 @@ from ...trace import host
 from ...trace.tensor import SymTensor
 from ..core.checks import Tile
 from ..core.dimensions import block_size_for, on_cpu
-from .radix_select import narrowed, ordinal
+from .keys import sort_key
+from .radix_select import narrowed
 
 _LAST = 2**63 - 1  # the key of padding
 _LAST_INDEX = 2**31 - 1
@@ -76,7 +77,7 @@ def _sort_runs(
     dtype: DataType, nan_first: bool, unrolls: bool, x: Tile, given: Tile, flip: Tile, keys: Tile, ties: Tile
 ) -> None:
     run, size, wide = x.shape[1], x.shape[0] * x.shape[1], ties is not None
-    word = (ordinal(x, dtype, nan_first) ^ flip).to(ntl.int64)
+    word = (sort_key(x, dtype, nan_first) ^ flip).to(ntl.int64)
     column = ntl.where(x.mask, x.offsets(1)[None, :].to(ntl.int32) if given is None else given, _LAST_INDEX)
     key = ntl.reshape(ntl.where(x.mask, word if wide else word << 32 | column, _LAST), (size,))
     tie = ntl.reshape(column, (size,))

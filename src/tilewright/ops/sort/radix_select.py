@@ -8,28 +8,15 @@ from typing import Any
 from ... import language as ntl
 from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
-from ...plan.dtypes import DataType, int32, int64
+from ...plan.dtypes import DataType, int32
 from ...trace import host
 from ...trace.tensor import SymTensor
 from ..core.checks import Tile
 from ..core.dimensions import block_size_for
-from ..core.promotion import compute_dtype, convert
+from .keys import sort_key
 
 RUN = 4096  # the most of a row that one program searches
 _FOR_A_WARP = 512
-
-
-def ordinal(value: Tile, dtype: DataType, nan_first: bool) -> Tile:
-    """A signed integer of 32 or 64 bits that has the value's order."""
-    width = int64 if dtype.bits == 64 else int32
-    top = 2 ** (width.bits - 1) - 1
-    if not dtype.is_floating_point:
-        if dtype.name.startswith("u") and dtype.bits >= 32:
-            return value.to(width, bitcast=True) ^ (-top - 1)
-        return value.to(width)
-    real = convert(value, dtype, compute_dtype(dtype))
-    bits = real.to(width, bitcast=True)
-    return ntl.where(real != real, -top if nan_first else top, ntl.where(bits < 0, -(bits & top), bits))
 
 
 def _ranked(keys: Tile, real: Tile, count: Tile) -> tuple[Tile, Tile]:
@@ -49,7 +36,7 @@ def _ranked(keys: Tile, real: Tile, count: Tile) -> tuple[Tile, Tile]:
 def _narrow(
     dtype: DataType, nan_first: bool, x: Tile, given: Tile, flip: Tile, keep: Tile, values: Tile, indices: Tile
 ) -> None:
-    less, rank = _ranked(ordinal(x, dtype, nan_first) ^ flip, x.mask, keep)
+    less, rank = _ranked(sort_key(x, dtype, nan_first) ^ flip, x.mask, keep)
     chosen = less | ((rank > 0) & (rank <= keep))
     rows, columns = x.offsets(0)[:, None], x.offsets(1)[None, :]
     places = columns // x.shape[1] * keep + ntl.cumsum(chosen.to(ntl.int32), 1) - 1
@@ -89,7 +76,7 @@ def narrowed(x: Any, keep: Any, descending: bool, nan_first: bool) -> tuple[Any,
 def _middle(dtype: DataType, x: Tile, order: Tile) -> None:
     spoilt = ntl.max((x != x).to(ntl.int32), 1, keep_dims=True) > 0
     count = ntl.where(spoilt, 1, (x.source.shape[1] + 1) // 2)
-    rank = _ranked(ordinal(x, dtype, True), x.mask, count)[1]
+    rank = _ranked(sort_key(x, dtype, True), x.mask, count)[1]
     order.source[x.offsets(0), 0] = ntl.min(ntl.broadcast_to(x.offsets(1)[None, :], x.shape), 1, where=rank == count)
 
 

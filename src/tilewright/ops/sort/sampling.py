@@ -27,7 +27,7 @@ from ..core import checks
 from ..core.checks import FLOATS, Tile
 from ..core.dimensions import block_size_for
 from ..core.registry import operator
-from ..reduce.argmax import ordered
+from .keys import sort_key
 
 _PART, _LEVELS, _LARGEST_VOCABULARY = 2048, 16, 2**20
 _GROUP = _PART // _LEVELS  # logits; a part has as many groups as levels, so that their measures have one shape
@@ -83,7 +83,7 @@ def _start(part: Tile, new_base: Tile, new_sums: Tile, new_maxima: Tile) -> None
 def _shortlist(logits: Tile, maxima: Tile, top_k: Tile, peak: Tile, shortlist: Tile) -> None:
     """Lists those groups in order, and then one that is past the end of the row."""
     x, present = _values(maxima)
-    keys, level = ordered(x), ntl.full((), _LOWEST, ntl.int64)
+    keys, level = sort_key(x, float32), ntl.full((), _LOWEST, ntl.int64)
     for bit in range(31, 15, -1):  # any lower level would do as well
         higher = level + (ntl.full((), 1, ntl.int64) << bit)
         count = ntl.sum((present & (keys >= higher.to(ntl.int32))).to(ntl.float32), 0)
@@ -126,7 +126,7 @@ def _round(
     if ntl.min(listed, 0) < _NO_GROUP:
         x, present = _values(logits.source[peak.offsets(0), _places(listed)])
         amounts = ntl.where(present, ntl.where(stage < 0, 1.0, _weights(x, peak, temperature)), 0.0)
-        measured = _measured(ordered(x), amounts, level, new_step)
+        measured = _measured(sort_key(x, float32), amounts, level, new_step)
         found = ntl.reshape(ntl.sum(measured, 0), (_LEVELS,))
     new_base.store(level)
     new_sums.store(found)
@@ -161,12 +161,14 @@ def _draw(
     part = _spin(_column(sums, digit), (for_part >> 8).to(ntl.float32) * unit)
     places = _places(shortlist.source[out.offsets(0), part, ntl.arange(0, _LEVELS)])
     x, present = _values(logits.source[out.offsets(0), places])
-    weights = ntl.where(present & (ordered(x) >= _levels(base, digit, step)), _weights(x, peak, temperature), 0.0)
+    weights = ntl.where(
+        present & (sort_key(x, float32) >= _levels(base, digit, step)), _weights(x, peak, temperature), 0.0
+    )
     drawn = _spin(weights, (within >> 8).to(ntl.float32) * unit)
     out.store(ntl.sum(ntl.reshape(places, (_PART,)), 0, where=ntl.arange(0, _PART) == drawn))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _kernel(application: Any, most: int, names: tuple[str, ...], ranks: tuple[int, ...]) -> Kernel:
     """A program has one part of a row, or else a row. It reads all of the row's measures, and writes its own."""
 

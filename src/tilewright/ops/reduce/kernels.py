@@ -1,0 +1,116 @@
+"""The kernels of sums, extremes, their indices and running sums. `strided.py` launches them.
+
+Each loops over the tiles `x` of its split, accumulates element by element, and reduces across the tile last.
+`dtype` is that of the tensor that it writes.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ... import language as ntl
+from ...plan.dtypes import DataType
+from ..core import scalars
+from ..core.checks import Tile
+from ..core.promotion import convert, for_store, integer_limits
+
+_NO_INDEX = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A reduction of values that are converted through `route`, which starts with their own dtype."""
+
+    kind: str  # "sum", "max", "min" or "logsumexp"
+    route: tuple[DataType, ...]
+
+    @property
+    def dtype(self) -> DataType:
+        return self.route[-1]
+
+    @property
+    def neutral(self) -> float:
+        if self.kind == "sum":
+            return 0
+        if self.dtype.is_floating_point:
+            return math.inf if self.kind == "min" else -math.inf
+        return integer_limits(self.dtype)[self.kind == "min"]
+
+    @property
+    def of_partials(self) -> Fold:
+        return Fold(self.kind, (self.dtype,))
+
+
+def _loaded(fold: Fold, tile: Tile) -> Tile:
+    if fold.kind == "sum":
+        return convert(tile, *fold.route)
+    return ntl.where(tile.mask, convert(tile, *fold.route), ntl.full((), fold.neutral, fold.dtype))
+
+
+def _best(kind: str, values: Tile) -> Tile:
+    return ntl.reduce(values, 1, scalars.larger if kind == "max" else scalars.smaller, keep_dims=True)
+
+
+def sum_split(fold: Fold, dtype: DataType, stages: int, x: Tile, divisor: Tile, out: Tile) -> None:
+    total = ntl.zeros(x.dtype.shape, fold.dtype)
+    for k in ntl.range(x.shape[0], num_stages=stages):
+        total += _loaded(fold, x[k])
+    whole = ntl.sum(total, 1, keep_dims=True)
+    out = for_store(whole if divisor is None else scalars.quotient(whole, divisor), dtype)
+
+
+def extreme_of_split(fold: Fold, dtype: DataType, x: Tile, out: Tile) -> None:
+    best = ntl.full(x.dtype.shape, fold.neutral, fold.dtype)
+    for k in range(x.shape[0]):
+        best = (scalars.larger if fold.kind == "max" else scalars.smaller)(best, _loaded(fold, x[k]))
+    out = for_store(_best(fold.kind, best), dtype)
+
+
+def _ratio(a: Tile, b: Tile) -> Tile:
+    """Returns `exp(-abs(a - b))`, which is 1 for equal infinities too."""
+    return ntl.exp(ntl.where(a == b, 0, -ntl.abs(a - b)))
+
+
+def logsumexp_of_split(fold: Fold, dtype: DataType, x: Tile, out: Tile) -> None:
+    largest = _loaded(fold, x[0])
+    weight = ntl.full(x.dtype.shape, 1, fold.dtype)
+    for k in range(1, x.shape[0]):
+        value = _loaded(fold, x[k])
+        ratio = _ratio(value, largest)
+        weight = ntl.where(value > largest, weight * ratio + 1, weight + ratio)
+        largest = scalars.larger(largest, value)
+    top = _best("max", largest)
+    out = for_store(top + ntl.log(ntl.sum(weight * _ratio(largest, top), 1, keep_dims=True)), dtype)
+
+
+def locate_in_split(fold: Fold, dtype: DataType, dim: int, x: Tile, given: Tile, values: Tile, indices: Tile) -> None:
+    """Finds the extreme and its first index: the one along the source's `dim`, unless indices are `given`."""
+    best, step = _loaded(fold, x[0]), ntl.zeros(x.dtype.shape, ntl.int32)
+    for k in range(1, x.shape[0]):
+        value = _loaded(fold, x[k])
+        better = ~((value <= best) if fold.kind == "max" else (value >= best)) & (best == best)
+        best, step = ntl.where(better, value, best), ntl.where(better, ntl.cast(k, ntl.int32), step)
+    top = _best(fold.kind, best)
+    first = x[0].offsets(dim)
+    position = (first[None, :] if x.dtype.ndim == 2 else first[None, :, None]) + step.to(first.dtype) * x.dtype.shape[1]
+    found = ntl.min(position, 1, keep_dims=True, where=(best == top) | (best != best))
+    if values is not None:
+        values.store(for_store(top, dtype))
+    if given is None:
+        indices = found
+    else:
+        chosen = ntl.full(x.dtype.shape, _NO_INDEX, ntl.int64)
+        for k in range(x.shape[0]):
+            chosen = ntl.where((position == found) & (step == k), given[k], chosen)
+        indices = ntl.min(chosen, 1, keep_dims=True)
+
+
+def scan_split(fold: Fold, dtype: DataType, x: Tile, before: Tile, out: Tile) -> None:
+    carry = ntl.zeros((x.dtype.shape[0], 1, *x.dtype.shape[2:]), fold.dtype)
+    if before is not None:
+        carry += before
+    for k in range(x.shape[0]):
+        value = _loaded(fold, x[k])
+        out[k] = for_store(carry + ntl.cumsum(value, 1), dtype)
+        carry += ntl.sum(value, 1, keep_dims=True)
