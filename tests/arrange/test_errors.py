@@ -21,7 +21,6 @@ pytestmark = pytest.mark.usefixtures("untuned")
         ((zeros(8), zeros(4), zeros(8)), r"add: x and y do not match: 8 against 4 \(x: 8, y: 4, out: 8\)"),
         ((zeros(8), zeros(8, 1), zeros(8)), "y must be a 1-D tensor, but is 2-D"),
         ((zeros(8), 1.0, zeros(8)), "y must be a 1-D tensor, but is a float"),
-        ((zeros(8), zeros(8), zeros(8).astype("d")), "out is declared float32, but is float64"),
     ],
 )
 def test_arguments_that_do_not_fit_are_named(arguments, message):

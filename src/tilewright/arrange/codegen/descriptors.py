@@ -71,7 +71,7 @@ def boxes_of(schedule: Schedule) -> dict[Parameter, Box]:
 
     An argument that is both read and written, or is reached in any other way, keeps to pointers.
     """
-    moves = [use for use in schedule.body.uses if use.writes or use.action == "load"]
+    moves = [use for use in schedule.body.uses if use.moves_data]
     found = {}
     for use in moves:
         argument, parameter = use.access.argument, use.access.parameter

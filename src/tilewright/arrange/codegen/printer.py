@@ -40,6 +40,7 @@ class Variant:
     booleans: frozenset[str] = frozenset()
     descriptors: tuple[tuple[Parameter, tuple[int, ...]], ...] = ()  # each with its order of dimensions
     persistent: bool = False
+    meta_tensors: frozenset[str] = frozenset()  # the arguments that have a shape but no memory
     dependent: bool = False  # it is launched while the kernel before it still runs, and waits for that one itself
 
 
@@ -235,6 +236,10 @@ class _Printer:
         return name
 
     def _content(self, content: Symbol | Use | Argument | Element | Reference) -> str:
+        reached = content.access.argument if isinstance(content, Use) and content.moves_data else content
+        if isinstance(reached, Argument) and reached.name in self._variant.meta_tensors:
+            # Triton skips this with the rest of a branch that a constexpr turns off.
+            self.index.local.append(f'tl.static_assert(False, "{reached.name} is a meta tensor, which has no data")')
         if isinstance(content, Symbol):
             text = self.index.text(value := self._schedule.resolve(content))
             # LLVM loses a `tl.assume` that says the same.

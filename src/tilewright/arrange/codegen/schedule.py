@@ -26,14 +26,16 @@ from ..frontend.algebra import (
     is_natural,
     of,
     product,
+    split,
     substitution,
     terms_of,
     value_range,
     variables_in,
 )
-from ..frontend.index_map import unravel
+from ..frontend.index_map import Bound, unravel
 from ..frontend.ir import Access, Body, Use
 from ..frontend.parameters import Argument, Parameter
+from .independence import independent_groups
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,18 @@ def _tiling(size: Expr) -> tuple[Expr, tuple[str, Expr] | None]:
     return size, None
 
 
+def _is_padded(length: Expr, way: tuple[str, Expr] | None) -> bool:
+    """Whether a length is a size with a border, in tiles of a fixed size. The border may be there to fill a tile."""
+    size, border = split(length, lambda factors: any(v.role == "size" for a in factors for v in variables_in(of(a))))
+    fixed = way is not None and not any(variable.role == "meta" for variable in variables_in(way[1]))
+    return fixed and border != 0 and is_natural(border) and isinstance(atom_of(size), Variable)
+
+
+def _spread_sizes(parameter: Parameter) -> list[Expr]:
+    """Returns the sizes of the outermost level, without those that are always 1."""
+    return [size for size in parameter.map.shapes[0] if size != 1]
+
+
 def _equal_lengths(a: Expr, b: Expr) -> list[tuple[Expr, Expr]]:
     """Returns the pairs that must be equal for two counts of tiles to agree, whatever the tile's size."""
     factors = [
@@ -84,7 +98,9 @@ def _equal_lengths(a: Expr, b: Expr) -> list[tuple[Expr, Expr]]:
         for terms in map(terms_of, (a, b))
     ]
     ways = [[way for _, way in side] for side in factors]
-    if not any(ways[0]) or len(set(ways[0])) != len(ways[0]) or sorted(map(str, ways[0])) != sorted(map(str, ways[1])):
+    if not any(ways[0]) or any(_is_padded(*tiling) for side in factors for tiling in side):
+        return [(a, b)]
+    if len(set(ways[0])) != len(ways[0]) or sorted(map(str, ways[0])) != sorted(map(str, ways[1])):
         return [(a, b)]
     return [pair for length, way in factors[0] for pair in _equal_lengths(length, factors[1][ways[1].index(way)][0])]
 
@@ -121,6 +137,8 @@ class Schedule:
         self.body = body
         self.order = list(dict.fromkeys(parameter.argument.name for parameter in parameters))
         self.agreements: list[Agreement] = []
+        # The count of tiles of each parameter that is spread over the programs in order, whatever the grid's shape.
+        self.side_tiles: dict[Parameter, Expr] = {}
         self._values: dict[Variable, Expr] = {}
         self._place_on_grid(parameters)
         for count, size in body.pairings:
@@ -184,29 +202,57 @@ class Schedule:
         ids = iter(map(of, self.programs))
         first_places: list[Expr] = [0 if size == 1 else next(ids) for size in first]
 
+        leaders = self._side_work(members)
+
         for parameter in parameters:
-            shape = parameter.map.shapes[0]
-            sizes = [size for size in shape if size != 1]
+            shape, sizes = parameter.map.shapes[0], _spread_sizes(parameter)
             places: list[Expr] = [0] * len(shape)
-            if len(sizes) == len(self.grid):
+            if parameter in leaders:
+                own = _spread_sizes(leaders[parameter])
+                pairs = (
+                    list(zip(own, sizes, strict=True)) if len(own) == len(sizes) else [(product(own), product(sizes))]
+                )
+                places = unravel(self._flat_program(), [call("max", size, 1) for size in shape])
+                self.side_tiles[parameter] = product(shape)
+            elif len(sizes) == len(self.grid):
                 ids = iter(map(of, self.programs))
                 pairs, places = list(zip(self.grid, sizes, strict=True)), [0 if n == 1 else next(ids) for n in shape]
             elif len(shape) == len(first):
                 pairs, places = list(zip(first, shape, strict=True)), first_places
             else:
-                flat: Expr = 0
-                for program, size in zip(self.programs, self.grid, strict=True):
-                    flat = flat * size + of(program)
-                pairs, places = [(product(self.grid), product(shape))], unravel(flat, shape)
+                pairs, places = [(product(self.grid), product(shape))], unravel(self._flat_program(), shape)
             if parameter in members:
                 for a, b in pairs:
-                    self._agree(a, b, f"{members[0].name} and {parameter.name}")
+                    self._agree(a, b, f"{leaders.get(parameter, members[0]).name} and {parameter.name}")
             for axis, (place, size) in enumerate(zip(places, shape, strict=True)):
                 self._values[parameter.slot(0, axis)] = 0 if size == 1 else place
 
+    def _flat_program(self) -> Expr:
+        flat: Expr = 0
+        for program, size in zip(self.programs, self.grid, strict=True):
+            flat = flat * size + of(program)
+        return flat
+
+    def _side_work(self, members: Sequence[Parameter]) -> dict[Parameter, Parameter]:
+        """Returns the parameters that need not match the grid, each with the one that it must match instead.
+
+        They are tiled along another number of axes, and share no value with the others: say, a copy into a cache at
+        the start of attention. Program n takes their tile n, if there is one.
+        """
+        leaders = {}
+        if any(len(_spread_sizes(parameter)) != len(self.grid) for parameter in members):
+            for arguments in independent_groups(self.body):
+                group = [parameter for parameter in members if parameter.argument in arguments]
+                if all(len(_spread_sizes(parameter)) != len(self.grid) for parameter in group):
+                    leaders.update(dict.fromkeys(group, group[0]))
+        return leaders
+
     def _place(self, access: Access) -> GridAccess:
         tests: list[MaskTerm] = []
-        for bound in (bound.mapped(self.resolve) for bound in access.bounds):
+        bounds = list(access.bounds)
+        if access.parameter in self.side_tiles:
+            bounds.append(Bound(self._flat_program(), self.side_tiles[access.parameter]))
+        for bound in (bound.mapped(self.resolve) for bound in bounds):
             reach = None if bound.assumed else value_range(bound.index)
             if bound.assumed or not is_natural(bound.index):
                 tests.append(MaskTerm(bound.index, None, reach and reach[0]))
@@ -251,6 +297,10 @@ class Schedule:
             found += [bound.limit, *(reach[1:] if reach and not is_natural(bound.limit - reach[1]) else ())]
         return [expr for expr in dict.fromkeys(found) if is_host(expr)]
 
+    def stands_in_for_another(self, size: Variable) -> bool:
+        """Whether the kernel uses this size in place of one that agrees with it, or the other way round."""
+        return size in self._values or size in variables_in(*self._values.values())
+
     def mergeable(self) -> set[Argument]:
         """Returns the arguments that have a simpler address when they are contiguous."""
         return {access.argument for access, placed in self.placed.items() if placed.merged}
@@ -288,6 +338,6 @@ class Schedule:
         again = itertools.chain(
             uses[uses.index(use) + 1 :], (other for other in uses if loops.intersection(other.inside))
         )
-        touching = (other for other in again if other is not use and (other.writes or other.action == "load"))
+        touching = (other for other in again if other is not use and other.moves_data)
         actions = {other.action for other in touching if other.access.argument == use.access.argument}
         return bool(actions if use.action == "store" else actions & {"load", "store"})

@@ -54,7 +54,9 @@ def attribute(out: Emitter, base: object, name: str) -> object:
         return _source_attribute(out, base, name)
     if isinstance(base, View):
         view = base
-        if name in ("shape", "ndim", "size"):
+        # A tile that is indexed in every dimension has the shape of its indices, which is left to Triton.
+        gathers = view.is_innermost and not (view.open or view.described) and view.access().has_computed_index
+        if name in ("ndim", "size") or (name == "shape" and not gathers):
             sizes = (size if view.is_innermost else sequence_length(view.parameter, size) for _, size in view.open)
             return _shape_attribute(tuple(sizes), name)
         if name == "dtype" and not view.is_innermost:
@@ -93,7 +95,7 @@ def subscript(out: Emitter, base: Any, index: object) -> object:
         view = base
         for (slot, size), part in zip(base.open, parts, strict=False):
             if not isinstance(part, slice):
-                position = out.index(part, single=True)
+                position = out.index(part, of_level=True)
                 if isinstance(loop := atom_of(position), Variable) and loop.role == "loop" and loop.extent is not None:
                     out.body.pairings.append((loop.extent, size))
                 view = view.picked(slot, size, position)

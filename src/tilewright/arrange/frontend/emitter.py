@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import enum
+import functools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -33,6 +34,11 @@ def masks_of(*values: object) -> tuple[ast.expr, ...]:
     return tuple(dict.fromkeys(mask for value in values if isinstance(value, Code) for mask in value.masks))
 
 
+def _is_of_one_element(mask: ast.expr) -> bool:
+    access = mask.content.access if isinstance(mask, Placeholder) else None
+    return access is not None and not access.has_computed_index and all(size == 1 for size in access.shape)
+
+
 class Emitter:
     """Builds one body. It knows which block is open, and which tiles have been loaded in it already."""
 
@@ -41,6 +47,7 @@ class Emitter:
         self.origin = Origin("", 0)
         self.inside: tuple[ast.stmt, ...] = ()
         self.has_side_effects = False  # whether anything is written, printed or asserted
+        self.definitions: dict[str, ast.expr] = {}  # of the variables that are assigned only once
         self._statements = self.body.statements
         self._loaded: dict[Access, Code] = {}
         self._plain: set[Use] = set()  # loads with no condition of the user's
@@ -69,6 +76,7 @@ class Emitter:
             return value
         name = self.body.names.fresh(hint)
         self.assign(name, value)
+        self.definitions[name] = value.node
         return Code(name_node(name), value.masks, value.view, settled=True)
 
     def side_effect(self) -> None:
@@ -152,12 +160,18 @@ class Emitter:
 
     # ---- Parameters
 
-    def index(self, value: object, single: bool) -> Expr:
-        """Returns a value as an index expression. With `single`, it must have one element."""
+    def index(self, value: object, of_level: bool) -> Expr:
+        """Returns a value as an index into a level of an arrangement, or else into a source."""
         if isinstance(value, int | Symbol):
             return value
-        index = self.settle(Code(self.call(intrinsics.as_index if single else intrinsics.as_indices, value)), "index")
-        return of(Variable(index.node.id, "value"))
+        if of_level:
+            value = self.code(value)
+            masks = [mask for mask in value.masks if not _is_of_one_element(mask)]
+            kept = [Code(functools.reduce(lambda a, b: ast.BinOp(a, ast.BitAnd(), b), masks))] if masks else []
+            node = self.call(intrinsics.as_index, value, *kept)
+        else:
+            node = self.call(intrinsics.as_indices, value)
+        return of(Variable(self.settle(Code(node), "index").node.id, "value"))
 
     def gather(self, source: Source, indices: Sequence[object]) -> Gathered:
         argument = source.parameter.argument
@@ -165,7 +179,9 @@ class Emitter:
             wanted = f"an integer or a tile for each of its {argument.rank} dimensions"
             raise IndexError(f"the source of {source.parameter.name} takes {wanted}")
         indices = [index if isinstance(index, int | Symbol) else self.code(index) for index in indices]
-        pairs = [bounded(self.index(i, single=False), n) for i, n in zip(indices, argument.declared.shape, strict=True)]
+        pairs = [
+            bounded(self.index(i, of_level=False), n) for i, n in zip(indices, argument.declared.shape, strict=True)
+        ]
         coordinates = tuple(index for index, _ in pairs)
         bounds = (*(bound for _, bound in pairs), *argument.jagged_bounds(coordinates))
         return Gathered(Access(argument, None, coordinates, bounds, ()), masks_of(*indices))

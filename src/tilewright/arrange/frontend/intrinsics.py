@@ -21,15 +21,16 @@ def as_indices(value):  # type: ignore[no-untyped-def]
         return value
 
 
-# Converts a scalar, or a tile of one element, to a scalar index.
+# Converts a tile of one element to a scalar index. In a larger tile, what is not `kept` is put out of range.
 @triton.jit
-def as_index(value):  # type: ignore[no-untyped-def]
+def as_index(value, kept=True):  # type: ignore[no-untyped-def]
     value = as_indices(value)
-    tl.static_assert(value.numel == 1, "a level takes one index; p.source[...] takes a tile of them")
     if len(value.shape) == 0:
         return value
-    else:
+    elif value.numel == 1:
         return tl.sum(tl.reshape(value, (1,)), 0)
+    else:
+        return tl.where(kept, value, -1)
 
 
 # Replaces the elements that `where=` leaves out of a maximum.

@@ -67,6 +67,11 @@ class Access:
         """Whether it depends on a loop's variable or on another value that the application computes."""
         return any(variable.role in DYNAMIC_ROLES for variable in variables_in(*self.expressions()))
 
+    @property
+    def has_computed_index(self) -> bool:
+        """Whether the application computes one of its indices. That may be a tile, whose shape only Triton knows."""
+        return any(variable.role == "value" for variable in variables_in(*self.expressions()))
+
 
 @dataclass(frozen=True, eq=False)
 class Use:
@@ -83,6 +88,10 @@ class Use:
     @property
     def writes(self) -> bool:
         return self.action == "store" or self.action.startswith("atomic")
+
+    @property
+    def moves_data(self) -> bool:
+        return self.writes or self.action == "load"
 
 
 @dataclass
@@ -123,6 +132,7 @@ class Body:
     pointers: set[Argument] = field(default_factory=set)  # those whose address the application takes
     # Each loop over one parameter's tiles that indexes another: the two counts.
     pairings: list[tuple[Expr, Expr]] = field(default_factory=list)
+    static_branches: set[ast.stmt] = field(default_factory=set)  # the ifs that Triton decides when it compiles
     stops: list[Symbol] = field(default_factory=list)  # of the loops that count from 0
     flows: list[tuple[Access, Access]] = field(default_factory=list)  # tiles whose elements are stored, and where
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import triton.language as tl
@@ -15,129 +14,20 @@ import triton.language as tl
 from ...backends.source import rebuild
 from ...errors import CompileError
 from .algebra import Symbol, Variable, is_natural, of
+from .constants import as_constant
 from .emitter import Emitter, name_node
-from .expressions import CallArgument, ExpressionReader
-from .ir import Body, Statement, Use, placeholders_in
+from .expressions import CallArgument
+from .ir import Body, Statement
 from .parameters import Naming, Parameter
-from .syntax import Helper, Origin, assigned_in, has_return, outputs_of
-from .values import Code, Gathered, View, is_static
+from .scope import RESULT, Context, Scope
+from .syntax import Helper, Origin, assigned_in, has_return, is_read_after, outputs_of
+from .values import Code, Gathered, View, is_static, variables_of
 
 _MAX_DEPTH = 32  # helpers within helpers
-_RESULT = "the result"  # a local that no user can name
 
 
-@dataclass
-class _Context:
-    """What all frames of one application share."""
-
-    out: Emitter
-    naming: Naming
-    unread: dict[tuple[int, str], Origin] = field(default_factory=dict)
-
-
-class _Frame(ExpressionReader):
-    """One call of the application or of a helper."""
-
-    def __init__(self, context: _Context, helper: Helper, depth: int) -> None:
-        self.out, self._context, self._helper, self._depth = context.out, context, helper, depth
-        self.values: dict[str, Any] = {}
-        self.outputs: dict[str, Callable[[object], None]] = {}
-        self._stores: set[str] = set()  # the outputs that are not a caller's variable
-        self._variables: dict[str, str] = {}
-        self._outer_blocks = len(self.out.inside)
-        self._assignments = assigned_in(helper.body, helper.outer) + Counter(
-            [*helper.signature.parameters, _RESULT, _RESULT]
-        )
-
-    # ---- Names
-
-    def find(self, name: str) -> Any:
-        if name in self.values:
-            self._context.unread.pop((id(self), name), None)
-            return self.values[name]
-        if name in self._assignments:
-            raise NameError(f"{name} is read before it is assigned")
-        value = self._helper.outer(name)
-        value = value.value if isinstance(value, tl.constexpr) else value
-        return self._context.naming.named(value)
-
-    def _variable(self, name: str) -> str:
-        if name not in self._variables:
-            self._variables[name] = self.out.body.names.fresh("result" if name == _RESULT else name)
-        return self._variables[name]
-
-    def _bind(self, name: str, value: object, varies: bool = False) -> None:
-        """Assigns a name. `varies` says that the assignment may not run, or may run again."""
-        if name in self.outputs:
-            return self.outputs[name](value)
-        if not name.startswith("_"):
-            self._context.unread[id(self), name] = self.out.origin
-        once = self._assignments[name] == 1
-        varies = not once and (varies or len(self.out.inside) > self._outer_blocks)
-        if isinstance(value, tuple | list | View | Gathered):
-            value = self.out.settle(value, name)
-        if not varies and (not isinstance(value, Code) or value.settled):
-            self.values[name] = value
-            return
-        if isinstance(value, tuple) and name == _RESULT:
-            for position, item in enumerate(value):
-                self._bind(f"_{name} {position}", item, varies=True)
-            self.values[name] = tuple(self.values[f"_{name} {position}"] for position in range(len(value)))
-            return
-        value = self.out.code(value)
-        if once:  # an unrolled loop runs the assignment again, and the earlier value may still be in use
-            self._variables.pop(name, None)
-        self.out.assign(self._variable(name), value)
-        self.values[name] = Code(name_node(self._variable(name)), value.masks, settled=once)
-
-    def _assign(self, target: ast.expr, value: object) -> None:
-        if isinstance(target, ast.Name):
-            return self._bind(target.id, value)
-        if isinstance(target, ast.Tuple | ast.List):
-            if isinstance(value, Code):
-                names = [self.out.body.names.fresh(getattr(item, "id", "item")) for item in target.elts]
-                self.out.emit(ast.Assign([ast.Tuple(list(map(name_node, names)), ast.Load())], value.node))
-                value = [Code(name_node(name), settled=True) for name in names]
-            if len(items := self.sequence(value)) != len(target.elts):
-                raise ValueError(f"{len(items)} values cannot be unpacked into {len(target.elts)}")
-            parts = []
-            for at, (item, part) in enumerate(zip(target.elts, items, strict=True)):
-                earlier = {self._variables.get(node.id) for done in target.elts[:at] for node in _names_in(done)}
-                safe = isinstance(part, Code) and not self.outputs.keys() - self._stores
-                safe = safe and earlier.isdisjoint(node.id for node in _names_in(part.node))
-                parts.append(part if safe else self.out.settle(part, f"new_{getattr(item, 'id', 'item')}"))
-            for item, part in zip(target.elts, parts, strict=True):
-                self._assign(item, part)
-            return
-        if not isinstance(place := self.value(target), View | Gathered):
-            raise TypeError("only names, parameters and their parts can be assigned. Use ntl.where on a local tile.")
-        self.out.store(place, value)
-
-    def _make_assignable(self, statements: list[ast.stmt]) -> list[str]:
-        """Gives a variable to each local that these statements assign."""
-        names = [name for name in assigned_in(statements, self.find) if name not in self.outputs]
-        for name in names:
-            self._give_variable(name)
-        return names
-
-    def _give_variable(self, name: str) -> None:
-        """Moves a local's value into its own variable of the kernel, so that a block can assign it."""
-        value = self.values.get(name)
-        own = (
-            isinstance(value, Code) and isinstance(value.node, ast.Name) and value.node.id == self._variables.get(name)
-        )
-        if isinstance(value, Code | Symbol | int | float | tuple | View) and not own and name not in self.outputs:
-            self._bind(name, value, varies=True)
-
-    def _merge(self, names: Sequence[str], *outcomes: dict[str, object]) -> None:
-        """Joins the locals after a loop or a branch. Only masks that name nothing from inside it still hold."""
-        self.values = {name: value for values in outcomes for name, value in values.items()}
-        for name in names:
-            if self._assignments[name] > 1 and isinstance(value := self.values.get(name), Code):
-                masks = dict.fromkeys(mask for values in outcomes for mask in getattr(values.get(name), "masks", ()))
-                self.values[name] = Code(value.node, tuple(filter(_outlives_its_block, masks)))
-
-    # ---- Statements
+class _Frame(Scope):
+    """Reads one call of the application or of a helper."""
 
     def block(self, statements: Sequence[ast.stmt]) -> bool:
         """Reads statements, and returns whether it has reached a `return`."""
@@ -163,11 +53,13 @@ class _Frame(ExpressionReader):
                 for target in targets:
                     self._assign(target, result)
             case ast.AnnAssign(ast.Name(name), annotation, value) if value:
-                if isinstance(result := self.value(value), Code) and self.value(annotation) is tl.constexpr:
-                    result = Code(name_node(constant := out.body.names.fresh(name)), settled=True), result.node
-                    out.emit(ast.AnnAssign(name_node(constant), out.node(tl.constexpr), result[1], 1))
-                    result = result[0]
-                self._bind(name, result)
+                result, constexpr = self.value(value), ast.unparse(annotation).endswith("constexpr")
+                if isinstance(result, Code) and self.value(annotation) is tl.constexpr:
+                    constant = out.body.names.fresh(name)
+                    out.emit(ast.AnnAssign(name_node(constant), out.node(tl.constexpr), result.node, 1))
+                    out.definitions[constant] = result.node
+                    result, constexpr = Code(name_node(constant), settled=True), True
+                self._bind(name, result, constexpr=constexpr)
             case ast.AugAssign(target, op, value):
                 old = self.value(target)
                 new = self.binary(op, old, self.value(value))
@@ -186,9 +78,9 @@ class _Frame(ExpressionReader):
                     if not self._depth:
                         raise SyntaxError("an application returns nothing. Assign the value to a parameter.")
                     if len(out.inside) > self._outer_blocks:
-                        self._bind(_RESULT, result)
+                        self._bind(RESULT, result)
                     else:
-                        self.values[_RESULT] = result
+                        self.values[RESULT] = result
                 return True
             case ast.If():
                 return self._if(node, [])
@@ -211,12 +103,14 @@ class _Frame(ExpressionReader):
         names = self._make_assignable([node, *rest])
         self._assignments.update(assigned_in(rest, self.find))
         statement, before, outcomes = self.out.emit(ast.If(test, [], [])), self.values, []
+        if static_test := as_constant(test, self.out.definitions):
+            self.out.body.static_branches.add(statement.node)
         for branch, statements in zip(branches, (statement.body, statement.otherwise), strict=True):
             self.values = dict(before)
             with self.out.within(statement, statements):
                 self.block(branch)
             outcomes.append(self.values)
-        self._merge(names, *outcomes)
+        self._merge(names, outcomes[0], outcomes[1], static_test)
         return has_return([node])
 
     def _loop(
@@ -244,6 +138,10 @@ class _Frame(ExpressionReader):
         if not isinstance(node.target, ast.Name) or node.target.id in self.outputs:
             raise SyntaxError("the variable of a range must be a local name")
         args, target = self._positional(call.args), node.target.id
+        outlives = is_read_after(node, target, self._helper.body)
+        if outlives:
+            args = [(self.out.settle(value, "limit"), written) for value, written in args]
+            self._declare_counter(target, [value for value, _ in args])
         steps = self.call(function, args, self._keywords(call.keywords))
         header = self.out.call(range, *(value for value, _ in args)) if isinstance(steps, range) else steps.node
         names, name = self._make_assignable(node.body), self.out.body.names.fresh(target)
@@ -256,12 +154,36 @@ class _Frame(ExpressionReader):
             and is_natural(start)
             and is_natural(step)
         )
-        self.values[target] = of(Variable(name, "loop", extent=stop if known else None, lower=None if known else -1))
+        counter = of(Variable(name, "loop", extent=stop if known else None, lower=None if known else -1))
+        self.values[target] = counter
         if known and start == 0 and isinstance(stop, Symbol):
             self.out.body.stops.append(stop)
         if target in names:
             self._assignments[target] += 1
-        return self._loop(statement, node, names, lambda: None)
+
+        def keep_last_value() -> None:
+            if outlives and self.values[target] is counter:  # adding to 0 keeps the variable's type
+                zero = ast.BinOp(name_node(self._variable(target)), ast.Mult(), ast.Constant(0))
+                self._bind(target, Code(ast.BinOp(zero, ast.Add(), name_node(name))), varies=True)
+
+        self._loop(statement, node, names, keep_last_value)
+        # Triton's own variable is undefined after its loop, and so is whatever was derived from it.
+        self.values = {
+            key: value
+            for key, value in self.values.items()
+            if not any(variable.role == "loop" and variable.name == name for variable in variables_of(value))
+        }
+        return False
+
+    def _declare_counter(self, name: str, limits: Sequence[object]) -> None:
+        """Gives a loop's variable a variable of the kernel that outlives the loop, as wide as the loop's limits."""
+        value = self.out.node(self.values.get(name, 0))
+        for limit in limits:
+            if not isinstance(limit, int) or abs(limit) >= 2**31:
+                zero = ast.BinOp(self.out.call(tl.add, limit, 0), ast.Mult(), ast.Constant(0))
+                value = ast.BinOp(value, ast.Add(), zero)
+        self._assignments[name] += 1
+        self._bind(name, Code(value), varies=True)
 
     def _while(self, node: ast.While) -> bool:
         names, going = self._make_assignable(node.body), self.out.body.names.fresh("going")
@@ -342,22 +264,13 @@ class _Frame(ExpressionReader):
             frame.values[name] = self._context.naming.named(value)
         frame.block(helper.body)
         out.origin = origin
-        self._context.unread.pop((id(frame), _RESULT), None)
-        return returned(frame.values.get(_RESULT))
-
-
-def _names_in(node: ast.AST) -> list[ast.Name]:
-    return [part for part in ast.walk(node) if isinstance(part, ast.Name)]
-
-
-def _outlives_its_block(mask: ast.expr) -> bool:
-    uses = [use for use in placeholders_in(mask) if isinstance(use, Use)]
-    return not any(use.access.is_dynamic for use in uses) and not _names_in(mask)
+        self._context.unread.pop((id(frame), RESULT), None)
+        return returned(frame.values.get(RESULT))
 
 
 def read_application(application: Callable[..., object], bound: Sequence[object], naming: Naming) -> Body:
     """Returns the body of an application that is called with `bound`, its parameters and constants."""
-    context = _Context(Emitter(), naming)
+    context = Context(Emitter(), naming)
     nothing = Helper(
         ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Constant(None)),
         "",

@@ -141,3 +141,54 @@ def outputs_of(helper: Helper, within: _Stack = ()) -> set[str]:
     read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load) and n not in excused}
     read |= {node.target.id for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)}
     return (assigned - read) & helper.signature.parameters.keys()
+
+
+def _mentions(node: ast.AST, name: str, context: type[ast.expr_context]) -> bool:
+    return any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, context) for n in ast.walk(node))
+
+
+def _reads_first(statements: Iterable[ast.stmt], name: str) -> bool | None:
+    """True if the statements may read a name before they assign it, False if they surely assign it first."""
+    for node in statements:
+        match node:
+            case ast.If(test, body, otherwise):
+                outcomes = _reads_first(body, name), _reads_first(otherwise, name)
+                if _mentions(test, name, ast.Load) or any(outcomes):
+                    return True
+                if outcomes == (False, False):
+                    return False
+            case ast.For(target, header, body) | ast.While((_ as target) as header, body):
+                if _mentions(header, name, ast.Load) or (
+                    not _mentions(target, name, ast.Store) and _reads_first(body, name)
+                ):
+                    return True
+            case ast.AugAssign(target) if _mentions(target, name, ast.Store):
+                return True
+            case _:
+                binders = (n.target for n in ast.walk(node) if isinstance(n, ast.comprehension))
+                if not any(_mentions(binder, name, ast.Store) for binder in binders):
+                    if _mentions(node, name, ast.Load):
+                        return True
+                    if not isinstance(node, ast.FunctionDef) and _mentions(node, name, ast.Store):
+                        return False
+    return None
+
+
+def is_read_after(loop: ast.stmt, name: str, body: list[ast.stmt]) -> bool:
+    """Whether the value that a name has when a loop ends may be read. `body` is that of the loop's function."""
+
+    def after(statements: list[ast.stmt]) -> bool | None:
+        for position, node in enumerate(statements):
+            if not any(part is loop for part in ast.walk(node)):
+                continue
+            found = None
+            if node is not loop and isinstance(node, ast.If | ast.For | ast.While):
+                found = after(node.body if any(loop in ast.walk(part) for part in node.body) else node.orelse)
+                if found is None and not isinstance(node, ast.If) and _reads_first([node], name):
+                    return True  # in the next turn of a loop around it
+            return _reads_first(statements[position + 1 :], name) if found is None else found
+        return None
+
+    closures = (node for node in _own_nodes(body) if isinstance(node, Definition))
+    free = (node for node in closures if name not in (parameter.arg for parameter in node.args.args))
+    return bool(after(body)) or any(_mentions(n, name, ast.Load) and not _mentions(n, name, ast.Store) for n in free)

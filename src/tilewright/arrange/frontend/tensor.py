@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 import numpy as np
 
 from ...errors import ArgumentError
-from ...plan.dtypes import DataType, as_dtype
+from ...plan.dtypes import DataType, find_dtype
 from ...plan.values import MAX_RANK
 from .algebra import Expr, Symbol, Variable, call, is_natural, of, product, serials, substitution, variables_in
 from .index_map import Bound, IndexMap, source_indices, unravel
@@ -76,7 +76,7 @@ class Tensor:
         dtype: object = None,
         jagged_dim: int | None = None,
         other: int | float | None = None,
-        shape_options: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
+        shape_options: Mapping[str, Any] | Iterable[Mapping[str, Any] | None] | None = None,
         constexpr: bool | None = None,
         value: object = None,
         name: str | None = None,
@@ -84,7 +84,8 @@ class Tensor:
         rank = len(shape) if ndim is None and shape is not None else ndim
         if type(rank) is not int or not 0 <= rank <= MAX_RANK or (shape is not None and len(shape) != rank):
             raise ArgumentError(f"a Tensor needs an ndim from 0 to {MAX_RANK}, or a shape; got {ndim!r} and {shape!r}")
-        options = shape_options if isinstance(shape_options, Sequence) else [shape_options] * rank
+        for_all = shape_options is None or isinstance(shape_options, Mapping)
+        options: list[Any] = [shape_options] * rank if for_all else list(shape_options or ())
         if len(options) != rank:
             raise ArgumentError(f"shape_options has {len(options)} entries for {rank} dimensions")
         if rank and (constexpr or value is not None):
@@ -96,7 +97,7 @@ class Tensor:
             _declared_size(size, option, f"size_{dim}")
             for dim, (size, option) in enumerate(zip(shape or [None] * rank, options, strict=True))
         )
-        self.dtype: Any = None if dtype is None else as_dtype(dtype)
+        self.dtype: Any = find_dtype(dtype)  # NineToothed ignores what is no dtype, and its users pass such values
         self.source = self
         jagged_dim = jagged_dim and jagged_dim % rank
         self._declared = Declaration(

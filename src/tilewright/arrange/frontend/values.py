@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from .algebra import Expr, Symbol, Variable, atom_of, of, substitute, substitution, variables_in
 from .index_map import Bound
-from .ir import Access, lane
+from .ir import Access, Use, lane, placeholders_in
 from .parameters import Argument, Parameter
 
 
@@ -148,3 +148,19 @@ def is_static(value: object) -> bool:
     if isinstance(value, tuple | list):
         return all(map(is_static, value))
     return not isinstance(value, Code | View | Source | Gathered | Symbol)
+
+
+def variables_of(value: object) -> list[Variable]:
+    """Returns the variables in a symbolic integer, or in the indices of a part of a parameter."""
+    match value:
+        case Symbol():
+            return variables_in(value)
+        case View(picks=picks):
+            return variables_in(*(index for _, index in picks))
+        case Use(access=access):
+            return variables_in(*access.expressions())
+        case Code(node):
+            return variables_of(tuple(placeholders_in(node)))
+        case tuple() | list():
+            return [variable for item in value for variable in variables_of(item)]
+    return []

@@ -32,6 +32,7 @@ class CallValues:
         self.values: dict[Atom, Any] = {}
         self.tensors: dict[str, Any] = {}  # by argument; for a jagged one, its values
         self.offsets: dict[str, SymTensor] = {}
+        self.meta_tensors: set[str] = set()
         self.shapes: dict[str, layouts.Shape] = {}
 
     def __call__(self, expr: Expr) -> Any:
@@ -65,6 +66,8 @@ class CallValues:
             self.tensors[name] = value if declared.value is None else declared.value
             return
         rank = argument.rank
+        if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str) and not declared.jagged_dim:
+            return self._read_meta_tensor(argument, *value)
         if declared.jagged_dim:
             parts: Any = value if isinstance(value, tuple | list) and len(value) == 3 else (None,) * 3
             (value, offsets, longest), rank = parts, rank - 1
@@ -82,14 +85,20 @@ class CallValues:
         if not isinstance(value, SymTensor) or value.ndim != rank:
             found = f"{value.ndim}-D" if isinstance(value, SymTensor) else f"a {value.__class__.__name__}"
             raise RefusedError(f"{name} must be a {rank}-D tensor, but is {found}")
-        if declared.dtype and value.element is not declared.dtype:
-            raise RefusedError(f"{name} is declared {declared.dtype}, but is {value.element}")
         shape, strides = list(value.shape), list(value.stride())
         if dim := declared.jagged_dim:
             self.values[variables_in(argument.rows)[0]], shape[dim - 1] = shape[dim - 1], longest
             shape, strides = [self.offsets[name].shape[0] - 1, *shape], [0, *strides]
         self.tensors[name], self.shapes[name] = value, tuple(shape)
         self.values.update((variables_in(argument.stride(dim))[0], stride) for dim, stride in enumerate(strides))
+
+    def _read_meta_tensor(self, argument: Argument, dtype: str, shape: layouts.Shape) -> None:
+        """Records a tensor that has no memory. The kernel is given one element, for the type of its pointer."""
+        if len(shape) != argument.rank:
+            raise RefusedError(f"{argument.name} must be a {argument.rank}-D tensor, but is {len(shape)}-D")
+        self.meta_tensors.add(argument.name)
+        self.tensors[argument.name], self.shapes[argument.name] = host.empty((1,), dtype), tuple(shape)
+        self.values.update((variables_in(argument.stride(dim))[0], 0) for dim in range(argument.rank))
 
     def bind_sizes(self, arguments: Sequence[Argument], keywords: Mapping[Variable, Any]) -> None:
         """Gives symbols their values, from keywords and then from shapes, and checks every declared size."""

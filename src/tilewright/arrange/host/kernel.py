@@ -13,6 +13,7 @@ from typing import Any
 
 from ...errors import ArgumentError
 from ...jit.function import Function
+from ...plan.dtypes import as_dtype
 from ...store.identity import identity
 from ..frontend.algebra import renumbered
 from ..frontend.arrangement import arranged
@@ -51,6 +52,7 @@ class Kernel(Function):
         vars(body)["func"] = application  # guards are shown with its line
         super().__init__(body, name)
         self._launchers = launchers
+        self._positional_count = sum(kind != "keyword_only" for _, kind in self._parameters)
 
     @property
     def source(self) -> str:
@@ -59,9 +61,11 @@ class Kernel(Function):
 
 
 def _plain(value: Any) -> Any:
-    """Returns an enum as its value, and a nested tensor as `(values, offsets, greatest length)`."""
+    """Returns an enum's value, a meta tensor's `(dtype, shape)` or a nested one's `(values, offsets, longest)`."""
     if isinstance(value, enum.Enum):
         return value.value
+    if getattr(value, "is_meta", False) is True:
+        return as_dtype(value.dtype).name, tuple(value.shape)
     if getattr(value, "is_nested", False) is True:
         if value.lengths() is not None:
             raise ArgumentError("a nested tensor with gaps between its sequences is not supported. Make it contiguous.")
@@ -70,9 +74,35 @@ def _plain(value: Any) -> Any:
 
 
 class AdaptedKernel(Kernel):
-    """A kernel that converts what a plan cannot take: nested tensors, enums, and 0-D tensors on the host."""
+    """A kernel that converts what a plan cannot take: nested and meta tensors, enums, and 0-D tensors on the host.
+
+    Its callers may also leave out the scalars whose value is fixed, and the sources that the arrangement drops.
+    """
+
+    def _completed(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
+        """Returns the call with None for the arguments that it may leave out and does."""
+        launcher = self._launchers[0]
+        names = [name for name, kind in self._parameters if kind != "keyword_only"]
+        omissible = launcher.unneeded | {a.name for a in launcher.arguments if a.declared.value is not None}
+        if not omissible or len(args) + len(kwargs.keys() & names) >= len(names):
+            return args, kwargs
+        order = names
+        if launcher.unneeded:  # without those, the arguments come in the application's order
+            later = (name for name in names if name not in launcher.unneeded)
+            order = list(dict.fromkeys((*launcher.parameter_order, *later)))
+        if len(args) > len(order) or kwargs.keys() & order[: len(args)]:
+            return args, kwargs
+        return (), dict.fromkeys(omissible) | dict(zip(order, args, strict=False)) | kwargs
+
+    def _bind(self, /, *args: object, **kwargs: object) -> list[Any]:
+        positional, named = self._completed(args, kwargs)
+        return super()._bind(*positional, **named)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
+        if len(args) < self._positional_count:
+            args, kwargs = self._completed(args, kwargs)
         try:
             return super().__call__(*args, **kwargs)
         except (ArgumentError, ValueError):  # a call that is refused has done nothing
@@ -80,7 +110,7 @@ class AdaptedKernel(Kernel):
             named: dict[str, Any] = dict(zip((name for name, _ in self._parameters), args, strict=False)) | kwargs
             plain = {name: _plain(value) for name, value in named.items()}
             for name in {argument.name for argument in arguments if not argument.rank} & named.keys():
-                value = named[name]
+                value = plain[name]
                 on_host = (
                     hasattr(value, "__dlpack_device__")
                     and not hasattr(value, "_traced")
@@ -153,7 +183,7 @@ def _kernel(
     declared += [inspect.Parameter(s.name, inspect.Parameter.KEYWORD_ONLY, default=None) for s in launcher.keywords]
     if len({parameter.name for parameter in declared}) < len(declared):
         raise ArgumentError(f"{name}: a symbol has the name of a parameter or of another symbol")
-    plain = all(argument.rank and not argument.declared.jagged_dim for argument in arguments)
+    plain = all(argument.rank and not argument.declared.jagged_dim for argument in arguments) and not launcher.optional
 
     def run(given: dict[str, Any]) -> None:
         launcher.launch([given[argument.name] for argument in launcher.arguments], given)

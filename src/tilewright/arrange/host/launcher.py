@@ -25,6 +25,8 @@ from ..codegen.printer import PrintedKernel, Variant, print_kernel
 from ..codegen.schedule import Agreement, Schedule
 from ..frontend.algebra import (
     Expr,
+    Variable,
+    atom_of,
     is_constexpr,
     product,
     variables_in,
@@ -37,6 +39,13 @@ from .search_space import Footprint, Options, SearchSpace
 _MAX_32_BIT_INDEX = 2**31 - 2**21  # leaves room to round an index up to a whole tile
 _LARGEST_BOX = 256  # the longest side that TMA moves
 _MAX_VARIANTS = 64  # of one kernel that are kept; any other is printed again
+
+
+def _unneeded(arguments: Sequence[Argument], parameters: Sequence[Parameter], needed: Sequence[Variable]) -> set[str]:
+    """Returns the names of the sources that the arrangement drops, and whose sizes the kernel does not need either."""
+    kept = {parameter.argument for parameter in parameters}
+    missing = set(needed) - set(variables_in(*(size for argument in kept for size in argument.declared.shape)))
+    return {a.name for a in arguments if a not in kept and missing.isdisjoint(variables_in(*a.declared.shape))}
 
 
 class Launcher:
@@ -60,6 +69,11 @@ class Launcher:
             schedule.mergeable(),
         )
         self.written = {use.access.argument.name for use in body.uses if use.writes}
+        self.parameter_order = schedule.order
+        self.unneeded = _unneeded(arguments, parameters, variables)
+        # The arguments that a call may leave untouched, for which a meta tensor will do.
+        touched = (use for use in body.uses if body.static_branches.isdisjoint(use.inside))
+        self.optional = {a.name for a in arguments} - {u.access.argument.name for u in touched if u.moves_data}
         self._racing = next(schedule.racing_stores(), None)
         self._kernel = functools.lru_cache(maxsize=_MAX_VARIANTS)(self._define)
         scalars = frozenset(
@@ -86,6 +100,22 @@ class Launcher:
         printed = self._print(variant)
         kernel = jit_from_text(printed.text, printed.scope, origins=printed.origins, waits_first=variant.dependent)
         return kernel, printed
+
+    def _is_spare(self, call: CallValues, agreement: Agreement) -> bool:
+        """Whether the right side is too long only along a dimension that is broadcast and never written.
+
+        Every index along it reads the same elements, as in an attention mask that is expanded over the heads.
+        """
+        size = atom_of(agreement.right)
+        if not isinstance(size, Variable) or agreement.broadcasts or self._schedule.stands_in_for_another(size):
+            return False
+        owners = [(a, dim) for a in self.arguments for dim, n in enumerate(a.declared.shape) if n == agreement.right]
+        return (
+            bool(owners)
+            and all(a.name in call.shapes and a.name not in self.written for a, _ in owners)
+            and all(call(argument.stride(dim)) == 0 for argument, dim in owners)
+            and bool(call(agreement.right) > call(agreement.left))
+        )
 
     # ---- What the kernel may assume
 
@@ -134,11 +164,16 @@ class Launcher:
         def names(arguments: Iterable[Argument]) -> frozenset[str]:
             return frozenset(argument.name for argument in arguments)
 
-        tensors = [argument for argument in self.arguments if isinstance(call.tensors[argument.name], SymTensor)]
+        tensors = [argument for argument in self.arguments if isinstance(call.tensors.get(argument.name), SymTensor)]
         wide, proven = self._is_wide(call), self._proven(call)
         descriptors = []
         for parameter, box in self._boxes.items() if schedule != "pointers" and not wide else ():
-            if box.slacks <= proven and (order := self._order(call, call.tensors[parameter.argument.name], box)):
+            has_memory = parameter.argument.name not in call.meta_tensors
+            if (
+                has_memory
+                and box.slacks <= proven
+                and (order := self._order(call, call.tensors[parameter.argument.name], box))
+            ):
                 descriptors.append((parameter, order))
         return Variant(
             wide,
@@ -148,6 +183,7 @@ class Launcher:
             names(a for a in tensors if a.name in self.written and call.tensors[a.name].element == "bool"),
             tuple(descriptors),
             schedule == "persistent" and not wide and bool(self._schedule.grid),
+            frozenset(call.meta_tensors),
             host.traits().dependent_launch,
         )
 
@@ -175,15 +211,17 @@ class Launcher:
     def _launch(self, values: Sequence[object], keywords: Mapping[str, object]) -> None:
         call = CallValues()
         for argument, value in zip(self.arguments, values, strict=True):
-            call.read(argument, value, argument.name in self.written)
-        call.bind_sizes(self.arguments, {variable: keywords[variable.name] for variable in self.keywords})
+            if value is not None or argument.name not in self.unneeded:
+                call.read(argument, value, argument.name in self.written)
+        given = [argument for argument in self.arguments if argument.name in call.tensors]
+        call.bind_sizes(given, {variable: keywords[variable.name] for variable in self.keywords})
         if missing := [variable.name for variable in self.keywords if variable not in call.values]:
             raise RefusedError(f"pass {missing[0]} by keyword")
 
         def check(agreements: Iterable[Agreement]) -> None:
             for agreement in agreements:
                 left, right = call(agreement.left), call(agreement.right)
-                if left != right and not (agreement.broadcasts and left == 1):
+                if left != right and not (agreement.broadcasts and left == 1) and not self._is_spare(call, agreement):
                     raise RefusedError(f"{agreement.between} do not match: {left} against {right} ({call.describe()})")
 
         # What is wrong under every choice is refused before anything is tuned.
@@ -194,6 +232,9 @@ class Launcher:
         check(tuned)
 
         programs = product(map(call, self._schedule.grid))
+        for parameter, count in self._schedule.side_tiles.items():
+            if call(count) > programs:
+                raise RefusedError(f"{parameter.name} has {call(count)} tiles, but there are only {programs} programs")
         if programs == 0:
             return
         if self._racing and programs > 1:
