@@ -17,6 +17,11 @@ _FLAGS = """-O2 -ftree-vectorize -std=gnu11 -w -fwrapv -fno-strict-aliasing -fno
 -fno-stack-protector -fPIC -shared -s -fno-ident -Wl,--build-id=none -Wl,--as-needed""".split()
 # GCC would otherwise leave loops of unknown length scalar, and turn short copies into calls.
 _GCC_FLAGS = ["-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns", "-fpeel-loops"]
+# The levels of x86-64 by their instructions, since GCC knows their names only from version 11 on.
+_V2 = "-march=x86-64 -msse4.2 -mpopcnt"
+_V3 = f"{_V2} -mavx2 -mbmi -mbmi2 -mf16c -mfma -mlzcnt -mmovbe"
+_V4 = f"{_V3} -mavx512f -mavx512bw -mavx512cd -mavx512dq -mavx512vl -mprefer-vector-width=512"
+_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 
 
 def command() -> tuple[str, ...]:
@@ -36,7 +41,7 @@ def missing() -> str:
     if command():
         return ""
     if given := os.environ.get("CC", "").strip():
-        return f"CC is {given!r}, which is not a program that can be run. Set it to a C compiler, or unset it."
+        return f"there is no C compiler at {given!r}, which is the value of CC. Correct that variable, or unset it."
     return "there is no C compiler. Install gcc or clang, or set CC."
 
 
@@ -58,8 +63,8 @@ def version(compiler: tuple[str, ...]) -> str:
 def build(source: str, architecture: str, fuse: bool) -> bytes:
     """Compiles C to a shared library. `fuse` lets multiplies and adds become one instruction."""
     compiler = command()
-    flags = [*_FLAGS, f"-march={architecture}", f"-ffp-contract={'fast' if fuse else 'off'}"]
-    flags += ["-mprefer-vector-width=512"] * architecture.endswith("v4")
+    instructions = _LEVELS.get(architecture, f"-march={architecture}").split()
+    flags = [*_FLAGS, *instructions, f"-ffp-contract={'fast' if fuse else 'off'}"]
     flags += _GCC_FLAGS * ("clang" not in version(compiler).lower())
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
         # It runs in the caller's folder, to which any path in CC is relative, as in "ccache ./mycc".
