@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 from devices import DEVICES, HAS_GPU
+from seed import HOW_TO_REPEAT
 
 
 def pytest_configure(config):
@@ -14,6 +15,16 @@ def pytest_configure(config):
     os.environ["TILEWRIGHT_CACHE_DIR"] = os.environ["TILEWRIGHT_TEST_CACHE"]
     for name in ("TILEWRIGHT_TUNE", "TILEWRIGHT_LOG", "TILEWRIGHT_CACHE_LIMIT"):
         os.environ.pop(name, None)
+
+
+def pytest_report_header():
+    return HOW_TO_REPEAT
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    """Repeats the seed beside any failures, since `--quiet` drops the header."""
+    if exitstatus == pytest.ExitCode.TESTS_FAILED:
+        terminalreporter.write_line(HOW_TO_REPEAT)
 
 
 def pytest_collection_modifyitems(items):

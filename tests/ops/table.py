@@ -1,6 +1,7 @@
 """Compares operators with PyTorch: the rows of a table over dtypes and layouts, and PyTorch's own samples.
 
-Each test takes a few cases, picked with a fixed seed. TILEWRIGHT_TEST_ALL=1 takes them all.
+Each family keeps its rows in its `cases.py`. A test takes a few cases, drawn with the seed of `tests/seed.py`.
+TILEWRIGHT_TEST_ALL=1 takes them all, cut into shards that spread evenly over pytest's workers.
 """
 
 import functools
@@ -9,10 +10,11 @@ import math
 import os
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from devices import Device
+from seed import HOW_TO_REPEAT, SEED
 
 import tilewright as tw
 from tilewright import ops
@@ -25,6 +27,8 @@ INTEGERS = (torch.int32, torch.int64, torch.int8, torch.uint8)
 EVERY_DTYPE = (*FLOATS, *INTEGERS, torch.bool)
 LAYOUTS = ("contiguous", "transposed", "stepped", "expanded", "reversed")
 SPECIAL = (0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.5, -1.5, 1e4, -1e4, 1e-4)
+LONG = 40_001  # a row that is split among programs
+_SHARD = 25
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5, torch.float64: 1e-11}
 
 
@@ -56,6 +60,9 @@ class T:
         return (data if dtype.is_floating_point else data.long()).to(dtype)
 
 
+S = functools.partial(T, values="special")
+
+
 def call(*args, **kwargs):
     return args, kwargs
 
@@ -71,14 +78,37 @@ class Row:
     count: int = 2  # the cases that a sampled run takes
     check: Callable | None = None  # check(found, expected, args, kwargs) replaces the comparison
     reorder: Callable = lambda *args: args  # takes the arguments of one of PyTorch's samples to the function's
+    refused: Sequence[str] = ()  # a refusal of one of PyTorch's samples passes if its message has one of these
+    shard: tuple[int, int] = (0, 1)  # which part of the row's cases this is, and of how many
 
     def __str__(self):
-        return self.name
+        return self.name if self.shard[1] == 1 else f"{self.name}-{self.shard[0]}"
+
+    def cases(self):
+        """Neighbours differ in layout, so the cases of a shard share most of their kernels."""
+        return list(itertools.product(self.dtypes, self.calls, LAYOUTS))
+
+    def share_of(self, cases):
+        index, count = self.shard
+        return cases[index * len(cases) // count : (index + 1) * len(cases) // count]
+
+
+def sharded(rows, by_dtype=False):
+    """Returns the rows as they are for a sample, and else each cut into tests of a few cases, or of one dtype."""
+    if not EVERYTHING:
+        return list(rows)
+    counts = [len(row.dtypes) if by_dtype else math.ceil(len(row.cases()) / _SHARD) for row in rows]
+    return [replace(row, shard=(at, count)) for row, count in zip(rows, counts, strict=True) for at in range(count)]
+
+
+def exact(name, calls, reference=None, **options):
+    """Returns the row of an operator that rounds nothing, for every dtype."""
+    return Row(name, calls, EVERY_DTYPE, reference, widen=False, slack=0, **options)
 
 
 def sampled(cases, count, seed):
     cases = list(cases)
-    return cases if EVERYTHING else random.Random(seed).sample(cases, min(count, len(cases)))
+    return cases if EVERYTHING else random.Random(f"{SEED} {seed}").sample(cases, min(count, len(cases)))
 
 
 def mapped(function, value, kind=torch.Tensor):
@@ -136,36 +166,56 @@ def _expected(row, reference, args, kwargs):
     return tuple(precise.to(rough.dtype) for precise, rough in zip(wide, plain, strict=True))
 
 
-def _compare(row, args, kwargs, placed, described):
-    """Where PyTorch refuses, there is nothing to compare with, and the result is False."""
+def _agrees(row, args, kwargs, placed):
+    """Raises unless the operator agrees with PyTorch. Returns False if PyTorch refuses the case."""
     reference = row.reference or getattr(torch.nn.functional, row.name, None) or getattr(torch, row.name)
     try:
         expected = _expected(row, reference, args, kwargs)
     except (RuntimeError, TypeError, IndexError):
         return False
-    try:
-        found = on_host(getattr(ops, row.name)(*placed[0], **placed[1]))
-        row.check(found, expected, args, kwargs) if row.check else assert_matches(found, expected, row.slack)
-    except tw.RefusedError as error:
-        raise tw.RefusedError(f"{error}\nin {described}") from error
-    except Exception as error:
-        raise AssertionError(f"{error}\nin {described}") from error
+    found = on_host(getattr(ops, row.name)(*placed[0], **placed[1]))
+    row.check(found, expected, args, kwargs) if row.check else assert_matches(found, expected, row.slack)
     return True
 
 
-def check_row(row, device):
-    """A sample starts with the row's first call, in one of its first three dtypes."""
-    cases, compared = list(itertools.product(row.calls, row.dtypes, LAYOUTS)), 0
-    cases = sampled(cases, len(cases), row.name)
-    first = next(at for at, case in enumerate(cases) if case[0] is row.calls[0] and case[1] in row.dtypes[:3])
-    for given, dtype, layout in (cases.pop(first), *cases):
-        make = functools.partial(T.make, dtype=dtype, generator=torch.Generator().manual_seed(0))
-        placed = mapped(functools.partial(laid_out, layout=layout, device=device), mapped(make, given, T))
-        args, kwargs = mapped(on_host, placed, (torch.Tensor, type(Device.get(torch.ones(1)))))
-        compared += _compare(row, args, kwargs, placed, f"{row.name}{given}, {dtype}, {layout}")
-        if compared == row.count and not EVERYTHING:
+def check_cases(cases, check, count, always_sampled=False):
+    """Checks `count` of the described cases, or all, and then reports every one that failed.
+
+    `check` returns False for a case that does not count.
+    """
+    checked, failures, takes_all = 0, [], EVERYTHING and not always_sampled
+    for description, case in cases:
+        try:
+            checked += check(*case)
+        except Exception as error:
+            checked += 1
+            failures.append((description, error))
+        if checked == count and not takes_all:
             break
-    assert compared, "PyTorch refused every case"
+    if failures:
+        listed = "\n\n".join(f"{description}\n{type(error).__name__}: {error}" for description, error in failures)
+        raise AssertionError(f"{len(failures)} of {checked} cases failed; {HOW_TO_REPEAT}\n\n{listed}") from failures[
+            0
+        ][1]
+    assert checked or takes_all, "no case could be checked"  # a shard may have only what PyTorch refuses
+
+
+def described_cases(row, seed=""):
+    """Yields a description, and the arguments on the host with the layout to give them, in the order of the draw."""
+    cases = row.share_of(row.cases())
+    random.Random(f"{SEED} {row.name} {seed}").shuffle(cases)
+    for dtype, given, layout in cases:
+        make = functools.partial(T.make, dtype=dtype, generator=torch.Generator().manual_seed(0))
+        yield f"{row.name}{given}, {dtype}, {layout}", (mapped(make, given, T), layout)
+
+
+def check_row(row, device):
+    def check(given, layout):
+        placed = mapped(functools.partial(laid_out, layout=layout, device=device), given)
+        args, kwargs = mapped(on_host, placed, (torch.Tensor, type(Device.get(torch.ones(1)))))
+        return _agrees(row, args, kwargs, placed)
+
+    check_cases(described_cases(row), check, row.count)
 
 
 @functools.cache
@@ -181,18 +231,22 @@ def check_op_info(row, device, refused=(), count=1, variants=None):
     infos = [info for info in _op_infos() if info.name in (row.name, f"nn.functional.{row.name}")]
     infos = [info for info in infos if variants is None or info.variant_test_name in variants]
     assert infos, f"PyTorch has no samples for {row.name}"
-    pairs = [(info, dtype) for info in infos for dtype in row.dtypes if dtype in info.supported_dtypes("cpu")]
-    compared = 0
-    for info, dtype in sampled(pairs, len(pairs), row.name):
-        samples = list(info.sample_inputs("cpu", dtype))
-        for sample in sampled(samples, len(samples), row.name):
-            given = row.reorder(sample.input, *sample.args), sample.kwargs
-            args, kwargs = given = mapped(torch.Tensor.detach, given)
-            try:
-                compared += _compare(row, args, kwargs, mapped(lambda t: t.to(device.name), given), sample.summary())
-            except tw.RefusedError as error:
-                if not any(reason in str(error.__cause__) for reason in refused):
-                    raise
-            if compared == count and not EVERYTHING:
-                return
-    assert compared, "no sample was compared"
+    dtypes = row.share_of(row.dtypes)
+    pairs = [(info, dtype) for info in infos for dtype in dtypes if dtype in info.supported_dtypes("cpu")]
+
+    def cases():
+        for info, dtype in sampled(pairs, len(pairs), row.name):
+            samples = list(info.sample_inputs("cpu", dtype))
+            for sample in sampled(samples, len(samples), row.name):
+                given = row.reorder(sample.input, *sample.args), sample.kwargs
+                yield f"{row.name}, {dtype}, {sample.summary()}", mapped(torch.Tensor.detach, given)
+
+    def check(args, kwargs):
+        try:
+            return _agrees(row, args, kwargs, mapped(lambda t: t.to(device.name), (args, kwargs)))
+        except tw.RefusedError as error:
+            if any(reason in str(error) for reason in (*refused, *row.refused)):
+                return False
+            raise
+
+    check_cases(cases(), check, count)

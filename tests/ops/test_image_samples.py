@@ -1,7 +1,7 @@
 """Convolutions, pools and norms over channels, on PyTorch's own samples and on every layout of the table."""
 
 import pytest
-from ops.table import Row, T, call, check_op_info, check_row, sampled
+from ops.table import Row, T, call, check_op_info, check_row, sampled, sharded
 
 POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 NAMES = [f"{kind}{rank}d" for kind in ("conv", *POOLS) for rank in (1, 2, 3)]
@@ -18,12 +18,14 @@ ROWS = [
 pytestmark = pytest.mark.usefixtures("untuned")
 
 
-@pytest.mark.parametrize("row", ROWS, ids=str)
+@pytest.mark.parametrize("row", sharded(ROWS), ids=str)
 def test_any_layout_gives_pytorchs_result(device, row):
     check_row(row, device)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", sampled(NAMES, 6, 0))
-def test_pytorchs_samples_give_its_results(device, name):
-    check_op_info(Row(name, [], slack=20), device, ["at least 2 dimensions"], variants=("",))
+@pytest.mark.parametrize(
+    "row", sharded([Row(name, [], slack=20) for name in sampled(NAMES, 6, 0)], by_dtype=True), ids=str
+)
+def test_pytorchs_samples_give_its_results(device, row):
+    check_op_info(row, device, ["at least 2 dimensions"], variants=("",))

@@ -1,11 +1,12 @@
-"""What the table cannot say of the elementwise operators, the copies, the reductions and the sorts."""
+"""What the table cannot say of the elementwise operators, and the rules that all operators share."""
 
 import math
 
 import numpy as np
 import pytest
-import torch
 from ops.images import drawn
+from ops.pointwise.cases import gated
+from ops.table import assert_matches, torch
 
 import tilewright as tw
 import tilewright.language as ntl
@@ -18,6 +19,14 @@ pytestmark = pytest.mark.usefixtures("untuned")
 def lerp(start, end, weight=0.5):
     """Part of the way."""
     return start + weight * (end - start)
+
+
+@pytest.mark.ragged
+def test_a_gate_may_be_overwritten_by_its_result(device):
+    x = drawn(device, (37, 122))
+    expected = torch.cat([gated(torch.nn.functional.silu)(x.cpu()), x[:, 61:].cpu()], 1)
+    ops.silu_and_mul(x, out=x[:, :61])
+    assert_matches(x, expected)
 
 
 def test_a_users_function_broadcasts_and_promotes(device):
@@ -109,65 +118,6 @@ def test_offsets_may_pass_32_bits_though_each_size_is_small(device):
     assert torch.equal(ops.msort(x), x.msort())
     assert torch.equal(ops.max(x, 0)[1], x.argmax(0))
     assert torch.equal(ops.topk(x, 2)[0], x.topk(2)[0])
-
-
-def test_a_sum_of_bfloat16_is_kept_in_float32(device):
-    assert ops.sum(torch.ones(2**18, dtype=torch.bfloat16, device=device.name)).item() == 2**18
-
-
-@pytest.mark.ragged
-def test_a_sort_keeps_equals_in_order_across_its_merges(device):
-    x = drawn(device, (2, 7001), torch.float64).round()
-    for descending in (False, True):
-        assert torch.equal(ops.argsort(x, 1, descending), x.argsort(dim=1, descending=descending, stable=True))
-
-
-@pytest.mark.ragged
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
-def test_topk_is_the_start_of_a_stable_sort(device, dtype):
-    x = (drawn(device, (3, 3 * 4096 + 20)) * 3).round().to(dtype)
-    x[0, ::500], x[1] = (
-        torch.nan if dtype.is_floating_point else 2**63 - 1,
-        -torch.inf if dtype.is_floating_point else -(2**63),
-    )
-    for largest in (True, False):
-        expected = x.argsort(dim=1, descending=largest, stable=True)[:, :50]
-        assert torch.equal(ops.topk(x, 50, 1, largest)[1], expected)
-
-
-@pytest.mark.ragged
-def test_dropout_drops_its_share_independently_and_scales_the_rest(device):
-    x = drawn(device, (301, 333)).abs() + 1
-    found = ops.dropout(x, 0.3, seed=5)
-    kept = found != 0
-    torch.testing.assert_close(found, (x / 0.7).where(kept, 0))
-    assert kept.float().mean().item() == pytest.approx(0.7, abs=0.006)
-    for other in (*(kept.flatten().roll(n).view_as(x) for n in (1, 2, 4, 1024)), ops.dropout(x, 0.3, seed=6) != 0):
-        assert (kept & other).float().mean().item() == pytest.approx(0.49, abs=0.01)
-
-
-def test_dropout_depends_only_on_the_seed_and_the_position(device):
-    x = drawn(device, (40, 70))
-    expected = ops.dropout(x.cpu(), seed=2**40)
-    seed, out = torch.tensor(2**40, device=device.name), torch.empty_like(x.T.contiguous()).T
-    assert torch.equal(ops.dropout(x.T.contiguous().T, seed=seed, out=out).cpu(), expected)
-    assert not torch.equal(ops.dropout(x, seed=0).cpu(), expected)
-
-
-def test_dropout_can_drop_nothing_or_everything(device):
-    x = drawn(device, (40, 70))
-    assert torch.equal(ops.dropout(x, 0.0, seed=1), x)
-    assert torch.equal(ops.dropout(x, training=False), x)
-    assert not ops.dropout(x, 1.0, seed=1).any()
-
-
-def test_alpha_dropout_gives_pytorchs_two_values_and_keeps_the_moments(device):
-    x = drawn(device, (301, 333))
-    deviation, mean = torch.std_mean(ops.alpha_dropout(x, 0.2, True, seed=3))
-    assert (deviation.item(), mean.item()) == pytest.approx((1, 0), abs=0.01)
-    ones = torch.ones_like(x)
-    expected = torch.alpha_dropout(ones, 0.2, True).unique()
-    torch.testing.assert_close(ops.alpha_dropout(ones, 0.2, True, seed=3).unique(), expected)
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,6 @@ def with_tma(target: Target) -> bool:
     return target.traits.tma
 
 
-# Of a Hopper device. With the real count, which is symbolic, `prepare` would meet every choice for every shape.
-HOPPER_MULTIPROCESSORS = 132
 _GENERIC = {"generic": anywhere}
 
 

@@ -1,89 +1,18 @@
-"""The operators that work along rows, beside PyTorch in float64."""
+"""What the table cannot say of the softmaxes and the norms over rows."""
 
 import importlib
 import math
 
 import pytest
-from ops.table import EVERY_DTYPE, Row, T, assert_matches, call, check_op_info, check_row, torch
+from ops.norm.cases import rms_norm
+from ops.table import LONG, assert_matches, torch
 
 import tilewright as tw
 from tilewright import ops
 
+pytestmark = pytest.mark.usefixtures("untuned")
 F = torch.nn.functional
-LONG = 20_011  # a row that is split among programs
-
-
-def causal_softmax(scores):
-    queries, keys = scores.shape[-2:]
-    return scores.masked_fill(~torch.ones(queries, keys).bool().tril(keys - queries), -math.inf).softmax(-1)
-
-
-def gated(activation):
-    def reference(x, **options):
-        gate, up = x.unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
-        return activation(gate, **options) * up
-
-    return reference
-
-
-def rms_norm(x, shape, weight=None, eps=None):
-    return F.rms_norm(x, shape, weight, 2.0**-23 if eps is None else eps)
-
-
-def check_shares(found, expected, args, kwargs):
-    """The shares of a long row are all far below any absolute tolerance."""
-    assert_matches(found, expected)
-    step = torch.finfo(expected.dtype).eps
-    torch.testing.assert_close(found, expected, rtol=max(2 * step, 1e-5), atol=1e-7, equal_nan=True)
-
-
-LINES = [call(T(37, 61), -1), call(T(3, 70, 19), 1), call(T(2, LONG), 1), call(T(1100, 17), 0), call(T(2, 1500), 1)]
-LINES += [call(T(9, 7, values="special"), 1), call(T(), 0), call(T(0, 3), 1), call(T(3, 0), 1), call(T(4, 1), 1)]
-NORMS = [call(T(37, 96), (96,), T(96)), call(T(2, 3, 5, 7), (5, 7), T(5, 7)), call(T(3, 2, 1500), (1500,), eps=0.1)]
-NORMS += [call(T(2, LONG), (LONG,), T(LONG)), call(T(0, 3), (3,)), call(T(1), (1,))]
-GATES = [call(T(37, 122)), call(T(2, 3, 5002)), call(T(6)), call(T(0, 4)), call(T(3, 0))]
-WITH_SAMPLES = [
-    Row(
-        "softmax",
-        [*LINES, call(T(5, 33), 1, torch.float32)],
-        reference=torch.softmax,
-        count=4,
-        check=check_shares,
-    ),
-    Row("log_softmax", LINES, reference=torch.log_softmax),
-    Row("rms_norm", NORMS, reference=rms_norm, count=3),
-    Row("layer_norm", [*NORMS, call(T(5, 33), (33,), T(33), T(33))], count=3),
-    Row(
-        "argmax",
-        [
-            *LINES,
-            call(T(5, 6, 7)),
-            call(T(5, 6, 7), -2, True),
-            call(T(4, 3), None, True),
-            call(T(2, LONG, values=range(9)), 1),
-        ],
-        EVERY_DTYPE,
-        widen=False,
-        count=5,
-    ),
-]
-ROWS = [
-    *WITH_SAMPLES,
-    Row(
-        "causal_softmax",
-        [call(T(2, 3, 37, 37)), call(T(5, 70)), call(T(2, 3, LONG)), call(T(2, 0, 4)), call(T(1, 1))],
-        reference=causal_softmax,
-        count=3,
-        check=check_shares,
-    ),
-    Row("silu_and_mul", [*GATES, call(T(9, 40, values="special"))], reference=gated(F.silu)),
-    Row(
-        "gelu_and_mul",
-        [call(*args, approximate=way) for args, _ in GATES for way in ("none", "tanh")],
-        reference=gated(F.gelu),
-        count=3,
-    ),
-]
+X = torch.ones(4, 6)
 
 
 def randn(*shape, device, dtype=torch.float32, seed=0):
@@ -93,16 +22,6 @@ def randn(*shape, device, dtype=torch.float32, seed=0):
 def precisely(reference, x, *args):
     wide = [value.cpu().double() if torch.is_tensor(value) else value for value in (x, *args)]
     return reference(*wide).to(x.dtype)
-
-
-@pytest.mark.parametrize("row", ROWS, ids=str)
-def test_an_operator_agrees_with_pytorch(row, device):
-    check_row(row, device)
-
-
-@pytest.mark.parametrize("row", WITH_SAMPLES, ids=str)
-def test_an_operator_agrees_on_pytorchs_own_samples(row, device):
-    check_op_info(row, device, ["dtype must be float32 or float16 or bfloat16"])
 
 
 @pytest.mark.parametrize("width", [131_072, 5_000_003])
@@ -151,16 +70,6 @@ def test_fused_add_rms_norm_keeps_its_input_when_given_an_output(device):
     assert_matches(separate, precisely(rms_norm, residual, (77,), out[0], 1e-6))
 
 
-@pytest.mark.ragged
-def test_argmax_takes_the_first_of_equals_and_puts_nan_above_all(device):
-    x = torch.full((5, LONG), -math.inf, device=device.name)
-    x[1, [4500, 4501, 19_000]] = 3.0
-    x[2, 7], x[2, [9000, 20_010]] = math.inf, math.nan
-    x[3, 100], x[3, 12_000] = -0.0, 0.0
-    x[4, -1] = -1e38
-    assert ops.argmax(x, 1).tolist() == [0, 4500, 9000, 100, LONG - 1]
-
-
 @pytest.mark.parametrize("width", [61, LONG])
 def test_an_output_may_be_the_input(width, device):
     x = randn(3, width, device=device)
@@ -173,14 +82,6 @@ def test_an_output_with_gaps_is_written_only_where_it_lies(device):
     x, space = randn(4, 5, 7, device=device), torch.zeros(4, 5, 9, device=device.name)
     ops.rms_norm(x, (5, 7), out=space[..., 1:8])
     assert_matches(space, F.pad(precisely(rms_norm, x, (5, 7)), (1, 1)))
-
-
-@pytest.mark.ragged
-def test_a_gate_may_be_overwritten_by_its_result(device):
-    x = randn(37, 122, device=device)
-    expected = torch.cat([precisely(gated(F.silu), x), x[:, 61:].cpu()], 1)
-    ops.silu_and_mul(x, out=x[:, :61])
-    assert_matches(x, expected)
 
 
 def test_rows_may_lie_more_than_two_to_the_31_elements_apart(device):
@@ -204,9 +105,6 @@ def test_a_range_of_sizes_needs_few_plans(monkeypatch):
     ops.rms_norm.prepare(x, (width,), tw.Spec((width,), "bfloat16"), float, targets="cpu")
     tiles = 12  # a power of two from 16 to 16,384, or parts; each has masks in no, one or both passes
     assert len(counts) == 2 and max(counts) <= 3 * tiles
-
-
-X = torch.ones(4, 6)
 
 
 @pytest.mark.parametrize(
