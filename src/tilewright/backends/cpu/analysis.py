@@ -20,14 +20,17 @@ def _loop_depth(op: Operation) -> int:
     return 0 if parent is None else _loop_depth(parent) + (parent.name in _LOOPS)
 
 
-def _addresses(user: Operation, value: Value) -> bool:
-    """Whether the operation takes the value as a mask. Pointers are addresses wherever they go."""
+def _is_mask_of(user: Operation, value: Value) -> bool:
+    """Returns whether the operation takes the value as its mask."""
     position = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2}.get(user.name)
     return position is not None and user.operands[position : position + 1] == [value]
 
 
 def tiles_to_store(function: Operation) -> set[Value]:
-    """Elementwise results that would be computed more than once. Addresses and masks always stay expressions."""
+    """Returns the elementwise results that would be computed more than once unless they were kept in arrays.
+
+    Addresses and masks always stay expressions, which is what lets `affine.py` turn their rows into vector accesses.
+    """
     lazy = [op for op in function.walk() if op.results and (is_elementwise(op) or op.name in MOVES)]
     lazy = [op for op in lazy if op.results[0].text.startswith("tensor")]
     costs: dict[Value, int] = {}
@@ -47,7 +50,7 @@ def tiles_to_store(function: Operation) -> set[Value]:
                 found |= {user} if not through else set().union(*(sinks[result] for result in through))
                 if user.name == "tt.broadcast" or _loop_depth(user) > _loop_depth(op):
                     found.add(None)
-                if not is_float(value.type) and (_addresses(user, value) or not addressing.isdisjoint(through)):
+                if not is_float(value.type) and (_is_mask_of(user, value) or not addressing.isdisjoint(through)):
                     addressing.add(value)
             if value.type.pointer:
                 addressing.add(value)
@@ -69,7 +72,7 @@ def _is_uniform(value: Value) -> bool:
 
 
 def uniform_steps(carried: Value, yielded: Value) -> list[Value] | None:
-    """What a loop adds to a tile of pointers or integers, if it adds the same to every element."""
+    """Returns what a loop adds to a tile of pointers or integers, if it adds the same to every element."""
     steps = []
     while yielded is not carried:
         op = yielded.owner
@@ -81,12 +84,13 @@ def uniform_steps(carried: Value, yielded: Value) -> list[Value] | None:
 
 
 def accumulates_in_place(dot: Operation) -> bool:
-    """Whether nothing else can see the accumulator's old value."""
+    """Returns whether a product may overwrite its accumulator, since nothing else sees the old value."""
     total, loop = dot.operands[2], dot.block.parent
     return bool(loop and loop.name == "scf.for" and total in dot.block.arguments and total.users == [dot])
 
 
 def is_commutative(reduction: Operation) -> bool:
+    """Returns whether a reduction's combiner is one operation whose operands may be swapped."""
     block = reduction.regions[0][0]
     combine = block.operations[0]
     plain = len(block.operations) == 2 and set(combine.operands) == set(block.arguments)

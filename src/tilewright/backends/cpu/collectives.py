@@ -10,7 +10,7 @@ from ..ttir import Operation, Type
 from .analysis import is_commutative
 from .memory import result_for
 from .scalars import c_type
-from .tiles import Moved, Stored, Tile, Uniform
+from .tiles import Reindexed, Stored, Tile, Uniform
 from .writer import ZERO, Index, Term, Writer
 
 # Prints an operation's region for the given scalars, and returns those that it yields.
@@ -28,6 +28,7 @@ def _update(out: Writer, combine: Combine, places: Sequence[str], others: Sequen
 
 
 def reduce(out: Writer, op: Operation, tiles: Sequence[Tile], combine: Combine) -> list[Tile]:
+    """Writes a reduction. It vectorises along the axes after the reduced one, or else over partial results."""
     axis, shape = op.number("axis"), tiles[0].type.shape
     count, kept = shape[axis], shape[:axis] + shape[axis + 1 :]
     results, places = zip(*(result_for(out, result.type) for result in op.results), strict=True)
@@ -102,11 +103,11 @@ def reshape(out: Writer, op: Operation, tile: Tile) -> Tile:
     if [size for size in type.shape if size > 1] != [size for size in tile.type.shape if size > 1]:
         return Stored(type, out.stored(tile).array)
     axes = (axis for axis, size in enumerate(type.shape) if size > 1)
-    return Moved(type, tile, tuple(next(axes) if size > 1 else "0" for size in tile.type.shape))
+    return Reindexed(type, tile, tuple(next(axes) if size > 1 else "0" for size in tile.type.shape))
 
 
 def join(out: Writer, op: Operation, *halves: Tile) -> Tile:
-    """Also `cat`, which puts the halves one after the other."""
+    """Writes `tl.join`, or `tl.cat`, which puts the halves one after the other."""
     result, shape = out.array(op.results[0].type), halves[0].type.shape
     axis = len(shape) if op.name == "tt.join" else 0
     pairs = Stored(replace(result.type, shape=(*shape[:axis], 2, *shape[axis:])), result.array)

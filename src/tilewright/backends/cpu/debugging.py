@@ -15,7 +15,7 @@ def check(out: Writer, op: Operation, condition: Tile) -> None:
 
 
 def _converted(text: str, tile: Tile, in_hex: bool, is_signed: bool) -> tuple[str, str]:
-    """A conversion for printf, and its argument."""
+    """Returns a conversion for printf, and its argument."""
     type = tile.type
     if in_hex or type.pointer:
         raw = f"tw_{type.element}_bits({text})" if c_type(type) in ("float", "double") else text

@@ -8,11 +8,12 @@ from dataclasses import replace
 from ..ttir import Operation
 from .analysis import accumulates_in_place
 from .scalars import bits, c_type, is_float
-from .tiles import Mapped, Stored, Tile
+from .tiles import Elementwise, Stored, Tile
 from .writer import Writer
 
 
 def _kernel(name: str, ctype: str, m: int, n: int, k: int, width: int, accumulators: int) -> str:
+    """Returns a C function for `c += a @ b` that keeps `accumulators` vectors of `width` elements in registers."""
     vectors = min(n // width, accumulators // 4)
     rows = min(m, accumulators // vectors, 8)
     cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
@@ -39,7 +40,7 @@ def _converted(op: Operation, tile: Tile, element: str) -> Tile:
     if tile.type.element == element:
         return tile
     cast = Operation("tt.fp_to_fp" if is_float(tile.type) else "arith.extsi", [], op.block)
-    return Mapped(replace(tile.type, element=element), cast, [tile])
+    return Elementwise(replace(tile.type, element=element), cast, [tile])
 
 
 def dot(out: Writer, op: Operation, a: Tile, b: Tile, total: Tile, vector_bytes: int) -> Tile:

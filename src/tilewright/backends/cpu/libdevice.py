@@ -92,6 +92,7 @@ _ROUNDINGS = {"n": "rint", "z": "trunc", "d": "floor", "u": "ceil"}
 
 
 def external(symbol: str, operands: Sequence[str], saturated: Callable[[str, int, bool], str]) -> str:
+    """Returns a call of a libdevice function as a C expression."""
     name = symbol.removeprefix("__nv_").removeprefix("fast_")
     if match := re.fullmatch(r"(?:float|double)2(u?)(int|ll)_r([nzdu])", name):
         return saturated(f"{_ROUNDINGS[match[3]]}({operands[0]})", 32 if match[2] == "int" else 64, not match[1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..ttir import Operation, Type
-from .affine import Rows, Run
+from .affine import RowAnalysis, Span
 from .scalars import bits, c_type, narrowed, pointee_bytes, unsigned, widened
 from .tiles import Stored, Tile, Uniform
 from .writer import ZERO, Index, Term, Writer
@@ -23,7 +23,10 @@ def _access(
     touch: Callable[[str, Index], str],
     skip: Callable[[Index], str] | None = None,
 ) -> None:
-    """Writes `touch(place, index)` for the elements that the mask has, and `skip(index)` for the others."""
+    """Writes `touch(place, index)` for the elements that the mask has, and `skip(index)` for the others.
+
+    Each row picks at run time among a vector loop with no mask, one over the mask's span, and a general scalar loop.
+    """
     shape, size = pointers.type.shape, pointee_bytes(pointers.type)
     ctype = c_type(Type(pointers.type.element), stored=True)
 
@@ -45,36 +48,36 @@ def _access(
         def at(column: Term) -> Index:
             return (*outer, column, *[ZERO] * (len(shape) - axis - 1))
 
-        rows = Rows(out, columns)
-        if not (line := rows.line(pointers, at(ZERO), axis)):
+        rows = RowAnalysis(out, columns)
+        if not (line := rows.affine(pointers, at(ZERO), axis)):
             with out.loop(0, columns, columns) as column:
                 return anywhere(at(column))
-        run = rows.run(mask, at(ZERO), axis) if mask else Run(ZERO, Term(str(columns)))
-        affine = " & ".join(map(str, dict.fromkeys(line.conditions + (run.conditions if run else ())))) or "1"
+        span = rows.span(mask, at(ZERO), axis) if mask else Span(ZERO, Term(str(columns)))
+        affine = " & ".join(map(str, dict.fromkeys(line.conditions + (span.conditions if span else ())))) or "1"
         dense, row = f"{line.step} == {size}", f"(({ctype}*){line.start})"
         with out.block(None):
-            whole = f" && {run.end} - {run.first} == {columns}" if run and mask else ""
+            whole = f" && {span.end} - {span.first} == {columns}" if span and mask else ""
             with (
                 out.block(f"if (__builtin_expect({affine} && {dense}{whole}, 1))"),
                 out.loop(0, columns, columns, hint="vector") as j,
             ):
-                out.line(touch(f"{row}[{j}]", at(j))) if run else guarded(f"{row}[{j}]", at(j))
-            if run and (mask or skip):
+                out.line(touch(f"{row}[{j}]", at(j))) if span else guarded(f"{row}[{j}]", at(j))
+            if span and (mask or skip):
                 with out.block(f"else if ({affine}{'' if skip else ' && ' + dense})", 0):
                     if skip and mask:
                         with out.loop(0, columns, columns, hint="vector") as j:
                             out.line(skip(at(j)))
-                    with out.block(f"if ({dense})"), out.loop(run.first, run.end, columns, hint="vector") as j:
+                    with out.block(f"if ({dense})"), out.loop(span.first, span.end, columns, hint="vector") as j:
                         out.line(touch(f"{row}[{j}]", at(j)))
                     if skip:
-                        with out.block("else"), out.loop(run.first, run.end, columns, hint="scalar") as j:
+                        with out.block("else"), out.loop(span.first, span.end, columns, hint="scalar") as j:
                             out.line(touch(f"*({ctype}*)({line.start} + {j} * {line.step})", at(j)))
             with out.block("else"), out.loop(0, columns, columns, hint="scalar") as j:
                 anywhere(at(j))
 
 
 def result_for(out: Writer, type: Type) -> tuple[Tile, Callable[[Index], str]]:
-    """A tile to be filled in, and the place of each element."""
+    """Returns a tile to be filled in, and a function that gives the place of each element."""
     if not type.shape:
         variable = out.variable(type, "0", mutable=True)
         return variable, lambda index: variable.text
@@ -102,7 +105,7 @@ def store(out: Writer, op: Operation, pointers: Tile, values: Tile, mask: Tile |
 
 
 def _atomically(out: Writer, op: Operation, pointers: Tile, mask: Tile | None, update: Callable[[Index], str]) -> Tile:
-    """`update` gives the new value, from one named `old`. The result has the old values."""
+    """Writes an atomic update, and returns the old values. `update` gives the new value from one named `old`."""
     result, place = result_for(out, op.results[0].type)
     ctype = c_type(result.type, stored=True)
     with out.nest(result.type.shape) as index:

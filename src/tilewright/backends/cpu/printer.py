@@ -14,7 +14,7 @@ from ..ttir import Block, Module, Operation, Type, Value
 from . import analysis, collectives, debugging, memory
 from .dot import dot
 from .scalars import bits, c_type, formula, is_elementwise, literal
-from .tiles import Iota, Mapped, Moved, Stored, Tile, Uniform
+from .tiles import Elementwise, Iota, Reindexed, Stored, Tile, Uniform
 from .writer import ZERO, Writer
 
 SYMBOL = "tilewright_kernel"
@@ -51,11 +51,15 @@ _NAMES = {"tt.elementwise_inline_asm": "inline assembly", "tt.dot_scaled": "tl.d
 
 
 class Unsupported(Exception):
+    """The kernel uses something that has no form in C. The message names it, and its line."""
+
     pass
 
 
 @dataclass(frozen=True, slots=True)
 class Printed:
+    """A kernel as C."""
+
     text: str
     tile_bytes: int
     work: int  # 0 if a loop has no fixed count
@@ -74,7 +78,7 @@ class _Printer:
         return [memory.result_for(self.out, value.type)[0] for value in values]
 
     def _assign(self, variables: Sequence[Tile], tiles: Sequence[Tile]) -> None:
-        """All at once: a tile may read the variables that are being replaced."""
+        """Assigns to all the variables at once: a tile may read those that are being replaced."""
         out, pairs = self.out, list(zip(variables, tiles, strict=True))
         arrays = [(to, tile) for to, tile in pairs if isinstance(to, Stored) and getattr(tile, "array", "") != to.array]
         scalars = [(to, out.variable(to.type, _text(tile))) for to, tile in pairs if isinstance(to, Uniform)]
@@ -92,7 +96,7 @@ class _Printer:
 
     # ---- Regions
 
-    def _straight(self, block: Block, arguments: Sequence[Tile]) -> list[Tile]:
+    def _print_block(self, block: Block, arguments: Sequence[Tile]) -> list[Tile]:
         """Prints all but the terminator, and returns its operands."""
         self._tiles.update(zip(block.arguments, arguments, strict=True))
         for op in block.operations[:-1]:
@@ -106,8 +110,9 @@ class _Printer:
         return [self._tiles[operand] for operand in block.operations[-1].operands]
 
     def region(self, blocks: list[Block], arguments: Sequence[Tile]) -> list[Tile]:
+        """Prints a region, with `goto` between its blocks, and returns what it yields."""
         if len(blocks) == 1:
-            return self._straight(blocks[0], arguments)
+            return self._print_block(blocks[0], arguments)
         out, prefix = self.out, self.out.fresh("block")
         exits = [block.operations[-1] for block in blocks if block.operations[-1].name in _TERMINATORS]
         results = self._variables(exits[0].operands if exits else [])
@@ -115,7 +120,7 @@ class _Printer:
         for block in _dominators_first(blocks):
             if block is not blocks[0]:
                 out.line(f"{prefix}_{block.label[1:]}:;")
-            operands, last = self._straight(block, passed.get(block.label, arguments)), block.operations[-1]
+            operands, last = self._print_block(block, passed.get(block.label, arguments)), block.operations[-1]
             if last in exits:
                 self._assign(results, operands)
                 out.line(f"goto {prefix}_end;")
@@ -129,6 +134,7 @@ class _Printer:
         return results
 
     def _combine(self, op: Operation, texts: Sequence[str]) -> list[str]:
+        """Prints the combiner of a reduction or a scan for these scalars, and returns its results."""
         blocks, out = op.regions[0], self.out
         given = [out.variable(argument.type, text) for argument, text in zip(blocks[0].arguments, texts, strict=True)]
         return [_text(tile) for tile in self.region(blocks, given)]
@@ -148,7 +154,7 @@ class _Printer:
                     out.variable(Type("i64") if tile.type.pointer else tile.type.scalar, "0", mutable=True)
                 )
                 add = Operation("tt.addptr" if tile.type.pointer else "arith.addi", [], op.block)
-                seen.append(Mapped(tile.type, add, [tile, variables[-1]]))
+                seen.append(Elementwise(tile.type, add, [tile, variables[-1]]))
 
         bounds = [
             value.owner.number("value")
@@ -159,7 +165,7 @@ class _Printer:
         name, sign = out.fresh("k"), "u" * ("unsignedCmp" in op.attributes)
         first, end, stride = (f"({sign}int{bits(start.type)}_t){_text(tile)}" for tile in (start, stop, step))
         with out.block(f"for ({sign}int64_t {name} = {first}; {name} < {end}; {name} += {stride})", count):
-            yielded = self._straight(body, [out.variable(start.type, name), *seen])
+            yielded = self._print_block(body, [out.variable(start.type, name), *seen])
             for position, added in enumerate(steps):
                 if added is not None:
                     terms = [_text(variables[position]), *(_text(self._tiles[value]) for value in added)]
@@ -172,10 +178,10 @@ class _Printer:
         carried, results = self._variables(test.arguments), self._variables(op.results)
         self._assign(carried, initial)
         with self.out.block("for (;;)", math.inf):
-            condition, *passed = self._straight(test, carried)
+            condition, *passed = self._print_block(test, carried)
             self._assign(results, passed)
             self.out.line(f"if (!{_text(condition)}) break;")
-            self._assign(carried, self._straight(body, results))
+            self._assign(carried, self._print_block(body, results))
         return results
 
     def _if(self, op: Operation, condition: Tile) -> list[Tile]:
@@ -208,16 +214,16 @@ class _Printer:
         if isinstance(tile, Uniform):
             return [replace(tile, type=type) for type in types]
         if op.name == "tt.trans":
-            return [Moved(types[0], tile, tuple(map(op.numbers("order").index, range(rank))))]
+            return [Reindexed(types[0], tile, tuple(map(op.numbers("order").index, range(rank))))]
         if op.name == "tt.broadcast":
             return [
-                Moved(types[0], tile, tuple(axis if size > 1 else "0" for axis, size in enumerate(tile.type.shape)))
+                Reindexed(types[0], tile, tuple(axis if size > 1 else "0" for axis, size in enumerate(tile.type.shape)))
             ]
         picks = [(*range(rank - 1), half) for half in "01"] if op.name == "tt.split" else [("0",) * rank]
-        return [self._settled(Moved(type, tile, pick)) for type, pick in zip(types, picks, strict=True)]
+        return [self._as_variable(Reindexed(type, tile, pick)) for type, pick in zip(types, picks, strict=True)]
 
-    def _settled(self, tile: Tile) -> Tile:
-        """A scalar is always a variable."""
+    def _as_variable(self, tile: Tile) -> Tile:
+        """Returns the tile, or for a scalar a variable that holds it, as every scalar must be."""
         if tile.type.shape:
             return tile
         variable, place = memory.result_for(self.out, tile.type)
@@ -226,13 +232,14 @@ class _Printer:
         return variable
 
     def _operation(self, op: Operation, tiles: list[Tile]) -> Sequence[Tile]:
+        """Prints one operation, and returns its results."""
         out, name = self.out, op.name
         if is_elementwise(op):
             type, types = op.results[0].type, [tile.type for tile in tiles]
             uniform = all(isinstance(tile, Uniform) for tile in tiles)
             # It is printed even if it stays a recipe, so that what is unsupported is reported at its own line.
             text = formula(op, [_text(tile) if uniform else "_" for tile in tiles], types, type)
-            return [out.variable(type, text) if uniform else Mapped(type, op, tiles)]
+            return [out.variable(type, text) if uniform else Elementwise(type, op, tiles)]
         if name in _DIRECT:
             result = _DIRECT[name](out, op, *tiles)
             return [result] if result else []
@@ -266,6 +273,7 @@ def _text(tile: Tile) -> str:
 
 
 def _dominators_first(blocks: list[Block]) -> list[Block]:
+    """Returns the reachable blocks in an order in which each value is defined before it is used."""
     by_label = {block.label: block for block in blocks}
     order: list[Block] = []
 
@@ -280,6 +288,7 @@ def _dominators_first(blocks: list[Block]) -> list[Block]:
 
 
 def print_module(module: Module, vector_bytes: int) -> Printed:
+    """Returns a C function that runs a range of a grid's programs. `runtime/drivers/cpu.cpp` calls it."""
     printer = _Printer(module, vector_bytes)
     out, blocks = printer.out, module.entry.regions[0]
     try:

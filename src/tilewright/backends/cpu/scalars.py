@@ -54,11 +54,12 @@ def unsigned(text: str, type: Type) -> str:
 
 
 def widened(text: str, type: Type) -> str:
-    """As a C float, if it is a narrow one."""
+    """Returns the expression as a C float, if its type is a narrower float."""
     return f"tw_from_{type.element}({text})" if is_narrow(type) else text
 
 
 def narrowed(text: str, type: Type, truncate: bool = False) -> str:
+    """Returns a C float as the bits of `type`, if that is a narrower float."""
     return f"tw_to_{type.element}({text}, {int(truncate)})" if is_narrow(type) else text
 
 
@@ -133,7 +134,7 @@ def is_elementwise(op: Operation) -> bool:
 
 
 def saturated(text: str, width: int, is_signed: bool) -> str:
-    """A float as an integer, in the way of a GPU: the nearest one that the type has, and 0 for NaN."""
+    """Converts a float to an integer as a GPU does: to the nearest one that the type has, and NaN to 0."""
     name, top = f"{'' if is_signed else 'U'}INT{width}", width - is_signed
     bottom = f"{text} <= -0x1p{top}f ? {name}_MIN : {text} != {text}" if is_signed else f"!({text} > 0)"
     return f"{text} >= 0x1p{top}f ? {name}_MAX : {bottom} ? 0 : ({name.lower()}_t){text}"
@@ -152,7 +153,10 @@ def _cast(name: str, op: Operation, text: str, source: Type, result: Type) -> st
 
 
 def formula(op: Operation, operands: Sequence[str], types: Sequence[Type], result: Type) -> str:
-    """The operands must be names, or otherwise safe to repeat and to put beside any operator."""
+    """Returns one element of an elementwise operation.
+
+    The operands must be names, or otherwise safe to repeat and to put beside any operator.
+    """
     name, first = op.name.partition(".")[2], types[0] if types else result
     if name == "select":
         return "{} ? {} : {}".format(*operands)

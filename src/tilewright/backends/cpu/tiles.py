@@ -10,15 +10,18 @@ from ..ttir import Operation, Type
 
 @dataclass(eq=False)
 class Tile:
+    """A value of the IR, as the printer holds it."""
+
     type: Type
 
     @cached_property
     def depth(self) -> int:
+        """How many operations lie between it and a variable or an array."""
         return 0
 
     @cached_property
     def axes(self) -> frozenset[int]:
-        """Those along which it may vary."""
+        """The axes along which it may vary."""
         return frozenset(axis for axis, size in enumerate(self.type.shape) if size > 1)
 
     @cached_property
@@ -40,11 +43,15 @@ class Uniform(Tile):
 
 @dataclass(eq=False)
 class Iota(Tile):
+    """The result of `tl.arange`."""
+
     start: int
 
 
 @dataclass(eq=False)
 class Stored(Tile):
+    """A tile in an array of the program's own."""
+
     array: str  # row-major
 
     @cached_property
@@ -53,7 +60,9 @@ class Stored(Tile):
 
 
 @dataclass(eq=False)
-class Mapped(Tile):
+class Elementwise(Tile):
+    """An elementwise operation that is not computed until an element is asked for."""
+
     op: Operation  # an elementwise one
     operands: list[Tile]
 
@@ -64,7 +73,9 @@ class Mapped(Tile):
 
 
 @dataclass(eq=False)
-class Moved(Tile):
+class Reindexed(Tile):
+    """A broadcast, a transpose or a slice of another tile, which changes only the indices."""
+
     source: Tile
     picks: tuple[int | str, ...]  # for each axis of the source: an axis of this tile, or the text of a fixed index
 

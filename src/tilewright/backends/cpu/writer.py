@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from ..ttir import Type
 from .scalars import bits, c_type, formula
-from .tiles import Iota, Mapped, Moved, Stored, Tile, Uniform
+from .tiles import Elementwise, Iota, Reindexed, Stored, Tile, Uniform
 
 _ALIGNMENT = 64
 
 
 class Term(NamedTuple):
+    """A C expression."""
+
     text: str
     level: int = 0  # of the innermost block that it depends on
 
@@ -35,6 +37,7 @@ class _Block:
 
 
 def flat(shape: Sequence[int], index: Index) -> Term:
+    """Returns the position of an element in a row-major array."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     parts = [
         f"{at} * {stride}" if stride > 1 else at.text for at, stride in zip(index, strides, strict=True) if at != ZERO
@@ -43,6 +46,8 @@ def flat(shape: Sequence[int], index: Index) -> Term:
 
 
 class Writer:
+    """The body of a C function while it is being written."""
+
     def __init__(self) -> None:
         self._blocks = [_Block()]
         self._floor = 0  # nothing is hoisted out of this block
@@ -65,11 +70,13 @@ class Writer:
         self.work += self.repeats
 
     def variable(self, type: Type, text: str, mutable: bool = False) -> Uniform:
+        """Declares a scalar, and returns it."""
         name = self.fresh("v")
         self.line(f"{'' if mutable else 'const '}{c_type(type)} {name} = {text};")
         return Uniform(type, name)
 
     def array(self, type: Type) -> Stored:
+        """Reserves an array in the program's tile memory, and returns it."""
         name, count = self.fresh("a"), math.prod(type.shape)
         # The gap keeps arrays, whose sizes are powers of two, out of each other's cache sets.
         padded = count + _ALIGNMENT // max(bits(type) // 8, 1)
@@ -79,7 +86,10 @@ class Writer:
 
     @contextlib.contextmanager
     def block(self, header: str | None, repeats: float = 1) -> Iterator[int]:
-        """Without a header it has no braces, and keeps what is hoisted from coming between an `if` and its `else`."""
+        """Opens a block, and yields its level.
+
+        Without a header it has no braces, and only keeps what is hoisted from coming between an `if` and its `else`.
+        """
         self._blocks.append(_Block())
         before, self.repeats = self.repeats, self.repeats and repeats and self.repeats * repeats
         yield len(self._blocks) - 1
@@ -88,7 +98,10 @@ class Writer:
 
     @contextlib.contextmanager
     def loop(self, start: object, stop: object, size: int, step: int = 1, hint: str = "") -> Iterator[Term]:
-        """`hint` is "vector" if no iteration reads what another writes, and "scalar" if it seldom runs."""
+        """Opens a loop of about `size` turns, and yields its variable.
+
+        `hint` is "vector" if no iteration reads what another writes, and "scalar" if the loop seldom runs.
+        """
         name = self.fresh("i")
         advance = f"++{name}" if step == 1 else f"{name} += {step}"
         header = f"{'TW_INDEPENDENT ' * (hint == 'vector')}for (int64_t {name} = {start}; {name} < {stop}; {advance})"
@@ -110,7 +123,10 @@ class Writer:
             self._floor = floor
 
     def define(self, ctype: str, text: str, *operands: Term) -> Term:
-        """A constant that depends on the operands alone. It must be safe to compute even where it is not used."""
+        """Declares a constant in the outermost block that has its operands, unless that block has it already.
+
+        It is hoisted past conditions, so it must be safe to compute even where it is not used.
+        """
         level = max((self._floor, *(operand.level for operand in operands)))
         block = self._blocks[level]
         if (ctype, text) not in block.known:
@@ -120,15 +136,16 @@ class Writer:
         return block.known[ctype, text]
 
     def element(self, tile: Tile, index: Index) -> Term:
+        """Returns one element of a tile, after defining whatever that needs."""
         if isinstance(tile, Uniform):
             return Term(tile.text)
-        if isinstance(tile, Moved):
+        if isinstance(tile, Reindexed):
             return self.element(tile.source, tuple(index[p] if isinstance(p, int) else Term(p) for p in tile.picks))
         if isinstance(tile, Iota):
             return self.define("int32_t", f"(int32_t){index[0]} + {tile.start}", *index)
         if isinstance(tile, Stored):
             return self.define(c_type(tile.type), self.place(tile, index), *index)
-        assert isinstance(tile, Mapped)
+        assert isinstance(tile, Elementwise)
         for block in self._blocks[self._floor :]:
             if (tile, index) in block.known:
                 return block.known[tile, index]
@@ -150,4 +167,5 @@ class Writer:
         return to
 
     def stored(self, tile: Tile) -> Stored:
+        """Returns the tile in an array, which it fills if the tile has none yet."""
         return tile if isinstance(tile, Stored) else self.assign(self.array(tile.type), tile)
