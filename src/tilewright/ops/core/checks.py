@@ -1,24 +1,27 @@
-"""What operators ask of their arguments."""
+"""The checks that operators make of their arguments: kind, rank, dtype, shape, and that outputs overlap no input."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ...errors import RefusedError
 from ...plan.dtypes import DataType, bfloat16, float16, float32
 from ...trace import host
 from ...trace.layouts import all_of
-from ...trace.numbers import guard, is_number, select
+from ...trace.numbers import Scalar, Size, guard, is_number, select
 from ...trace.tensor import SymTensor
 
 Tile = Any  # a parameter or a value in an application
+Application = Callable[..., None]  # the body of a kernel, as `tw.make` takes it
+Operand = SymTensor | Scalar
 FLOATS = (float32, float16, bfloat16)
 
 
 def tensor(
-    name: str, value: Any, ranks: int | Iterable[int] | None = None, dtypes: Sequence[DataType] | None = None
+    name: str, value: object, ranks: int | Iterable[int] | None = None, dtypes: Sequence[DataType] | None = None
 ) -> None:
+    """Refuses the argument `name` unless it is a tensor with one of these ranks and dtypes."""
     if not isinstance(value, SymTensor):
         raise RefusedError(f"{name} must be a tensor, not a {value.__class__.__name__}")
     allowed = [ranks] if isinstance(ranks, int) else list(ranks or ())
@@ -29,18 +32,18 @@ def tensor(
         raise RefusedError(f"{name} must be {' or '.join(map(str, dtypes))}, but is {value.element}")
 
 
-def shape(name: str, value: SymTensor, wanted: Sequence[Any]) -> None:
+def shape(name: str, value: SymTensor, wanted: Sequence[Size]) -> None:
     if value.ndim != len(wanted) or not all_of(a == b for a, b in zip(value.shape, wanted, strict=True)):
         raise RefusedError(f"{name} must have the shape {tuple(wanted)}, but has {value.shape}")
 
 
-def _reaches(value: SymTensor) -> list[Any]:
-    """In bytes, from the first element to the last along each dimension."""
+def _reaches(value: SymTensor) -> list[Size]:
+    """Returns the distance in bytes from the first element to the last, along each dimension."""
     return [(size - 1) * step * value.itemsize for size, step in zip(value.shape, value.stride(), strict=True)]
 
 
-def _span(value: SymTensor) -> tuple[Any, Any]:
-    """Its lowest address and its length in bytes. A buffer starts at 0."""
+def _span(value: SymTensor) -> tuple[Size, Size]:
+    """Returns a tensor's lowest address and its length in bytes. A new buffer counts as starting at 0."""
     start = value.offset if value.memory.address is None else value.data_ptr()
     reaches = _reaches(value)
     return start + sum(host.min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + value.itemsize
@@ -83,8 +86,8 @@ def _has_distinct_elements(value: SymTensor) -> Any:
     return all_of((size == 1) | (step > below) for size, step, below in zip(value.shape, steps, inner, strict=True))
 
 
-def writable(name: str, out: SymTensor, inputs: Iterable[Any] = (), in_place: Iterable[Any] = ()) -> None:
-    """It must not overlap itself or `inputs`, nor any of `in_place` unless it is exactly that tensor."""
+def writable(name: str, out: SymTensor, inputs: Iterable[object] = (), in_place: Iterable[object] = ()) -> None:
+    """Refuses an output that overlaps itself or `inputs`, or any of `in_place` unless it is exactly that tensor."""
     if not out.is_contiguous() and not guard(_has_distinct_elements(out), f"{name} does not overlap itself"):
         raise RefusedError(f"{name} overlaps itself, as an expanded tensor does. Pass a tensor with memory of its own.")
     (start, length), tests = _span(out), []
@@ -103,9 +106,13 @@ def writable(name: str, out: SymTensor, inputs: Iterable[Any] = (), in_place: It
 
 
 def output(
-    out: Any, sizes: Sequence[Any], dtype: DataType, inputs: Iterable[Any] = (), in_place: Iterable[Any] = ()
-) -> Any:
-    """The caller's `out`, checked, or else a new row-major tensor."""
+    out: SymTensor | None,
+    sizes: Sequence[Size],
+    dtype: DataType,
+    inputs: Iterable[object] = (),
+    in_place: Iterable[object] = (),
+) -> SymTensor:
+    """Returns the caller's `out`, checked, or else a new row-major tensor."""
     if out is None:
         return host.empty(tuple(sizes), dtype)
     tensor("out", out, dtypes=(dtype,))
@@ -114,7 +121,7 @@ def output(
     return out
 
 
-def number(name: str, value: Any) -> Any:
+def number(name: str, value: Scalar) -> Scalar:
     if not is_number(value):
         raise RefusedError(f"{name} must be a number, not a {value.__class__.__name__}")
     return value

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from ... import language as ntl
 from ...errors import RefusedError
 from ...plan.dtypes import DTYPES, DataType, float32, float64, int8, int16, int32, int64, uint8
 from ...trace.numbers import is_integer, is_number
 from ...trace.tensor import SymTensor
-from .checks import Tile
+from .checks import Operand, Tile
 
 boolean = DTYPES["bool"]
 _E5M2 = DTYPES["float8_e5m2"]
@@ -32,7 +31,7 @@ def _promoted_pair(a: DataType, b: DataType) -> DataType:
     return float32 if a.is_floating_point else int16
 
 
-def dtype_of(value: Any) -> DataType:
+def dtype_of(value: object) -> DataType:
     if isinstance(value, SymTensor):
         return value.element
     if not is_number(value):
@@ -40,8 +39,11 @@ def dtype_of(value: Any) -> DataType:
     return boolean if isinstance(value, bool) else int64 if is_integer(value) else float32
 
 
-def result_type(operands: Sequence[Any]) -> DataType:
-    """A 0-D tensor counts only if it is of a higher kind than those with dimensions, and so does a number after it."""
+def result_type(operands: Sequence[Operand]) -> DataType:
+    """Returns the promoted dtype, as `torch.result_type` does.
+
+    A 0-D tensor counts only if it is of a higher kind than those with dimensions, and so does a number after it.
+    """
     groups: list[list[DataType]] = [[], [], []]
     for value in operands:
         groups[int(not value.ndim) if isinstance(value, SymTensor) else 2].append(dtype_of(value))
@@ -54,11 +56,11 @@ def integer_limits(dtype: DataType) -> tuple[int, int]:
     return least, least + 2**dtype.bits - 1
 
 
-def check_fits(dtype: DataType, *values: Any) -> None:
-    """For numbers that become elements of a result. In arithmetic they wrap instead, as in PyTorch."""
+def check_fits(dtype: DataType, *values: Operand | None) -> None:
+    """Refuses numbers that cannot become elements of an integer result. In arithmetic they wrap, as in PyTorch."""
     if _kind(dtype) == 1 and dtype.bits < 64:
         least, greatest = integer_limits(dtype)
-        for value in filter(is_number, values):
+        for value in (value for value in values if value is not None and not isinstance(value, SymTensor)):
             if not (least <= value) & (value <= greatest):
                 raise RefusedError(f"{value} does not fit in {dtype}")
 
@@ -68,12 +70,15 @@ def to_float_dtype(dtype: DataType) -> DataType:
 
 
 def compute_dtype(dtype: DataType) -> DataType:
-    """What a kernel computes in."""
+    """Returns the dtype in which a kernel computes on values of `dtype`."""
     return int8 if dtype is boolean else float32 if dtype.is_floating_point and dtype is not float64 else dtype
 
 
-def _stops(source: DataType, to: DataType) -> tuple[DataType, ...]:
-    """Narrow floats convert only to and from float32. A narrow integer wraps through int32; a GPU would saturate."""
+def _casts_between(source: DataType, to: DataType) -> tuple[DataType, ...]:
+    """Returns the dtypes that a value is cast to in turn, on its way from `source`.
+
+    Narrow floats convert only to and from float32. A narrow integer wraps through int32, where a GPU would saturate.
+    """
     if to is source:
         return ()
     widens = any(dtype.is_floating_point and dtype.bits < 32 for dtype in (source, to)) and float32 not in (source, to)
@@ -99,6 +104,6 @@ def convert(value: Tile, source: DataType, *targets: DataType) -> Tile:
     """Takes a value of the dtype `source` through each of `targets`."""
     result = value
     for start, end in zip((source, *targets), targets, strict=False):
-        for stop in _stops(start, end):
-            result = result != 0 if stop is boolean else ntl.cast(for_store(result, stop), stop)
+        for dtype in _casts_between(start, end):
+            result = result != 0 if dtype is boolean else ntl.cast(for_store(result, dtype), dtype)
     return result

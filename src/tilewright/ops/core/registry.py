@@ -80,7 +80,7 @@ def pick_implementation(offered: Mapping[str, Serves], best: str, *others: str) 
     return host.choose("implementation", able) if current().is_configured("implementation") else able[0]
 
 
-def implementations(name: str, device: object) -> list[str]:
+def implementations(name: str, device: Any) -> list[str]:
     """Lists the implementations that an operator has for a device, such as "cuda" or a tensor's, or on a target."""
     from ... import ops
 

@@ -11,7 +11,7 @@ from .checks import Tile
 
 
 def quotient(a: Tile, b: Tile) -> Tile:
-    """Correctly rounded, which `/` is not in float32."""
+    """Returns `a / b` correctly rounded, which `/` is not in float32."""
     if a.dtype.is_fp32():
         return ntl.div_rn(a, b)
     return a / b
@@ -23,20 +23,19 @@ def root(x: Tile) -> Tile:
     return ntl.sqrt(x)
 
 
-def _rest(a: Tile, b: Tile) -> Tile:
-    """What a truncating division leaves."""
+def _truncated_remainder(a: Tile, b: Tile) -> Tile:
     if a.dtype.is_floating():
         return libdevice.fmod(a, b)
     return a % b
 
 
-def _overshoots(rest: Tile, b: Tile) -> Tile:
+def _signs_differ(rest: Tile, b: Tile) -> Tile:
     return (rest != 0) & ((rest < 0) != (b < 0))
 
 
 def remainder(a: Tile, b: Tile) -> Tile:
-    rest = _rest(a, b)
-    return ntl.where(_overshoots(rest, b), rest + b, rest)
+    rest = _truncated_remainder(a, b)
+    return ntl.where(_signs_differ(rest, b), rest + b, rest)
 
 
 def truncated_quotient(a: Tile, b: Tile) -> Tile:
@@ -46,8 +45,8 @@ def truncated_quotient(a: Tile, b: Tile) -> Tile:
 
 
 def floored_quotient(a: Tile, b: Tile) -> Tile:
-    rest = _rest(a, b)
-    step = _overshoots(rest, b).to(a.dtype)
+    rest = _truncated_remainder(a, b)
+    step = _signs_differ(rest, b).to(a.dtype)
     if a.dtype.is_floating():
         # The floor of the rounded quotient would be one too many for 1 / 0.1.
         whole = quotient(a - rest, b) - step

@@ -14,12 +14,12 @@ from ...errors import RefusedError
 from ...plan.dtypes import as_dtype
 from ...trace import host
 from ...trace.layouts import all_of
-from ...trace.numbers import is_integer, is_number
+from ...trace.numbers import Size, is_integer, is_number
 from ...trace.recorder import current
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.broadcasting import broadcast_argument
-from ..core.checks import Tile
+from ..core.checks import Operand, Tile
 from ..core.dimensions import normalize_dim
 from ..core.promotion import check_fits, result_type
 from ..core.registry import operator
@@ -29,7 +29,7 @@ _PARTS_PER_LAUNCH = 8  # of cat
 _MOST_GUARDED_PARTS = 64
 
 
-def _copied(view: SymTensor, out: Any) -> Any:
+def _copied(view: SymTensor, out: SymTensor | None) -> SymTensor:
     return copy_into(checks.output(out, view.shape, view.element, in_place=[view]), view)
 
 
@@ -38,7 +38,7 @@ def _flipped(tensor: SymTensor, dim: int) -> SymTensor:
     return tensor._with(tensor.shape, steps, host.max(tensor.shape[dim] - 1, 0) * tensor.stride(dim))
 
 
-def _diagonal(matrix: SymTensor, offset: Any) -> SymTensor:
+def _diagonal(matrix: SymTensor, offset: Size) -> SymTensor:
     corner = matrix[host.max(-offset, 0) :, host.max(offset, 0) :]
     return corner._with((host.min(*corner.shape),), (sum(corner.stride()),))
 
@@ -90,7 +90,7 @@ def _cat_contiguous(parts: Sequence[SymTensor], dim: int, out: SymTensor) -> Non
         start = start + width
 
 
-def _check_tensors(tensors: Any) -> None:
+def _check_tensors(tensors: object) -> None:
     if not isinstance(tensors, tuple | list) or not tensors:
         raise RefusedError("tensors must be a list or a tuple of one or more tensors")
     for at, tensor in enumerate(tensors):
@@ -98,7 +98,7 @@ def _check_tensors(tensors: Any) -> None:
 
 
 @operator
-def copy(input: Any, *, out: Any = None) -> Any:
+def copy(input: SymTensor, *, out: SymTensor | None = None) -> SymTensor:
     """A row-major copy. With `out` it is `out.copy_(input)`, which broadcasts and converts."""
     checks.tensor("input", input)
     if out is None:
@@ -109,14 +109,14 @@ def copy(input: Any, *, out: Any = None) -> Any:
 
 
 @operator
-def cast(input: Any, dtype: Any, *, out: Any = None) -> Any:
+def cast(input: SymTensor, dtype: object, *, out: SymTensor | None = None) -> SymTensor:
     """A copy in another dtype. A float that is NaN, or too large for an integer dtype, gives any value."""
     checks.tensor("input", input)
     return copy_into(result_for([input], as_dtype(dtype), out), input)
 
 
 @operator
-def fill(input: Any, value: Any, *, out: Any = None) -> Any:
+def fill(input: SymTensor, value: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """A tensor like `input`, full of `value`: a number or a 0-D tensor. `out=input` fills in place."""
     checks.tensor("input", input)
     check_fits(input.element, value)
@@ -126,7 +126,7 @@ def fill(input: Any, value: Any, *, out: Any = None) -> Any:
 
 
 @operator
-def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
+def cat(tensors: Sequence[Any], dim: int = 0, *, out: SymTensor | None = None) -> SymTensor:
     """Joins tensors along a dimension, in their common dtype."""
     _check_tensors(tensors)
     rank = max(tensor.ndim for tensor in tensors)
@@ -152,7 +152,7 @@ def cat(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
 
 
 @operator
-def stack(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
+def stack(tensors: Sequence[Any], dim: int = 0, *, out: SymTensor | None = None) -> Any:
     """Joins tensors of one shape along a new dimension."""
     _check_tensors(tensors)
     for at, tensor in enumerate(tensors):
@@ -162,7 +162,7 @@ def stack(tensors: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
 
 
 @operator
-def select_copy(input: Any, dim: int, index: int, *, out: Any = None) -> Any:
+def select_copy(input: SymTensor, dim: int, index: int, *, out: SymTensor | None = None) -> SymTensor:
     """A copy of the slice at `index` along `dim`, without that dimension."""
     checks.tensor("input", input, range(1, 17))
     size = input.shape[dim := normalize_dim(dim, input.ndim)]
@@ -172,7 +172,7 @@ def select_copy(input: Any, dim: int, index: int, *, out: Any = None) -> Any:
 
 
 @operator
-def diag(input: Any, diagonal: int = 0, *, out: Any = None) -> Any:
+def diag(input: SymTensor, diagonal: int = 0, *, out: SymTensor | None = None) -> SymTensor:
     """A matrix's diagonal, or the square matrix with a vector as its diagonal. Those above the main are positive."""
     checks.tensor("input", input, (1, 2))
     host.require(is_integer(diagonal), "diagonal must be an int")
@@ -184,7 +184,7 @@ def diag(input: Any, diagonal: int = 0, *, out: Any = None) -> Any:
 
 
 @operator
-def rot90(input: Any, k: int = 1, dims: Sequence[int] = (0, 1), *, out: Any = None) -> Any:
+def rot90(input: SymTensor, k: int = 1, dims: Sequence[int] = (0, 1), *, out: SymTensor | None = None) -> SymTensor:
     """Turns `k` times by a right angle, from the first of `dims` towards the second."""
     checks.tensor("input", input, range(2, 17))
     host.require(is_integer(k) and isinstance(dims, tuple | list), "k must be an int, and dims a pair of dimensions")

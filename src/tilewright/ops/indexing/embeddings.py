@@ -14,7 +14,8 @@ from ...arrange.host.kernel import Kernel, make
 from ...errors import RefusedError
 from ...plan.dtypes import int32, int64
 from ...trace import host
-from ...trace.numbers import is_integer
+from ...trace.numbers import Size, is_integer
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import FLOATS, Tile
 from ..core.dimensions import block_size_for
@@ -45,7 +46,9 @@ def _lookup(rank: int, columns: int) -> Kernel:
 
 
 @operator
-def embedding(input: Any, weight: Any, padding_idx: Any = None, *, out: Any = None) -> Any:
+def embedding(
+    input: SymTensor, weight: SymTensor, padding_idx: int | None = None, *, out: SymTensor | None = None
+) -> SymTensor:
     """The rows of `weight` at the indices `input`. An index that is negative or too large gives a row of zeros.
     As in PyTorch, `padding_idx` does not change the result.
     """
@@ -105,7 +108,7 @@ def _rotary(rank: int, is_neox: bool, pairs: int, counts: tuple[int, ...]) -> Ke
     return make(arrangement, application, tensors, kernel_name="rotary_embedding", num_warps=4, schedule="pointers")
 
 
-def _heads(name: str, tensor: Any, positions: Any, head_size: Any) -> Any:
+def _heads(name: str, tensor: SymTensor, positions: SymTensor, head_size: Size) -> Any:
     checks.tensor(name, tensor, (positions.ndim + 1, positions.ndim + 2), FLOATS)
     if tensor.ndim == positions.ndim + 1:
         if tensor.shape[-1] % head_size:
@@ -117,7 +120,12 @@ def _heads(name: str, tensor: Any, positions: Any, head_size: Any) -> Any:
 
 @operator
 def rotary_embedding(
-    positions: Any, query: Any, key: Any, head_size: int, cos_sin_cache: Any, is_neox: bool = True
+    positions: SymTensor,
+    query: SymTensor,
+    key: SymTensor | None,
+    head_size: int,
+    cos_sin_cache: SymTensor,
+    is_neox: bool = True,
 ) -> tuple[Any, Any]:
     """Rotates `query` and `key` (or None), of shape (*positions.shape, heads, head_size) or with the heads joined, in
     place, and returns them. A row of the cache has n cosines and then n sines, which turn the pairs (i, i + n) if

@@ -19,7 +19,7 @@ from ...errors import RefusedError
 from ...plan.dtypes import float32
 from ...plan.values import MAX_RANK
 from ...trace import host, layouts
-from ...trace.numbers import Size, is_integer, is_number
+from ...trace.numbers import Scalar, Size, is_integer, is_number
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Tile
@@ -146,18 +146,18 @@ def _measure(x: SymTensor, groups: Size, whole_batch: bool) -> Moments:
 
 
 def _normalize(
-    input: Any,
-    weight: Any,
-    bias: Any,
-    eps: Any,
-    out: Any,
+    input: SymTensor,
+    weight: SymTensor | None,
+    bias: SymTensor | None,
+    eps: Scalar,
+    out: SymTensor | None,
     *,
-    groups: Any = None,
+    groups: Size | None = None,
     whole_batch: bool = False,
     running: tuple[Any, Any] = (None, None),
     measure: bool = True,
-    momentum: Any = 0.0,
-) -> Any:
+    momentum: Scalar = 0.0,
+) -> SymTensor:
     vectors = {"weight": weight, "bias": bias, "running_mean": running[0], "running_var": running[1]}
     for name, vector in vectors.items():
         if vector is not None:
@@ -199,17 +199,17 @@ def _normalize(
 
 @operator
 def batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    input: SymTensor,
+    running_mean: SymTensor | None,
+    running_var: SymTensor | None,
+    weight: SymTensor | None = None,
+    bias: SymTensor | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    out: Any = None,
-) -> Any:
+    out: SymTensor | None = None,
+) -> SymTensor:
     """Normalizes each channel of (batch, channels, ...) by the running moments.
 
     With `training` it uses the batch's own, and moves the running ones, if any, toward them in place.
@@ -223,17 +223,17 @@ def batch_norm(
 
 @operator
 def instance_norm(
-    input: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
+    input: SymTensor,
+    running_mean: SymTensor | None = None,
+    running_var: SymTensor | None = None,
+    weight: SymTensor | None = None,
+    bias: SymTensor | None = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    out: Any = None,
-) -> Any:
+    out: SymTensor | None = None,
+) -> SymTensor:
     """Normalizes each channel of each sample of (batch, channels, ...), and moves any running moments in place.
 
     Without `use_input_stats` it uses the running moments instead.
@@ -245,8 +245,14 @@ def instance_norm(
 
 @operator
 def group_norm(
-    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
-) -> Any:
+    input: SymTensor,
+    num_groups: int,
+    weight: SymTensor | None = None,
+    bias: SymTensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """Normalizes each group of channels in each sample of (batch, channels, ...), then scales and shifts it."""
     checks.tensor("input", input, range(2, MAX_RANK + 1), checks.FLOATS)
     if not is_integer(num_groups) or num_groups < 1 or input.shape[1] % num_groups:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ...errors import RefusedError
 from ...trace import host
-from ...trace.numbers import is_integer
+from ...trace.numbers import Scalar, Size, is_integer
+from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import FLOATS, Tile
 from ..core.registry import operator_with
@@ -52,7 +54,9 @@ _for_few_rows = functools.partial(_layer_application, False)
 _for_many_rows = functools.partial(_layer_application, True)
 
 
-def _normalize(input: Any, normalized_shape: Any, out: Any, run: Any, **vectors: Any) -> Any:
+def _normalize(
+    input: SymTensor, normalized_shape: Size | Sequence[Size], out: SymTensor | None, run: Any, **vectors: Any
+) -> SymTensor:
     """Calls `run(x, *vectors, out)`, with the normalised dimensions as one and every tensor in the same shape."""
     checks.tensor("input", input, range(1, 17), FLOATS)
     sizes = (normalized_shape,) if is_integer(normalized_shape) else normalized_shape
@@ -74,20 +78,29 @@ def _normalize(input: Any, normalized_shape: Any, out: Any, run: Any, **vectors:
 
 
 @operator_with(IMPLEMENTATIONS)
-def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None, *, out: Any = None) -> Any:
+def rms_norm(
+    input: SymTensor,
+    normalized_shape: Size | Sequence[Size],
+    weight: SymTensor | None = None,
+    eps: Scalar | None = None,
+    *,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`input / sqrt(mean(input²) + eps) * weight`, over the last dimensions, whose sizes are `normalized_shape`.
     `eps` is float32's by default. `out` may be `input`.
     """
     eps = _FLOAT32_EPSILON if eps is None else checks.number("eps", eps) * 1.0
 
-    def run(x: Any, weight: Any, to: Any) -> None:
+    def run(x: SymTensor, weight: SymTensor | None, to: SymTensor) -> None:
         rows.reduce_rows("rms_norm", ROOT_MEAN_SQUARE, _rms_application, x, None, weight, eps, to)
 
     return _normalize(input, normalized_shape, out, run, weight=weight)
 
 
 @operator_with(IMPLEMENTATIONS)
-def fused_add_rms_norm(input: Any, residual: Any, weight: Any, epsilon: float, *, out: Any = None) -> tuple[Any, Any]:
+def fused_add_rms_norm(
+    input: SymTensor, residual: SymTensor, weight: SymTensor | None, epsilon: float, *, out: SymTensor | None = None
+) -> tuple[Any, Any]:
     """Adds `input` to `residual` in place, and writes the sum's `rms_norm` along the last dimension over `input`, or
     else to `out`. Returns the norm and `residual`.
     """
@@ -99,7 +112,7 @@ def fused_add_rms_norm(input: Any, residual: Any, weight: Any, epsilon: float, *
         checks.writable("input", out := input, [weight])
     eps = checks.number("epsilon", epsilon) * 1.0
 
-    def run(x: Any, weight: Any, to: Any) -> None:
+    def run(x: SymTensor, weight: SymTensor | None, to: SymTensor) -> None:
         rows.reduce_rows("fused_add_rms_norm", ROOT_MEAN_SQUARE, _rms_application, x, residual, weight, eps, to)
 
     return _normalize(input, input.shape[-1:], out, run, weight=weight), residual
@@ -107,13 +120,19 @@ def fused_add_rms_norm(input: Any, residual: Any, weight: Any, epsilon: float, *
 
 @operator_with(IMPLEMENTATIONS)
 def layer_norm(
-    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
-) -> Any:
+    input: SymTensor,
+    normalized_shape: Size | Sequence[Size],
+    weight: SymTensor | None = None,
+    bias: SymTensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """`(input - mean) / sqrt(variance + eps) * weight + bias`, over the last dimensions, whose sizes are
     `normalized_shape`. `out` may be `input`.
     """
 
-    def run(x: Any, weight: Any, bias: Any, to: Any) -> None:
+    def run(x: SymTensor, weight: SymTensor | None, bias: SymTensor | None, to: SymTensor) -> None:
         application = _for_many_rows if x.numel() >= 2**23 else _for_few_rows
         rows.reduce_rows("layer_norm", MOMENTS, application, x, None, weight, bias, checks.number("eps", eps) * 1.0, to)
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 from ... import language as ntl
 from ...errors import RefusedError
 from ...plan.dtypes import as_dtype, float32
+from ...trace.tensor import SymTensor
 from ..core import checks
-from ..core.checks import FLOATS, Tile
+from ..core.checks import FLOATS, Application, Tile
 from ..core.dimensions import move_dim_last
 from ..core.registry import operator_with
 from ..reduce import rows
-from ..reduce.engine import IMPLEMENTATIONS, Application, Reduction, per_row
+from ..reduce.engine import IMPLEMENTATIONS, Reduction, per_row
 
 
 def _read(x: Tile, queries: Tile) -> Tile:
@@ -54,7 +54,9 @@ def _application(logarithm: bool, x: Tile, queries: Tile, out: Tile, *partials: 
 _softmax, _log_softmax = functools.partial(_application, False), functools.partial(_application, True)
 
 
-def _along(name: str, application: Application, input: Any, dim: int, dtype: Any, out: Any) -> Any:
+def _along(
+    name: str, application: Application, input: SymTensor, dim: int, dtype: object, out: SymTensor | None
+) -> SymTensor:
     checks.tensor("input", input, dtypes=FLOATS)
     result = input.element if dtype is None else as_dtype(dtype)
     if result not in FLOATS:
@@ -67,19 +69,19 @@ def _along(name: str, application: Application, input: Any, dim: int, dtype: Any
 
 
 @operator_with(IMPLEMENTATIONS)
-def softmax(input: Any, dim: int = -1, dtype: Any = None, *, out: Any = None) -> Any:
+def softmax(input: SymTensor, dim: int = -1, dtype: object = None, *, out: SymTensor | None = None) -> SymTensor:
     """`exp(input)`, scaled to sum to 1 along `dim`, which may have any length. `out` may be `input`."""
     return _along("softmax", _softmax, input, dim, dtype, out)
 
 
 @operator_with(IMPLEMENTATIONS)
-def log_softmax(input: Any, dim: int = -1, dtype: Any = None, *, out: Any = None) -> Any:
+def log_softmax(input: SymTensor, dim: int = -1, dtype: object = None, *, out: SymTensor | None = None) -> SymTensor:
     """The logarithm of `softmax`, with no underflow. `out` may be `input`."""
     return _along("log_softmax", _log_softmax, input, dim, dtype, out)
 
 
 @operator_with(IMPLEMENTATIONS)
-def causal_softmax(input: Any, *, out: Any = None) -> Any:
+def causal_softmax(input: SymTensor, *, out: SymTensor | None = None) -> SymTensor:
     """`softmax` of scores (..., queries, keys), in which query i sees the keys up to `i + keys - queries` and gives
     the others 0. There must be no more queries than keys. `out` may be `input`.
     """

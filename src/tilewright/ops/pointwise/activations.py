@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import language as ntl
 from ...errors import RefusedError
 from ...language import libdevice
+from ...trace.numbers import Scalar
+from ...trace.tensor import SymTensor
 from ..core import scalars
 from ..core.checks import Tile
 from ..core.promotion import check_fits, dtype_of
@@ -17,13 +17,13 @@ _GELUS = {"none": scalars.gelu, "tanh": scalars.gelu_by_tanh}
 
 
 @operator
-def relu(input: Any, *, out: Any = None) -> Any:
+def relu(input: SymTensor, *, out: SymTensor | None = None) -> SymTensor:
     """`maximum(input, 0)`."""
     return apply("relu", scalars.relu, input, out=out)
 
 
 @operator
-def gelu(input: Any, approximate: str = "none", *, out: Any = None) -> Any:
+def gelu(input: SymTensor, approximate: str = "none", *, out: SymTensor | None = None) -> SymTensor:
     """`input` times the normal distribution's CDF at it. `approximate` is "none" or "tanh"."""
     if approximate not in _GELUS:
         raise RefusedError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
@@ -31,13 +31,13 @@ def gelu(input: Any, approximate: str = "none", *, out: Any = None) -> Any:
 
 
 @operator
-def silu(input: Any, *, out: Any = None) -> Any:
+def silu(input: SymTensor, *, out: SymTensor | None = None) -> SymTensor:
     """`input * sigmoid(input)`."""
     return apply("silu", scalars.silu, input, out=out, to_float=True)
 
 
 @operator
-def sigmoid(input: Any, *, out: Any = None) -> Any:
+def sigmoid(input: SymTensor, *, out: SymTensor | None = None) -> SymTensor:
     """`1 / (1 + exp(-input))`."""
     return apply("sigmoid", scalars.sigmoid, input, out=out, to_float=True)
 
@@ -47,7 +47,7 @@ def _celu(x: Tile, alpha: Tile) -> Tile:
 
 
 @operator
-def celu(input: Any, alpha: float = 1.0, *, out: Any = None) -> Any:
+def celu(input: SymTensor, alpha: float = 1.0, *, out: SymTensor | None = None) -> SymTensor:
     """`input` where it is positive, and `alpha * (exp(input / alpha) - 1)` elsewhere."""
     if alpha == 0:
         raise RefusedError("alpha must not be 0")
@@ -55,7 +55,7 @@ def celu(input: Any, alpha: float = 1.0, *, out: Any = None) -> Any:
 
 
 @operator
-def threshold(input: Any, threshold: Any, value: Any, *, out: Any = None) -> Any:
+def threshold(input: SymTensor, threshold: Scalar, value: Scalar, *, out: SymTensor | None = None) -> SymTensor:
     """`value` where `input <= threshold`, and `input` elsewhere. With an integer input, both must be ints."""
     given = [threshold, value]
     check_fits(dtype_of(input), *given)

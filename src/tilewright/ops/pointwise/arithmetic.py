@@ -7,8 +7,10 @@ from typing import Any
 from ... import language as ntl
 from ...errors import RefusedError
 from ...language import libdevice
-from ...trace.numbers import is_integer, is_number
+from ...trace.numbers import Scalar, is_integer, is_number
+from ...trace.tensor import SymTensor
 from ..core import scalars
+from ..core.checks import Operand
 from ..core.promotion import boolean, check_fits, dtype_of, result_type
 from ..core.registry import operator
 from .engine import apply
@@ -16,32 +18,32 @@ from .engine import apply
 _DIVISIONS = {None: scalars.quotient, "trunc": scalars.truncated_quotient, "floor": scalars.floored_quotient}
 
 
-def _refuse_bools(*operands: Any) -> None:
+def _refuse_bools(*operands: Operand) -> None:
     if result_type(operands) is boolean:
         raise RefusedError("it is not defined for bools. Use the bitwise operators, or cast them.")
 
 
 @operator
-def add(input: Any, other: Any, *, alpha: Any = 1, out: Any = None) -> Any:
+def add(input: Operand, other: Operand, *, alpha: Scalar = 1, out: SymTensor | None = None) -> SymTensor:
     """`input + alpha * other`."""
     return apply("add", lambda a, b, alpha: a + alpha * b, input, other, parameters=[alpha], out=out)
 
 
 @operator
-def sub(input: Any, other: Any, *, alpha: Any = 1, out: Any = None) -> Any:
+def sub(input: Operand, other: Operand, *, alpha: Scalar = 1, out: SymTensor | None = None) -> SymTensor:
     """`input - alpha * other`."""
     _refuse_bools(input, other)
     return apply("sub", lambda a, b, alpha: a - alpha * b, input, other, parameters=[alpha], out=out)
 
 
 @operator
-def mul(input: Any, other: Any, *, out: Any = None) -> Any:
+def mul(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input * other`."""
     return apply("mul", lambda a, b: a * b, input, other, out=out)
 
 
 @operator
-def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Any = None) -> Any:
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None, out: SymTensor | None = None) -> SymTensor:
     """`input / other`, or with `rounding_mode` its "trunc" or "floor". An integer rounded by 0 gives any value."""
     if rounding_mode not in _DIVISIONS:
         raise RefusedError(f"rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
@@ -49,26 +51,26 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Any = 
 
 
 @operator
-def remainder(input: Any, other: Any, *, out: Any = None) -> Any:
+def remainder(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """Python's `input % other`, which has the sign of `other`. An integer modulo 0 gives any value."""
     return apply("remainder", scalars.remainder, input, other, out=out, rounds=True)
 
 
 @operator
-def neg(input: Any, *, out: Any = None) -> Any:
+def neg(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`-input`."""
     _refuse_bools(input)
     return apply("neg", scalars.negated, input, out=out)
 
 
 @operator
-def abs(input: Any, *, out: Any = None) -> Any:
+def abs(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The magnitude."""
     return apply("abs", ntl.abs, input, out=out)
 
 
 @operator
-def pow(input: Any, exponent: Any, *, out: Any = None) -> Any:
+def pow(input: Operand, exponent: Operand, *, out: SymTensor | None = None) -> Any:
     """`input ** exponent`. For integers, a negative exponent must come in a tensor, and truncates the result."""
     if is_number(exponent) and exponent == 2:
         return apply("square", lambda x, _: x * x, input, exponent, out=out)
@@ -76,13 +78,15 @@ def pow(input: Any, exponent: Any, *, out: Any = None) -> Any:
         if is_number(exponent) and exponent == 0.5:
             return sqrt(input, out=out)
         return apply("pow", libdevice.pow, input, exponent, rounds=True, out=out)
-    if is_number(exponent) and exponent < 0:
+    if not isinstance(exponent, SymTensor) and exponent < 0:
         raise RefusedError("integers cannot be raised to a negative power. Cast them to a float.")
     return apply("pow", scalars.integer_power, input, exponent, out=out)
 
 
 @operator
-def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> Any:
+def clamp(
+    input: Operand, min: Operand | None = None, max: Operand | None = None, *, out: SymTensor | None = None
+) -> Any:
     """`minimum(maximum(input, min), max)`. Each bound is a number, a tensor or `None`."""
     if min is None and max is None:
         raise RefusedError("give min, max or both")
@@ -93,7 +97,7 @@ def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> A
 
 
 @operator
-def round(input: Any, *, decimals: int = 0, out: Any = None) -> Any:
+def round(input: Operand, *, decimals: int = 0, out: SymTensor | None = None) -> SymTensor:
     """Rounds to `decimals` places, with ties to even. For integers, `decimals` must be 0."""
     is_float = dtype_of(input).is_floating_point
     if decimals == 0:
@@ -105,93 +109,93 @@ def round(input: Any, *, decimals: int = 0, out: Any = None) -> Any:
 
 
 @operator
-def sign(input: Any, *, out: Any = None) -> Any:
+def sign(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """-1, 0 or 1. A NaN gives 0."""
     return apply("sign", scalars.sign, input, out=out)
 
 
 @operator
-def sgn(input: Any, *, out: Any = None) -> Any:
+def sgn(input: Operand, *, out: SymTensor | None = None) -> Any:
     """`sign`, since there are no complex dtypes."""
     return sign(input, out=out)
 
 
 @operator
-def maximum(input: Any, other: Any, *, out: Any = None) -> Any:
+def maximum(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The larger, or NaN if either is."""
     check_fits(result_type([input, other]), input, other)
     return apply("maximum", scalars.larger, input, other, out=out)
 
 
 @operator
-def minimum(input: Any, other: Any, *, out: Any = None) -> Any:
+def minimum(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The smaller, or NaN if either is."""
     check_fits(result_type([input, other]), input, other)
     return apply("minimum", scalars.smaller, input, other, out=out)
 
 
 @operator
-def fmax(input: Any, other: Any, *, out: Any = None) -> Any:
+def fmax(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The larger, or the one that is not NaN."""
     check_fits(result_type([input, other]), input, other)
     return apply("fmax", lambda a, b: ntl.where((a >= b) | (b != b), a, b), input, other, out=out)
 
 
 @operator
-def exp(input: Any, *, out: Any = None) -> Any:
+def exp(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """e to the power of `input`."""
     return apply("exp", libdevice.exp, input, out=out, to_float=True)
 
 
 @operator
-def log(input: Any, *, out: Any = None) -> Any:
+def log(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The natural logarithm."""
     return apply("log", libdevice.log, input, out=out, to_float=True)
 
 
 @operator
-def sqrt(input: Any, *, out: Any = None) -> Any:
+def sqrt(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The square root."""
     return apply("sqrt", scalars.root, input, out=out, to_float=True)
 
 
 @operator
-def rsqrt(input: Any, *, out: Any = None) -> Any:
+def rsqrt(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`1 / sqrt(input)`."""
     return apply("rsqrt", libdevice.rsqrt, input, out=out, to_float=True)
 
 
 @operator
-def sin(input: Any, *, out: Any = None) -> Any:
+def sin(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The sine, of radians."""
     return apply("sin", libdevice.sin, input, out=out, to_float=True)
 
 
 @operator
-def cos(input: Any, *, out: Any = None) -> Any:
+def cos(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The cosine, of radians."""
     return apply("cos", libdevice.cos, input, out=out, to_float=True)
 
 
 @operator
-def tanh(input: Any, *, out: Any = None) -> Any:
+def tanh(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The hyperbolic tangent."""
     return apply("tanh", libdevice.tanh, input, out=out, to_float=True)
 
 
 @operator
-def cosh(input: Any, *, out: Any = None) -> Any:
+def cosh(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The hyperbolic cosine."""
     return apply("cosh", libdevice.cosh, input, out=out, to_float=True)
 
 
 @operator
-def acosh(input: Any, *, out: Any = None) -> Any:
+def acosh(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The inverse of `cosh`; NaN below 1."""
     return apply("acosh", libdevice.acosh, input, out=out, to_float=True)
 
 
 @operator
-def atan(input: Any, *, out: Any = None) -> Any:
+def atan(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """The inverse tangent, in radians."""
     return apply("atan", libdevice.atan, input, out=out, to_float=True)

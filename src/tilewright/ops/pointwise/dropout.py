@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import language as ntl
 from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
 from ...errors import RefusedError
 from ...plan.dtypes import float64, int64
 from ...trace import host
-from ...trace.numbers import is_integer, is_number
+from ...trace.numbers import Scalar, is_integer, is_number
+from ...trace.tensor import SymTensor
 from ..core import checks
-from ..core.checks import Tile
+from ..core.checks import Operand, Tile
 from ..core.promotion import compute_dtype
 from ..core.registry import operator
 from .engine import contiguous, copy_into
@@ -21,7 +20,7 @@ _BLOCK = 2048
 _SELU_FLOOR = -1.7580993408473766
 
 
-def _arrangement(*tensors: Any) -> tuple[Any, ...]:
+def _arrangement(*tensors: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(tensor.tile((_BLOCK,)) if tensor.ndim else tensor for tensor in tensors)
 
 
@@ -32,14 +31,14 @@ def _application(x: Tile, seed: Tile, cut: Tile, scale: Tile, shift: Tile, dropp
     out = ntl.where((draws >> 1) >= cut.to(ntl.uint32), x.to(scale.dtype) * scale + shift, dropped)
 
 
-def _checked(input: Any, p: Any, out: Any) -> Any:
+def _checked(input: SymTensor, p: Scalar, out: SymTensor | None) -> SymTensor:
     checks.tensor("input", input, dtypes=(*checks.FLOATS, float64))
     if not is_number(p) or not (p >= 0) & (p <= 1):
         raise RefusedError(f"p must be a number from 0 to 1, not {p}")
     return checks.output(out, input.shape, input.element, in_place=[input])
 
 
-def _drop(input: Any, p: Any, seed: Any, numbers: tuple[Any, Any, Any], out: Any) -> Any:
+def _drop(input: SymTensor, p: Scalar, seed: Operand | None, numbers: tuple[Scalar, ...], out: SymTensor) -> SymTensor:
     if not is_integer(seed):
         if seed is None:
             raise RefusedError("pass seed=, an int or a 0-D int64 tensor, and a new one for each call")
@@ -54,7 +53,14 @@ def _drop(input: Any, p: Any, seed: Any, numbers: tuple[Any, Any, Any], out: Any
 
 
 @operator
-def dropout(input: Any, p: float = 0.5, training: bool = True, *, seed: Any = None, out: Any = None) -> Any:
+def dropout(
+    input: SymTensor,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    seed: Operand | None = None,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """Zeroes each element with probability `p`, and divides the rest by `1 - p`.
     Training needs `seed`, an int or a 0-D int64 tensor. It and the row-major position decide, on every device."""
     out = _checked(input, p, out)
@@ -64,7 +70,14 @@ def dropout(input: Any, p: float = 0.5, training: bool = True, *, seed: Any = No
 
 
 @operator
-def alpha_dropout(input: Any, p: float = 0.5, training: bool = False, *, seed: Any = None, out: Any = None) -> Any:
+def alpha_dropout(
+    input: SymTensor,
+    p: float = 0.5,
+    training: bool = False,
+    *,
+    seed: Operand | None = None,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """The dropout for SELU networks, which keeps a mean of 0 and a variance of 1. `seed` is as for `dropout`."""
     out = _checked(input, p, out)
     if not training:

@@ -25,7 +25,7 @@ from ...trace.recorder import current
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.broadcasting import broadcast_shapes, broadcast_to
-from ..core.checks import Tile
+from ..core.checks import Operand, Tile
 from ..core.dimensions import (
     CoalescedDim,
     coalesce,
@@ -35,7 +35,6 @@ from ..core.dimensions import (
 )
 from ..core.promotion import compute_dtype, convert, dtype_of, for_store, result_type, to_float_dtype
 
-Operand = SymTensor | Scalar
 Routed = tuple[Operand, tuple[DataType, ...]]  # an operand, and the dtypes that it is converted through
 ScalarFunction = Callable[..., Tile]
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import language as ntl
 from ...errors import RefusedError
+from ...trace.tensor import SymTensor
 from ..core import checks, scalars
-from ..core.checks import FLOATS, Tile
+from ..core.checks import FLOATS, Application, Tile
 from ..core.registry import operator
 from ..reduce import rows
 
@@ -24,7 +23,7 @@ def _gelu_tanh(gate: Tile, up: Tile, out: Tile) -> None:
     out.store(scalars.gelu_by_tanh(gate.to(ntl.float32)) * up)
 
 
-def _gated(name: str, application: Any, input: Any, out: Any) -> Any:
+def _gated(name: str, application: Application, input: SymTensor, out: SymTensor | None) -> SymTensor:
     checks.tensor("input", input, range(1, 17), FLOATS)
     half, odd = divmod(input.shape[-1], 2)
     if odd:
@@ -36,13 +35,13 @@ def _gated(name: str, application: Any, input: Any, out: Any) -> Any:
 
 
 @operator
-def silu_and_mul(input: Any, *, out: Any = None) -> Any:
+def silu_and_mul(input: SymTensor, *, out: SymTensor | None = None) -> SymTensor:
     """`silu(gate) * up`, for the two halves of the last dimension of `input`. `out` may be either half."""
     return _gated("silu_and_mul", _silu, input, out)
 
 
 @operator
-def gelu_and_mul(input: Any, approximate: str = "none", *, out: Any = None) -> Any:
+def gelu_and_mul(input: SymTensor, approximate: str = "none", *, out: SymTensor | None = None) -> SymTensor:
     """`gelu(gate) * up`, for the two halves of the last dimension of `input`. `approximate` is "none" or "tanh".
     `out` may be either half.
     """

@@ -8,67 +8,69 @@ from typing import Any
 from ... import language as ntl
 from ...errors import RefusedError
 from ...plan.dtypes import DTYPES
+from ...trace.tensor import SymTensor
 from ..core import checks
+from ..core.checks import Operand
 from ..core.promotion import boolean, check_fits, dtype_of, result_type
 from ..core.registry import operator
 from .engine import apply, result_for, run
 
 
-def _refuse_floats(*operands: Any) -> None:
+def _refuse_floats(*operands: Operand) -> None:
     if (dtype := result_type(operands)).is_floating_point:
         raise RefusedError(f"it takes integers and bools, not {dtype}")
 
 
 @operator
-def eq(input: Any, other: Any, *, out: Any = None) -> Any:
+def eq(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input == other`, compared in their common dtype."""
     return apply("eq", lambda a, b: a == b, input, other, out=out, rounds=True, dtype=boolean)
 
 
 @operator
-def ne(input: Any, other: Any, *, out: Any = None) -> Any:
+def ne(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input != other`, compared in their common dtype."""
     return apply("ne", lambda a, b: a != b, input, other, out=out, rounds=True, dtype=boolean)
 
 
 @operator
-def lt(input: Any, other: Any, *, out: Any = None) -> Any:
+def lt(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input < other`, compared in their common dtype."""
     return apply("lt", lambda a, b: a < b, input, other, out=out, rounds=True, dtype=boolean)
 
 
 @operator
-def le(input: Any, other: Any, *, out: Any = None) -> Any:
+def le(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input <= other`, compared in their common dtype."""
     return apply("le", lambda a, b: a <= b, input, other, out=out, rounds=True, dtype=boolean)
 
 
 @operator
-def gt(input: Any, other: Any, *, out: Any = None) -> Any:
+def gt(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input > other`, compared in their common dtype."""
     return apply("gt", lambda a, b: a > b, input, other, out=out, rounds=True, dtype=boolean)
 
 
 @operator
-def ge(input: Any, other: Any, *, out: Any = None) -> Any:
+def ge(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input >= other`, compared in their common dtype."""
     return apply("ge", lambda a, b: a >= b, input, other, out=out, rounds=True, dtype=boolean)
 
 
 @operator
-def isinf(input: Any, *, out: Any = None) -> Any:
+def isinf(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """Whether an element is infinite."""
     return apply("isinf", lambda x: ntl.abs(x) == math.inf, input, out=out, to_float=True, dtype=boolean)
 
 
 @operator
-def isnan(input: Any, *, out: Any = None) -> Any:
+def isnan(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """Whether an element is NaN."""
     return apply("isnan", lambda x: x != x, input, out=out, dtype=boolean)
 
 
 @operator
-def signbit(input: Any, *, out: Any = None) -> Any:
+def signbit(input: SymTensor, *, out: SymTensor | None = None) -> Any:
     """Whether the sign bit is set, as it is in -0.0."""
     checks.tensor("input", input)
     # A GPU drops the sign of a NaN that it widens.
@@ -76,21 +78,21 @@ def signbit(input: Any, *, out: Any = None) -> Any:
 
 
 @operator
-def bitwise_and(input: Any, other: Any, *, out: Any = None) -> Any:
+def bitwise_and(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input & other`, of integers or bools."""
     _refuse_floats(input, other)
     return apply("bitwise_and", lambda a, b: a & b, input, other, out=out)
 
 
 @operator
-def bitwise_or(input: Any, other: Any, *, out: Any = None) -> Any:
+def bitwise_or(input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input | other`, of integers or bools."""
     _refuse_floats(input, other)
     return apply("bitwise_or", lambda a, b: a | b, input, other, out=out)
 
 
 @operator
-def bitwise_not(input: Any, *, out: Any = None) -> Any:
+def bitwise_not(input: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`~input`, of integers or bools."""
     _refuse_floats(input)
     if dtype_of(input) is boolean:
@@ -99,7 +101,7 @@ def bitwise_not(input: Any, *, out: Any = None) -> Any:
 
 
 @operator
-def where(condition: Any, input: Any, other: Any, *, out: Any = None) -> Any:
+def where(condition: SymTensor, input: Operand, other: Operand, *, out: SymTensor | None = None) -> SymTensor:
     """`input` where the bool tensor `condition` holds, and `other` elsewhere."""
     checks.tensor("condition", condition, dtypes=[boolean])
     check_fits(dtype := result_type([input, other]), input, other)

@@ -23,10 +23,9 @@ from ...arrange.host.kernel import Kernel, make
 from ...plan.dtypes import DataType
 from ...trace.numbers import Scalar, Size
 from ...trace.tensor import SymTensor
-from ..core.checks import Tile
+from ..core.checks import Application, Tile
 from ..core.registry import anywhere
 
-Application = Callable[..., None]
 Statistics = tuple[Tile, ...]
 IMPLEMENTATIONS = {"whole": anywhere, "split": anywhere}  # in one launch, or in splits that a second one merges
 _STEPS = Symbol("steps")

@@ -32,22 +32,23 @@ Dims = int | Sequence[int] | None
 _BLOCK = 1024
 
 
-def _dimensions(dim: Any, rank: int) -> list[int]:
-    named = [
-        normalize_dim(one, rank) for one in ([] if dim is None else dim if isinstance(dim, tuple | list) else [dim])
-    ]
+def _dimensions(dim: Dims, rank: int) -> list[int]:
+    listed: Sequence[Any] = [] if dim is None else dim if isinstance(dim, tuple | list) else [dim]
+    named = [normalize_dim(one, rank) for one in listed]
     if len(set(named)) < len(named):
         raise RefusedError(f"the dimensions {named} name one twice")
     return sorted(named) if named and rank else list(range(rank))
 
 
-def _sum_of(input: Any, dtype: Any) -> Fold:
+def _sum_of(input: SymTensor, dtype: object) -> Fold:
     checks.tensor("input", input)
     result = as_dtype(dtype) if dtype is not None else input.element if input.is_floating_point() else int64
     return Fold("sum", (input.element, result, compute_dtype(result) if result.is_floating_point else int64))
 
 
-def _reduced(fold: Fold, input: Any, dim: Any, keepdim: bool, out: Any, averages: bool = False) -> Any:
+def _reduced(
+    fold: Fold, input: SymTensor, dim: Dims, keepdim: bool, out: SymTensor | None, averages: bool = False
+) -> SymTensor:
     dims = _dimensions(dim, input.ndim)
     length = math.prod(input.shape[at] for at in dims)
     if fold.kind in ("max", "min") and length == 0:
@@ -59,12 +60,12 @@ def _reduced(fold: Fold, input: Any, dim: Any, keepdim: bool, out: Any, averages
     return out
 
 
-def _of_extremes(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> Any:
+def _of_extremes(kind: str, input: SymTensor, dim: Dims, keepdim: bool, out: SymTensor | None) -> SymTensor:
     checks.tensor("input", input)
     return _reduced(Fold(kind, (input.element, input.element, compute_dtype(input.element))), input, dim, keepdim, out)
 
 
-def _with_indices(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> Any:
+def _with_indices(kind: str, input: SymTensor, dim: Any, keepdim: bool, out: Any) -> Any:
     if isinstance(dim, SymTensor):
         return (maximum if kind == "max" else minimum)(input, dim, out=out)
     if dim is None:
@@ -83,13 +84,17 @@ def _with_indices(kind: str, input: Any, dim: Any, keepdim: bool, out: Any) -> A
 
 
 @operator
-def sum(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None) -> Any:
+def sum(
+    input: SymTensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None, out: SymTensor | None = None
+) -> SymTensor:
     """The sum over `dim`, or over everything. Integers and bools give int64."""
     return _reduced(_sum_of(input, dtype), input, dim, keepdim, out)
 
 
 @operator
-def mean(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None) -> Any:
+def mean(
+    input: SymTensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None, out: SymTensor | None = None
+) -> SymTensor:
     """The mean over `dim`, or over everything; NaN of no elements. Integers need a floating-point `dtype`."""
     if not (fold := _sum_of(input, dtype)).dtype.is_floating_point:
         raise RefusedError(f"the mean of {input.element} needs a floating-point dtype=")
@@ -97,33 +102,35 @@ def mean(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = No
 
 
 @operator
-def amax(input: Any, dim: Dims = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def amax(input: SymTensor, dim: Dims = None, keepdim: bool = False, *, out: SymTensor | None = None) -> SymTensor:
     """The largest over `dim`, or over everything; NaN if there is one."""
     return _of_extremes("max", input, dim, keepdim, out)
 
 
 @operator
-def amin(input: Any, dim: Dims = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def amin(input: SymTensor, dim: Dims = None, keepdim: bool = False, *, out: SymTensor | None = None) -> SymTensor:
     """The smallest over `dim`, or over everything; NaN if there is one."""
     return _of_extremes("min", input, dim, keepdim, out)
 
 
 @operator
-def max(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def max(input: SymTensor, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
     """The largest element, or along an int `dim` the pair `(values, indices)`, with the first of equals or of NaNs.
     With a second tensor it is `maximum`. For several dimensions, use `amax`."""
     return _with_indices("max", input, dim, keepdim, out)
 
 
 @operator
-def min(input: Any, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def min(input: SymTensor, dim: Any = None, keepdim: bool = False, *, out: Any = None) -> Any:
     """The smallest element, or along an int `dim` the pair `(values, indices)`, with the first of equals or of NaNs.
     With a second tensor it is `minimum`. For several dimensions, use `amin`."""
     return _with_indices("min", input, dim, keepdim, out)
 
 
 @operator_with(IMPLEMENTATIONS)
-def argmax(input: Any, dim: int | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def argmax(
+    input: SymTensor, dim: int | None = None, keepdim: bool = False, *, out: SymTensor | None = None
+) -> SymTensor:
     """The int64 index of the greatest element along `dim`, or with None in the flattened tensor. The first of equal
     elements wins, and NaN is greater than all.
     """
@@ -145,7 +152,7 @@ def argmax(input: Any, dim: int | None = None, keepdim: bool = False, *, out: An
 
 
 @operator
-def logsumexp(input: Any, dim: Dims, keepdim: bool = False, *, out: Any = None) -> Any:
+def logsumexp(input: SymTensor, dim: Dims, keepdim: bool = False, *, out: SymTensor | None = None) -> SymTensor:
     """`log(sum(exp(input), dim))`, in one pass and with no overflow."""
     checks.tensor("input", input)
     result = to_float_dtype(input.element)
@@ -153,7 +160,7 @@ def logsumexp(input: Any, dim: Dims, keepdim: bool = False, *, out: Any = None) 
 
 
 @operator
-def cumsum(input: Any, dim: int, *, dtype: Any = None, out: Any = None) -> Any:
+def cumsum(input: SymTensor, dim: int, *, dtype: object = None, out: SymTensor | None = None) -> SymTensor:
     """The running sum along `dim`. Integers and bools give int64."""
     fold = _sum_of(input, dtype)
     dim = normalize_dim(dim, input.ndim)
@@ -165,7 +172,7 @@ def cumsum(input: Any, dim: int, *, dtype: Any = None, out: Any = None) -> Any:
     return out
 
 
-def _count_arrangement(x: Any, weights: Any, counts: Any) -> tuple[Any, ...]:
+def _count_arrangement(x: Tensor, weights: Tensor | None, counts: Tensor) -> tuple[Tensor | None, ...]:
     return x.tile((_BLOCK,)), None if weights is None else weights.tile((_BLOCK,)), counts
 
 
@@ -175,7 +182,9 @@ def _count(x: Tile, weights: Tile, counts: Tile) -> None:
 
 
 @operator
-def bincount(input: Any, weights: Any = None, *, length: int, out: Any = None) -> Any:
+def bincount(
+    input: SymTensor, weights: SymTensor | None = None, *, length: int, out: SymTensor | None = None
+) -> SymTensor:
     """How often each of `range(length)` occurs in a vector of integers; other values are ignored. With `weights`, the
     sum of theirs, in any order: float32 for float32 weights, and else float64."""
     checks.tensor("input", input, 1)

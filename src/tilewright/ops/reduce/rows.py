@@ -21,15 +21,14 @@ from ...arrange.host.kernel import Kernel, make
 from ...plan.dtypes import float32
 from ...trace import host
 from ...trace.layouts import all_of
-from ...trace.numbers import Scalar, guard
+from ...trace.numbers import guard
 from ...trace.tensor import SymTensor
-from ..core.checks import Tile
+from ..core.checks import Application, Operand, Tile
 from ..core.dimensions import block_size_for, on_cpu
 from ..core.registry import pick_implementation
 from . import engine
-from .engine import IMPLEMENTATIONS, Application, Reduction, Statistics, Tiling
+from .engine import IMPLEMENTATIONS, Reduction, Statistics, Tiling
 
-Operand = SymTensor | Scalar | None
 _WHOLE, _SPLIT = 16384, 4096  # the most elements in a tile of each implementation
 _FEW_SPLITS = 64
 _MOST_SPLITS = Symbol("SPLITS", constexpr=True)
@@ -48,7 +47,7 @@ def statistics(reduction: Reduction, x: Tile, values: Tile, partials: Sequence[T
     return reduction.merge(shares, *[partial.load() for partial in partials[1:]])
 
 
-def _with_rows_merged(x: SymTensor, others: Sequence[Operand]) -> tuple[SymTensor, list[Operand]]:
+def _with_rows_merged(x: SymTensor, others: Sequence[Operand | None]) -> tuple[SymTensor, list[Operand | None]]:
     """Gives the tensors one dimension of rows if their strides allow it, so that the kernel does not divide."""
     outer = x.shape[:-1]
     pairs = itertools.product([t for t in (x, *others) if isinstance(t, SymTensor)], range(1, len(outer)))
@@ -88,7 +87,7 @@ def _launch(
     name: str,
     application: Application,
     tile: tuple[int, int],
-    operands: Sequence[Operand],
+    operands: Sequence[Operand | None],
     partials: Sequence[SymTensor] = (),
     **symbols: int,
 ) -> None:
@@ -106,14 +105,19 @@ def _tile(x: SymTensor, least_rows: int, most: int) -> tuple[int, int]:
     return max((256 if on_cpu() else 1024) // columns, least_rows), columns
 
 
-def map_rows(name: str, application: Application, x: SymTensor, *others: Operand) -> None:
+def map_rows(name: str, application: Application, x: SymTensor, *others: Operand | None) -> None:
     """Calls `application` with a tile of each operand. Numbers and None are passed on."""
     x, rest = _with_rows_merged(x, others)
     _launch(name, application, _tile(x, _least_rows(x), 1024), [x, *rest])
 
 
 def reduce_rows(
-    name: str, reduction: Reduction, application: Application, x: SymTensor, extra: Operand, *others: Operand
+    name: str,
+    reduction: Reduction,
+    application: Application,
+    x: SymTensor,
+    extra: Operand | None,
+    *others: Operand | None,
 ) -> None:
     """Calls `application(x, extra, *others, *partials)`, which hands `partials` to `statistics`.
 

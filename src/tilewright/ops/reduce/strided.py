@@ -11,10 +11,11 @@ from ...plan.dtypes import DataType, int64
 from ...trace import host
 from ...trace.numbers import Scalar
 from ...trace.tensor import SymTensor
+from ..core.checks import Application
 from ..core.dimensions import coalesce, coalesced_views, coarse_block_size, on_cpu
 from ..core.promotion import compute_dtype
 from . import engine, kernels
-from .engine import Application, Argument, Role, Tiling
+from .engine import Argument, Role, Tiling
 from .kernels import Fold
 
 _TILE = 4096

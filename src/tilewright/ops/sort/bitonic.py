@@ -17,6 +17,7 @@ from ...arrange.host.kernel import make
 from ...errors import RefusedError
 from ...plan.dtypes import DataType, int32, int64
 from ...trace import host
+from ...trace.numbers import Size
 from ...trace.tensor import SymTensor
 from ..core.checks import Tile
 from ..core.dimensions import block_size_for, on_cpu
@@ -62,14 +63,16 @@ def _merged(key: Tile, tie: Tile, size: int, level: Tile, wide: bool, unrolled: 
     return key, tie
 
 
-def _runs(word: Any, tile: tuple[int, int]) -> Any:
+def _runs(word: Tensor, tile: tuple[int, int]) -> Any:
     """Tiles (rows, runs, width) along its first and last dimensions."""
     tiles = word.tile((tile[0], 1, tile[1]))
     tiles.dtype = tiles.dtype.squeeze(1)
     return tiles
 
 
-def _sort_arrangement(x: Any, given: Any, flip: Any, *words: Any, tile: tuple[int, int]) -> tuple[Any, ...]:
+def _sort_arrangement(
+    x: Tensor, given: Tensor, flip: Tensor, *words: Tensor, tile: tuple[int, int]
+) -> tuple[Tensor | None, ...]:
     return x.tile(tile), given and given.tile(tile), flip, *(word and _runs(word, tile)[:, :, 0] for word in words)
 
 
@@ -92,7 +95,9 @@ def _sort_runs(
         ties.store(ntl.reshape(tie, x.shape))
 
 
-def _merge_arrangement(rounds: Any, keys: Any, ties: Any, *merged: Any, size: int) -> tuple[Any, ...]:
+def _merge_arrangement(
+    rounds: Tensor, keys: Tensor, ties: Tensor, *merged: Tensor, size: int
+) -> tuple[Tensor | None, ...]:
     return rounds, keys, ties, *(word and _runs(word, (1, size)) for word in merged)
 
 
@@ -127,7 +132,7 @@ def index_in(word: Tile) -> Tile:
     return word.to(ntl.int32)
 
 
-def order(x: SymTensor, keep: Any, descending: bool = False, nan_first: bool = False) -> Any:
+def order(x: SymTensor, keep: Size, descending: bool = False, nan_first: bool = False) -> Any:
     """For each row of a matrix that is not empty, its first `keep` elements in order, to be read with `index_in`."""
     if x.shape[1] > 2**31 - 2**22:
         raise RefusedError("a dimension that is put in order can have at most 2**31 - 2**22 elements")

@@ -10,17 +10,18 @@ from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
 from ...plan.dtypes import DataType, int32
 from ...trace import host
+from ...trace.numbers import Size
 from ...trace.tensor import SymTensor
-from ..core.checks import Tile
+from ..core.checks import Application, Tile
 from ..core.dimensions import block_size_for
 from .keys import sort_key
 
-RUN = 4096  # the most of a row that one program searches
+SEARCHED = 4096  # the most of a row that one program searches
 _FOR_A_WARP = 512
 
 
 def _ranked(keys: Tile, real: Tile, count: Tile) -> tuple[Tile, Tile]:
-    """For each row, which keys are less than its `count`-th least, and a rank from 1 for those that equal it."""
+    """Returns for each row which keys are less than its `count`-th least, and a rank from 1 for those that equal it."""
     bits = keys.dtype.primitive_bitwidth
     top = ntl.full((keys.shape[0], 1), (1 << bits - 1) - 1, keys.dtype)
     padded, edge = ntl.where(real, keys, top), ~top
@@ -44,8 +45,8 @@ def _narrow(
     indices.source[rows, places].store(columns if given is None else given, where=chosen)
 
 
-def _launch(name: str, application: Any, tiled: list[Any], *others: Any) -> None:
-    run = block_size_for(tiled[0].shape[1], RUN, 16)
+def _launch(name: str, application: Application, tiled: list[Any], *others: SymTensor | Size) -> None:
+    run = block_size_for(tiled[0].shape[1], SEARCHED, 16)
     tile = max(_FOR_A_WARP // run, 1), run
     tensors = [None if one is None else Tensor(2) for one in tiled]
     tensors += [Tensor(one.ndim) if isinstance(one, SymTensor) else Tensor(0, dtype=int32) for one in others]
@@ -56,17 +57,18 @@ def _launch(name: str, application: Any, tiled: list[Any], *others: Any) -> None
     kernel(*(one for one in tiled if one is not None), *others)
 
 
-def _arrangement(*tensors: Any, tile: tuple[int, int], count: int) -> tuple[Any, ...]:
+def _arrangement(*tensors: Tensor, tile: tuple[int, int], count: int) -> tuple[Tensor | None, ...]:
     return *(tensor and tensor.tile(tile) for tensor in tensors[:count]), *tensors[count:]
 
 
-def narrowed(x: Any, keep: Any, descending: bool, nan_first: bool) -> tuple[Any, Any]:
-    """Shorter rows that still hold the first `keep`, in their old order, and their indices. Or else `x` and None."""
+def narrowed(x: SymTensor, keep: Size, descending: bool, nan_first: bool) -> tuple[Any, Any]:
+    """Returns shorter rows that still hold the first `keep`, in their old order, and their indices; or `x` and None."""
     given, application = None, functools.partial(_narrow, x.element, nan_first)
-    while (x.shape[1] > 64) & (4 * keep <= host.min(x.shape[1], RUN)):
+    while (x.shape[1] > 64) & (4 * keep <= host.min(x.shape[1], SEARCHED)):
         rows, length = x.shape
         results = [
-            host.empty((rows, length // RUN * keep + host.min(length % RUN, keep)), d) for d in (x.element, int32)
+            host.empty((rows, length // SEARCHED * keep + host.min(length % SEARCHED, keep)), d)
+            for d in (x.element, int32)
         ]
         _launch("narrow", application, [x, given], -int(descending), keep, *results)
         x, given = results
@@ -74,14 +76,14 @@ def narrowed(x: Any, keep: Any, descending: bool, nan_first: bool) -> tuple[Any,
 
 
 def _middle(dtype: DataType, x: Tile, order: Tile) -> None:
-    spoilt = ntl.max((x != x).to(ntl.int32), 1, keep_dims=True) > 0
-    count = ntl.where(spoilt, 1, (x.source.shape[1] + 1) // 2)
+    has_nan = ntl.max((x != x).to(ntl.int32), 1, keep_dims=True) > 0
+    count = ntl.where(has_nan, 1, (x.source.shape[1] + 1) // 2)
     rank = _ranked(sort_key(x, dtype, True), x.mask, count)[1]
     order.source[x.offsets(0), 0] = ntl.min(ntl.broadcast_to(x.offsets(1)[None, :], x.shape), 1, where=rank == count)
 
 
 def middles(x: SymTensor) -> Any:
-    """A column with the index of each row's lower median, or of its first NaN. A row has at most `RUN` elements."""
+    """Returns a column with the index of each row's lower median or first NaN, for rows of at most `SEARCHED`."""
     found = host.empty((x.shape[0], 1), int32)
     _launch("middle", functools.partial(_middle, x.element), [x], found)
     return found

@@ -23,8 +23,9 @@ from ...errors import RefusedError
 from ...plan.dtypes import bfloat16, float16, float32, int32, int64
 from ...trace import host
 from ...trace.numbers import is_integer, is_number
+from ...trace.tensor import SymTensor
 from ..core import checks
-from ..core.checks import FLOATS, Tile
+from ..core.checks import FLOATS, Application, Operand, Tile
 from ..core.dimensions import block_size_for
 from ..core.registry import operator
 from .keys import sort_key
@@ -37,7 +38,7 @@ _ROUNDS = {bfloat16: 4, float16: 5, float32: 8}  # enough for the bits of a floa
 
 
 def _values(logits: Tile) -> tuple[Tile, Tile]:
-    """In one dimension, with their mask."""
+    """Returns the logits as a float32 vector with -inf for NaN and padding, and their mask."""
     x = logits.to(ntl.float32)
     present = ntl.broadcast_to(logits.mask, x.shape)
     return ntl.reshape(ntl.where(present & (x == x), x, -math.inf), (x.numel,)), ntl.reshape(present, (x.numel,))
@@ -57,7 +58,7 @@ def _levels(base: Tile, digits: Tile, step: Tile) -> Tile:
 
 
 def _digit(sums: Tile, goal: Tile) -> Tile:
-    """The highest of a round's levels that keeps something and reaches the goal, or else its lowest."""
+    """Returns the highest of a round's levels that keeps something and reaches the goal, or else its lowest."""
     totals = ntl.sum(sums, 0)
     return ntl.max(ntl.where((totals >= goal) & (totals > 0), ntl.arange(0, _LEVELS), 0), 0)
 
@@ -66,11 +67,11 @@ def _column(sums: Tile, digit: Tile) -> Tile:
     return ntl.sum(sums, 1, where=ntl.arange(0, _LEVELS)[None, :] == digit)
 
 
-def _share(first_sums: Tile, top_p: Tile) -> Tile:
+def _top_p_goal(first_sums: Tile, top_p: Tile) -> Tile:
     return ntl.where(top_p < 1, top_p * ntl.sum(_column(first_sums, 0), 0), math.inf)
 
 
-def _goal(top_k: Tile) -> Tile:
+def _top_k_goal(top_k: Tile) -> Tile:
     return ntl.where(top_k > 0, top_k.to(ntl.float32), math.inf)
 
 
@@ -87,7 +88,7 @@ def _shortlist(logits: Tile, maxima: Tile, top_k: Tile, peak: Tile, shortlist: T
     for bit in range(31, 15, -1):  # any lower level would do as well
         higher = level + (ntl.full((), 1, ntl.int64) << bit)
         count = ntl.sum((present & (keys >= higher.to(ntl.int32))).to(ntl.float32), 0)
-        level = ntl.where(count >= _goal(top_k), higher, level)
+        level = ntl.where(count >= _top_k_goal(top_k), higher, level)
     chosen, group = (present & (keys >= level.to(ntl.int32))).to(ntl.int32), ntl.arange(0, x.shape[0])
     rank = ntl.cumsum(chosen, 0)
     place = ntl.where(chosen > 0, rank - 1, ntl.sum(chosen, 0) + group - rank)
@@ -121,7 +122,7 @@ def _round(
     new_sums: Tile,
 ) -> None:
     """`stage` is below 0 while counting, and 0 in the first round that weighs, which leaves `first_sums`."""
-    level = _levels(base, _digit(sums, ntl.where(stage > 0, _share(first_sums, top_p), _goal(top_k))), step)
+    level = _levels(base, _digit(sums, ntl.where(stage > 0, _top_p_goal(first_sums, top_p), _top_k_goal(top_k))), step)
     listed, found = groups.load(), ntl.zeros(new_sums.shape, ntl.float32)
     if ntl.min(listed, 0) < _NO_GROUP:
         x, present = _values(logits.source[peak.offsets(0), _places(listed)])
@@ -132,8 +133,8 @@ def _round(
     new_sums.store(found)
 
 
-def _spin(weights: Tile, fraction: Tile) -> Tile:
-    """The element under a fraction of the running total. However that rounds, it has some weight."""
+def _pick_by_weight(weights: Tile, fraction: Tile) -> Tile:
+    """Returns the index at which the running total passes a fraction of the whole. It never has a weight of 0."""
     reached = ntl.cumsum(weights, 0) - weights <= fraction * ntl.sum(weights, 0)
     return ntl.max(ntl.where(reached & (weights > 0), ntl.arange(0, weights.shape[0]), 0), 0)
 
@@ -157,19 +158,19 @@ def _draw(
         seed.to(ntl.int64), count.to(ntl.uint32), (count >> 32).to(ntl.uint32), row, row * 0
     )
     unit = ntl.where(temperature > 0, 2.0**-24, 0.0)
-    digit = _digit(sums, _share(first_sums, top_p))
-    part = _spin(_column(sums, digit), (for_part >> 8).to(ntl.float32) * unit)
+    digit = _digit(sums, _top_p_goal(first_sums, top_p))
+    part = _pick_by_weight(_column(sums, digit), (for_part >> 8).to(ntl.float32) * unit)
     places = _places(shortlist.source[out.offsets(0), part, ntl.arange(0, _LEVELS)])
     x, present = _values(logits.source[out.offsets(0), places])
     weights = ntl.where(
         present & (sort_key(x, float32) >= _levels(base, digit, step)), _weights(x, peak, temperature), 0.0
     )
-    drawn = _spin(weights, (within >> 8).to(ntl.float32) * unit)
+    drawn = _pick_by_weight(weights, (within >> 8).to(ntl.float32) * unit)
     out.store(ntl.sum(ntl.reshape(places, (_PART,)), 0, where=ntl.arange(0, _PART) == drawn))
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(application: Any, most: int, names: tuple[str, ...], ranks: tuple[int, ...]) -> Kernel:
+def _kernel(application: Application, most: int, names: tuple[str, ...], ranks: tuple[int, ...]) -> Kernel:
     """A program has one part of a row, or else a row. It reads all of the row's measures, and writes its own."""
 
     def arrangement(*operands: Tensor) -> tuple[Tensor, ...]:
@@ -195,7 +196,7 @@ def _kernel(application: Any, most: int, names: tuple[str, ...], ranks: tuple[in
     return make(arrangement, application, [Tensor(shape=("rows", None)), *tensors], **options)
 
 
-def _setting(name: str, value: Any, logits: Any, integer: bool = False) -> Any:
+def _setting(name: str, value: Any, logits: SymTensor, integer: bool = False) -> Any:
     if is_integer(value) or (is_number(value) and not integer):
         return value * 1 if integer else value * 1.0
     checks.tensor(name, value, dtypes=(int64, int32) if integer else FLOATS)
@@ -215,15 +216,15 @@ def _counter(name: str, value: Any) -> Any:
 
 @operator
 def sample(
-    logits: Any,
-    temperature: Any = 1.0,
-    top_k: Any = 0,
-    top_p: Any = 1.0,
+    logits: SymTensor,
+    temperature: Operand = 1.0,
+    top_k: Operand = 0,
+    top_p: Operand = 1.0,
     *,
-    seed: Any,
-    offset: Any = 0,
-    out: Any = None,
-) -> Any:
+    seed: Operand,
+    offset: Operand = 0,
+    out: SymTensor | None = None,
+) -> SymTensor:
     """Draws an int64 index from `softmax(logits / temperature)` in each row of up to 2**20, among its `top_k` greatest
     (all, if 0) and then the fewest of those that hold `top_p` of their weight. Ties are all kept, NaN counts as -inf,
     and temperature 0 is greedy. The settings may be tensors with a value for each row. `seed` and `offset`, ints or
@@ -243,8 +244,8 @@ def sample(
     x, parts = logits.reshape(count, vocabulary), triton.cdiv(vocabulary, _PART)
     most = block_size_for(parts, _LARGEST_VOCABULARY // _PART, 64)
 
-    def run(application: Any, *operands: Any) -> None:
-        ranks = tuple(0 if is_number(operand) else operand.ndim for operand in operands)
+    def run(application: Application, *operands: Operand) -> None:
+        ranks = tuple(operand.ndim if isinstance(operand, SymTensor) else 0 for operand in operands)
         _kernel(application, most, application.__code__.co_varnames[: len(ranks)], ranks)(*operands)
 
     def measures() -> tuple[Any, Any]:
