@@ -8,7 +8,7 @@ import tilewright
 PACKAGE = Path(tilewright.__file__).parent
 # Each part may import those before it. The second line is the pipeline.
 ORDER = [
-    *("errors", "environment", "log", "_native"),
+    *("errors", "dynamo", "forking", "environment", "log", "_native"),
     *("plan", "arrays", "call", "store", "backends", "trace", "tune", "jit"),
     *("functions", "arrange", "language", "debugging", "visualization", "ops", "torch", "cli", "__main__"),
 ]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from programs import CMAKE, TILEWRIGHT, needs_cmake, run, run_alone
+from tracing import plan_count
 
 import tilewright as tw
 
@@ -62,9 +63,9 @@ def test_a_growing_sequence_causes_no_new_trace(checkpoint, device):
     engine = engine_for(checkpoint[0], device)
     steps = engine.generate(PROMPTS[:1], 100, Sampling())
     first = [next(steps), next(steps)]
-    plans = engine.functions["decode"]._function.generation
+    plans = plan_count(engine.functions["decode"])
     assert [*first, *steps][:NEW] == [step[:1] for step in checkpoint[2]]
-    assert engine.functions["decode"]._function.generation == plans
+    assert plan_count(engine.functions["decode"]) == plans
 
 
 def test_sampling_follows_its_seed_and_draws_anew_at_each_step(checkpoint, device):

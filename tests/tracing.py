@@ -100,3 +100,8 @@ SLOW = 200_000
 def slow_add(out, x, rounds, **options):
     slow_add_kernel[(triton.cdiv(x.numel(), 64),)](out, x, x.numel(), rounds, **options)
     return out
+
+
+def plan_count(function):
+    """How many plans the runtime has been given for the function."""
+    return sum(state.version.grafted for versions in function._versions.values() for state in versions.states)

@@ -12,6 +12,7 @@ struct Callable {
   PyObject ob_base;
   vectorcallfunc vectorcall;
   tw_function* function;
+  PyObject* states;       // borrowed; null for a function of a bundle
   PyObject* names;        // a tuple of interned strings
   Py_ssize_t positional;  // how many parameters may be given by position; -1 if there is *args or **kwargs
 };
@@ -51,11 +52,11 @@ PyObject* vectorcall(PyObject* object, PyObject* const* given, size_t flags, PyO
       return forward(object, "_inline", given, count, keywords).release().ptr();
     Scratch<PyObject*, 16> bound;
     if (bind(self, given, count, keywords, bound))
-      return invoke(*self.function, bound.begin(), bound.size()).release().ptr();
+      return invoke(*self.function, object, self.states, bound.begin(), bound.size()).release().ptr();
     const nb::object values = forward(object, "_bind", given, count, keywords);
     bound.resize(0);
     for (nb::handle value : values) bound.push(value.ptr() == Py_Ellipsis ? nullptr : value.ptr());
-    return invoke(*self.function, bound.begin(), bound.size()).release().ptr();
+    return invoke(*self.function, object, self.states, bound.begin(), bound.size()).release().ptr();
   } catch (const Error& error) {
     set_error(error);
   } catch (nb::python_error& error) {
@@ -92,20 +93,25 @@ void add_callable(nb::module_& module) {
   static PyObject* type = steal(PyType_FromSpec(&spec)).release().ptr();
   module.attr("Callable") = nb::handle(type);
 
-  // The object must keep the function alive.
-  module.def("attach", [](nb::handle object, tw_function& function, nb::tuple names, Py_ssize_t positional) {
-    if (!nb::isinstance(object, type) || names.size() != function.interface->parameters.size() ||
-        positional > Py_ssize_t(names.size()))
-      nb::raise_type_error("attach() takes a Callable and the function's own parameters");
-    Callable& self = *reinterpret_cast<Callable*>(object.ptr());
-    Py_XSETREF(self.names, names.release().ptr());
-    self.function = &function;
-    self.positional = positional;
-    self.vectorcall = vectorcall;
-    // Before Python 3.12, a subclass does not inherit the flag.
-    if (Py_TYPE(object.ptr())->tp_call == PyVectorcall_Call)
-      Py_TYPE(object.ptr())->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-  });
+  // The object must keep the function and the list of states alive.
+  module.def(
+      "attach",
+      [](nb::handle object, tw_function& function, nb::handle states, nb::tuple names,
+         Py_ssize_t positional) {
+        if (!nb::isinstance(object, type) || names.size() != function.interface->parameters.size() ||
+            positional > Py_ssize_t(names.size()))
+          nb::raise_type_error("attach() takes a Callable and the function's own parameters");
+        Callable& self = *reinterpret_cast<Callable*>(object.ptr());
+        Py_XSETREF(self.names, names.release().ptr());
+        self.function = &function;
+        self.states = PyList_Check(states.ptr()) ? states.ptr() : nullptr;
+        self.positional = positional;
+        self.vectorcall = vectorcall;
+        // Before Python 3.12, a subclass does not inherit the flag.
+        if (Py_TYPE(object.ptr())->tp_call == PyVectorcall_Call)
+          Py_TYPE(object.ptr())->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }
 
 }  // namespace tw::python

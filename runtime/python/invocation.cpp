@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "state.h"
+
 namespace tw::python {
 namespace {
 
@@ -12,6 +14,7 @@ struct Invocation {
     if (workspace && workspace->deleter) workspace->deleter(workspace);
   }
   Importer importer;
+  nb::object state;  // keeps the plans alive, should another thread evict them
   PyThreadState* blocked = nullptr;
   DLManagedTensorVersioned* workspace = nullptr;
 };
@@ -83,6 +86,8 @@ int allocate(void* context, const DLTensor* wanted, int is_result, void*, void**
 
 void release_gil(void* context) { static_cast<Invocation*>(context)->blocked = PyEval_SaveThread(); }
 
+void mark_written(const DLTensor* tensor) { reinterpret_cast<const Array*>(tensor)->written = true; }
+
 nb::object export_tensor(const DLTensor& tensor) {
   const auto& result = reinterpret_cast<const ResultTensor&>(tensor);
   PyObject* base = result.argument ? reinterpret_cast<const Array*>(result.argument)->object
@@ -108,7 +113,7 @@ void* current_stream(const Array* array) {
 
 tw_value convert_argument(Importer& importer, const Interface& interface, size_t index, PyObject* object) {
   try {
-    return object ? importer.convert(object) : interface.defaults.at(index);
+    return object ? importer.convert_parameter(index, object) : interface.defaults.at(index);
   } catch (const Unusable& unusable) {
     fail(TW_ERROR_ARGUMENT, interface.name, ": ", interface.parameters.at(index), " ", unusable.cause);
   }
@@ -116,16 +121,30 @@ tw_value convert_argument(Importer& importer, const Interface& interface, size_t
 
 bool called_from_python(const Host& host) { return host.before_blocking == release_gil; }
 
-nb::object invoke(tw_function& function, PyObject* const* objects, size_t count) {
+nb::object state_and_arrays(const Host& host) {
+  const Invocation& invocation = *static_cast<Invocation*>(host.allocator->context);
+  return nb::make_tuple(invocation.state, invocation.importer.arrays());
+}
+
+nb::object invoke(tw_function& function, PyObject* owner, PyObject* states, PyObject* const* objects,
+                  size_t count) {
   Invocation invocation;
   Scratch<tw_value, 16> values(count);
   for (size_t index = 0; index < count; ++index)
     values[index] = convert_argument(invocation.importer, *function.interface, index, objects[index]);
+  tw_function* plans = &function;
+  if (states) {
+    invocation.state = select_state(owner, states, invocation.importer);
+    const State& state = *nb::inst_ptr<State>(invocation.state);
+    plans = state.plans;
+    if (state.serves_c && function.current.load(std::memory_order_relaxed) != plans) function.current = plans;
+  }
   const tw_allocator allocator{&invocation, allocate, [](void*, void*, void*, void*) {}};
   tw_results results;
-  call(function, values.begin(), count,
-       {current_stream(invocation.importer.first()), &allocator, release_gil}, &results);
+  call(*plans, values.begin(), count,
+       {current_stream(invocation.importer.first()), &allocator, release_gil, mark_written}, &results);
   if (invocation.blocked) take_gil(std::exchange(invocation.blocked, nullptr));
+  invocation.importer.count_writes();
   return to_python(results.values[0], export_tensor);
 }
 

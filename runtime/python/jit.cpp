@@ -25,9 +25,11 @@ void handle_miss(const Miss& miss) {
       values.append(to_python(miss.arguments.values[index], describe_tensor));
     const DLDevice device = miss.device.location;
     call_method(static_cast<PyObject*>(miss.function.owner), "_miss",
-                nb::str(miss.function.configuration.c_str()), values, nb::int_(int(device.device_type)),
-                nb::int_(device.device_id), nb::int_(reinterpret_cast<uintptr_t>(miss.host.stream)),
-                nb::int_(miss.generation));
+                nb::str(miss.function.configuration.c_str()),
+                called_from_python(miss.host) ? state_and_arrays(miss.host) : nb::none(), values,
+                nb::make_tuple(int(device.device_type), device.device_id,
+                               reinterpret_cast<uintptr_t>(miss.host.stream)),
+                nb::make_tuple(reinterpret_cast<uintptr_t>(&miss.function), miss.generation));
   } catch (nb::python_error& error) {
     const std::string text = join(text_of(error.type().attr("__name__")), ": ", text_of(error.value()));
     const bool refused = nb::hasattr(error.value(), "_tilewright_refusal");

@@ -62,8 +62,8 @@ const Library* library_of(PyObject* object) {
         exchange && nb::cast<bool>(adapter.attr("generic")) ? nullptr : optional(adapter, "empty");
     library = new Library{exchange,
                           buffer,
-                          optional(adapter, "requires_grad"),
-                          optional(adapter, "is_negative"),
+                          optional(adapter, "check"),
+                          optional(adapter, "count_write"),
                           shortcut_of(adapter),
                           adapter.inc_ref().ptr(),
                           empty,

@@ -11,8 +11,8 @@ namespace tw::python {
 struct Library {
   const DLPackExchangeAPI* exchange;  // null where the type has none
   bool buffer;                        // it has the buffer protocol
-  // PyTorch's descriptors for two things that DLPack cannot tell; otherwise null.
-  PyObject *requires_grad, *is_negative;
+  // For PyTorch, the adapter's methods for what DLPack cannot tell or be told; otherwise null.
+  PyObject *check, *count_write;
   TorchShortcut shortcut;
   PyObject *adapter, *empty;  // `empty` is null where results come from the exchange API
   // Null, or a way to a result on a GPU that runs no Python: a function of a shape, strides and a dtype, one

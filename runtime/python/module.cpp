@@ -10,8 +10,13 @@
 namespace tw::python {
 
 void set_error(const Error& error) {
-  if (PyErr_Occurred()) return;
+  if (PyErr_Occurred() && error.status != TW_ERROR_MEMORY) return;
   try {
+    if (PyErr_Occurred()) {  // the array library could not allocate
+      const nb::python_error cause;
+      call_method(nb::module_::import_("tilewright.errors"), "raise_out_of_memory", nb::bytes(error.what()),
+                  cause.value());
+    }
     const nb::object exception =
         call_method(nb::module_::import_("tilewright.errors"), "from_status", nb::int_(int(error.status)),
                     nb::bytes(error.what()), nb::str(error.type.c_str()));
@@ -26,7 +31,7 @@ namespace {
 std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 nb::bytes copy(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
-// Where the call's tensors are, and their description, as a miss would give them.
+// The arguments as a miss describes them, their device and stream, their enum members and their arrays.
 nb::tuple describe_call(tw_function& function, nb::list objects) {
   const Interface& interface = *function.interface;
   Importer importer;
@@ -39,8 +44,9 @@ nb::tuple describe_call(tw_function& function, nb::list objects) {
     nb::raise_type_error("there must be a value for each parameter");
   const DLDevice device = device_of(Arguments(interface.parameters, values.data())).location;
   for (const tw_value& value : values) described.append(to_python(value, describe_tensor));
-  return nb::make_tuple(described, int(device.device_type), device.device_id,
-                        reinterpret_cast<uintptr_t>(current_stream(importer.first())));
+  const auto stream = reinterpret_cast<uintptr_t>(current_stream(importer.first()));
+  return nb::make_tuple(described, nb::make_tuple(int(device.device_type), device.device_id, stream),
+                        importer.member_list(), importer.arrays());
 }
 
 }  // namespace
@@ -71,6 +77,9 @@ NB_MODULE(_native, module) {
       .def(
           "configured",
           [](tw_function& self, const std::string& text) { return &self.configured(text, false); }, kBorrowed)
+      .def(
+          "forward_to", [](tw_function& self, tw_function* holder) { self.current = holder; },
+          nb::arg().none())
       .def("describe_call", describe_call)
       .def_ro("configuration", &tw_function::configuration)
       .def_prop_ro("generation", [](const tw_function& self) { return self.generation.load(); })
@@ -91,5 +100,6 @@ NB_MODULE(_native, module) {
 
   add_callable(module);
   add_session(module);
+  add_state(module);
   start_jit();
 }

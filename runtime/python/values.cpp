@@ -48,22 +48,11 @@ bool dtype_of_format(const Py_buffer& buffer, DLDataType& dtype) {
   throw Unusable{"is not a dense tensor in a device's memory: " + cause.substr(0, cause.find('\n'))};
 }
 
-void check_torch_tensor(PyObject* object, const Library& library) {
-  const descrgetfunc get = Py_TYPE(library.requires_grad)->tp_descr_get;
-  if (steal(get(library.requires_grad, object, nullptr)).ptr() == Py_True &&
-      nb::cast<bool>(call_method(library.adapter, "gradients_enabled")))
-    throw Unusable{
-        "needs gradients, which a call would lose. Detach it, call under torch.no_grad(), or call from a "
-        "torch.autograd.Function."};
-  if (steal(PyObject_Vectorcall(library.is_negative, &object, 1, nullptr)).ptr() == Py_True)
-    throw Unusable{"is a lazily negated view. Call resolve_neg() on it."};
-}
-
-void read_exchanged(Array& array, bool checked) {
-  const Library& library = *array.library;
-  if (checked && library.requires_grad) check_torch_tensor(array.object, library);
-  if (library.exchange->dltensor_from_py_object_no_sync(array.object, &array.tensor) != 0)
-    refuse_unreadable();
+// Returns whether the tensor requires gradients.
+bool check_tensor(PyObject* object, const Library& library) {
+  const nb::object verdict = call_python(library.check, object);
+  if (PyUnicode_Check(verdict.ptr())) throw Unusable{text_of(verdict)};
+  return verdict.ptr() == Py_True;
 }
 
 }  // namespace
@@ -71,16 +60,51 @@ void read_exchanged(Array& array, bool checked) {
 Importer::~Importer() {
   for (size_t index = 0; index < std::min(count_, kInline); ++index)
     if (inline_[index].buffer.obj) PyBuffer_Release(&inline_[index].buffer);
-  for (Array& array : more_) PyBuffer_Release(&array.buffer);
+  for (size_t index = kInline; index < count_; ++index) PyBuffer_Release(&(*more_)[index - kInline].buffer);
   for (PyObject* object : kept_) Py_DECREF(object);
 }
 
+const Array* Importer::at(size_t index) const {
+  return index >= count_ ? nullptr : index < kInline ? &inline_[index] : &(*more_)[index - kInline];
+}
+
+nb::list Importer::arrays() const {
+  nb::list objects;
+  for (size_t index = 0; index < count_; ++index) objects.append(nb::handle(at(index)->object));
+  return objects;
+}
+
+nb::list Importer::member_list() const {
+  nb::list pairs;
+  for (const Member& member : members)
+    pairs.append(nb::make_tuple(member.position, nb::handle(member.object)));
+  return pairs;
+}
+
+void Importer::count_writes() const {
+  for (size_t index = 0; index < count_; ++index) {
+    const Array& array = *at(index);
+    if (array.written && array.library->count_write && !array.library->shortcut.count_write(array.object))
+      call_python(array.library->count_write, array.object);
+  }
+}
+
+[[gnu::noinline]] void Importer::note_subclass(PyObject* object) {
+  static PyObject* enumeration = nullptr;
+  if (!enumeration) enumeration = nb::object(nb::module_::import_("enum").attr("Enum")).release().ptr();
+  if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(enumeration)))
+    members.push({scalars_, object});
+}
+
 tw_value Importer::convert(PyObject* object, int depth) {
-  if (PyLong_Check(object))
-    return PyBool_Check(object) ? tw_bool(object == Py_True) : convert_integer(object);
-  if (PyFloat_CheckExact(object)) return tw_float(PyFloat_AS_DOUBLE(object));
+  if (PyBool_Check(object)) return tw_bool(object == Py_True);
+  if (PyLong_Check(object) || PyUnicode_Check(object)) {
+    if (!PyLong_CheckExact(object) && !PyUnicode_CheckExact(object)) note_subclass(object);
+    ++scalars_;
+    return PyLong_Check(object) ? convert_integer(object) : convert_string(object);
+  }
+  if (PyFloat_CheckExact(object)) return ++scalars_, tw_float(PyFloat_AS_DOUBLE(object));
   if (object == Py_None) return tw_of_kind(TW_NONE);
-  if (PyUnicode_Check(object)) return convert_string(object);
   if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object))
     return convert_items(object, depth);
   if (const Library* library = library_of(object)) return convert_array(object, *library, true);
@@ -89,6 +113,7 @@ tw_value Importer::convert(PyObject* object, int depth) {
   if (!simplify) simplify = arrays_attribute("simplify").release().ptr();
   const nb::object simple = call_python(simplify, object);
   if (PyUnicode_Check(simple.ptr())) throw Unusable{text_of(simple)};
+  if (PyFloat_Check(object)) note_subclass(object);
   if (!PyTuple_Check(simple.ptr())) return convert(simple.ptr(), depth);
   return tw_dtype(bit_cast<DLDataType>(nb::cast<uint32_t>(simple[0])));
 }
@@ -117,17 +142,25 @@ tw_value Importer::convert_items(PyObject* object, int depth) {
 }
 
 tw_value Importer::convert_array(PyObject* object, const Library& library, bool checked) {
-  Array& array = count_ < kInline ? inline_[count_] : more_.emplace_front();
+  if (count_ == kInline) more_ = std::make_unique<std::deque<Array>>();
+  Array& array = count_ < kInline ? inline_[count_] : more_->emplace_back();
   ++count_;
   array.object = object;
   array.library = &library;
+  array.written = false;
   array.buffer.obj = nullptr;
   tw_value value = tw_tensor(&array.tensor);
-  if (library.exchange) {
-    if (!library.shortcut.read(object, array.tensor)) read_exchanged(array, checked);
-  } else if (!library.buffer || !read_buffer(array, value)) {
-    read_capsule(array, value);
+  if (library.check && torch_mode_ == kUnasked) torch_mode_ = library.shortcut.is_eager() ? kEager : kOther;
+  bool needs_gradients = false;
+  if (torch_mode_ != kEager || !library.shortcut.read(object, array.tensor, needs_gradients)) {
+    if (checked && library.check) needs_gradients = check_tensor(object, library);
+    if (library.exchange) {
+      if (library.exchange->dltensor_from_py_object_no_sync(object, &array.tensor) != 0) refuse_unreadable();
+    } else if (!library.buffer || !read_buffer(array, value)) {
+      read_capsule(array, value);
+    }
   }
+  if (needs_gradients) value.flags |= kRequiresGrad;
   DLDevice& device = array.tensor.device;
   if (device.device_type == kDLCUDAManaged) device.device_type = kDLCUDA;
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost || device.device_type == kDLROCMHost)

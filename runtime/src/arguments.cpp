@@ -59,6 +59,12 @@ bool find(const tw_value& value, const tw_value* wanted, int depth, std::string&
 
 }  // namespace
 
+std::string signature_text(const tw_value& value) {
+  std::ostringstream out;
+  print(out, value, false);
+  return out.str();
+}
+
 Arguments::Arguments(const std::vector<std::string>& parameter_names, const tw_value* given)
     : names(parameter_names), values(given) {
   registers.resize(kDeviceInputs);

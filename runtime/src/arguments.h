@@ -13,6 +13,9 @@ namespace tw {
 constexpr int kMaxNesting = 16;
 constexpr size_t kMaxValues = 1 << 16;
 
+// A flag for tensors, beside TW_READ_ONLY, that only the Python extension sets.
+constexpr uint16_t kRequiresGrad = 1 << 15;
+
 // The registers that come before the arguments' own.
 enum : size_t { kMultiprocessors, kDeviceModel, kDeviceInputs };
 
@@ -50,6 +53,9 @@ struct TW_API Arguments {
   }
   size_t count_ = 0;
 };
+
+// "2-D float32", "int" or "'mean'": the part of a value that selects a tree.
+std::string signature_text(const tw_value& value);
 
 // Evaluates a program after the inputs, and returns all the registers.
 inline const int64_t* evaluate_for(const Program& program, Arguments& arguments) {

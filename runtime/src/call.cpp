@@ -2,6 +2,9 @@
 #include "call.h"
 
 #include <set>
+#include <utility>
+
+#include "signature.h"
 
 namespace tw {
 namespace {
@@ -50,7 +53,9 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
   } else if (end.question) {
     cause = join("The nearest plan needs ", wanted_by(*end.question, end.value), ".");
   } else if (!signatures.empty()) {
-    cause = join("It has plans for ", listing(signatures, ", "), ".");
+    const std::string difference = difference_from_prepared(function, arguments, device);
+    cause =
+        join(difference, difference.empty() ? "" : ". ", "It has plans for ", listing(signatures, ", "), ".");
   } else if (!targets.empty()) {
     cause = join("It was built for ", listing(targets, ", "), ", and this device runs ", device.info.targets,
                  ".");
@@ -60,6 +65,8 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
   fail(TW_ERROR_NO_PLAN, "no plan for (", arguments.describe(), ") on ", *device.targets[0], ".\n  ", cause,
        " Prepare it for these arguments and save it again.");
 }
+
+void dispatch_again(tw_function& function, const tw_value* values, const Host& host, tw_results* results);
 
 void dispatch(tw_function& function, const tw_value* values, size_t count, const Host& host,
               tw_results* results) {
@@ -72,8 +79,9 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
 
   Execution execution(arguments, device);
   DeadEnd end;
+  tw_function* holder = &function.holder();
   const auto search = [&](const std::string* target, bool exact) {
-    const Tree* tree = function.find(target, arguments);
+    const Tree* tree = holder->find(target, arguments);
     return tree && tree->walk(arguments, exact, end, [&](const Plan& plan) {
       if (exact && plan.provisional && !Scope(device, host.stream).capturing()) return false;
       return execution.select(plan, exact);
@@ -81,10 +89,11 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
   };
 
   while (const MissHandler handler = function.owner ? miss_handler() : nullptr) {
-    const uint64_t generation = function.generation.load(std::memory_order_acquire);
+    const uint64_t generation = holder->generation.load(std::memory_order_acquire);
     if (search(device.targets[0], true)) return execution.run(host, results);
-    handler({function, arguments, device, host, generation});
-    if (function.generation == generation) break;
+    handler({*holder, arguments, device, host, generation});
+    const tw_function* walked = std::exchange(holder, &function.holder());
+    if (walked == holder && holder->generation == generation) break;
   }
   end = {};
   execution.unsuited = nullptr;
@@ -92,7 +101,15 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
     for (const std::string* target : device.targets)
       if (search(target, false)) return execution.run(host, results);
   } while (!end.refusal && arguments.normalise_strides());
-  explain_miss(function, arguments, device, end, execution.unsuited);
+  ValueStore store;
+  if (const tw_value* reordered = with_keys_as_prepared(*holder, arguments, device, store))
+    return dispatch_again(*holder, reordered, host, results);
+  explain_miss(*holder, arguments, device, end, execution.unsuited);
+}
+
+[[gnu::cold, gnu::noinline]] void dispatch_again(tw_function& function, const tw_value* values,
+                                                 const Host& host, tw_results* results) {
+  dispatch(function, values, function.interface->parameters.size(), host, results);
 }
 
 }  // namespace

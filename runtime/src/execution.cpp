@@ -106,7 +106,7 @@ bool Execution::select(const Plan& plan, bool exact) {
   return true;
 }
 
-inline void Execution::check_step(Step& step) {
+inline void Execution::check_step(Step& step, const Host& host) {
   const Binary& binary = *step.binary;
   const tw_kernel_info& kernel = *step.info.kernel;
   const tw_device_info& device = device_.info;
@@ -133,9 +133,12 @@ inline void Execution::check_step(Step& step) {
   }
   for (uint32_t written : binary.writes) {
     const Operand& operand = step.launch->operands[written];
-    if (operand.base && arguments_.tensors[operand.memory].value->flags & TW_READ_ONLY)
-      fail(TW_ERROR_ARGUMENT, arguments_.name_of(arguments_.tensors[operand.memory].value),
-           " is read-only, but ", step.launch->kernel, " may write to it. Pass a writable copy.");
+    if (!operand.base) continue;
+    const tw_value* argument = arguments_.tensors[operand.memory].value;
+    if (argument->flags & TW_READ_ONLY)
+      fail(TW_ERROR_ARGUMENT, arguments_.name_of(argument), " is read-only, but ", step.launch->kernel,
+           " may write to it. Pass a writable copy.");
+    if (host.on_write) host.on_write(argument->as.tensor);
   }
   if (binary.work)
     step.info.brief =
@@ -263,7 +266,7 @@ void Execution::run(const Host& host, tw_results* kept) {
   const int64_t workspace = arguments_.registers[plan_->workspace];
   if (workspace < 0) fail(TW_ERROR_LIMIT, "the workspace would have a negative size");
   workspace_bytes_ = round_up(workspace);
-  for (Step& step : steps_) check_step(step);
+  for (Step& step : steps_) check_step(step, host);
 
   const Scope scope(device_, host.stream);
   for (Step& step : steps_) step.info.handle = step.binary->image->handle(scope);

@@ -11,6 +11,8 @@ struct Host {
   const tw_allocator* allocator = nullptr;
   // Is called with the allocator's context before work that may block. No allocation follows it.
   void (*before_blocking)(void* context) = nullptr;
+  // Is told of each argument that a launch may write to.
+  void (*on_write)(const DLTensor* argument) = nullptr;
 };
 
 class Execution {
@@ -38,7 +40,7 @@ class Execution {
     char bytes[128];
   };
 
-  void check_step(Step& step);
+  void check_step(Step& step, const Host& host);
   void allocate_and_launch(const Scope& scope, const Host& host, tw_results* kept);
   void launch_all(const Scope& scope, const Host& host, tw_results* kept, uint64_t workspace);
   void encode_maps(Step& step, const tw_driver& driver);

@@ -48,8 +48,8 @@ MissHandler miss_handler() { return installed_handler.load(std::memory_order_acq
 
 }  // namespace tw
 
-void tw_function::graft(const std::string& target, const tw::Arguments& like, size_t count,
-                        const std::function<tw::Path(size_t, tw::Arena&)>& read) {
+void tw_function::graft(const std::string& target, const tw::Arguments& like, tw::ValueStore& store,
+                        size_t count, const std::function<tw::Path(size_t, tw::Arena&)>& read) {
   const std::string* name = &tw::intern(target);
   std::lock_guard lock(mutex_);
   if (plans_ + count > tw::kMaxPlans)
@@ -59,6 +59,8 @@ void tw_function::graft(const std::string& target, const tw::Arguments& like, si
     tree = &owned_trees_.emplace_back();
     tree->target = name;
     tree->description = like.describe(false);
+    tree->example = like.values;
+    tree->example_store = std::move(store);
     tree->signature = {arena_.copy(like.signature.begin(), like.signature.size()), like.signature.size()};
     trees.insert(key_of(name, like), tree);
   }

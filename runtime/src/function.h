@@ -22,7 +22,7 @@ struct Interface {
 struct Host;
 
 struct Miss {
-  tw_function& function;
+  tw_function& function;  // whose trees were walked
   const Arguments& arguments;
   const Device& device;
   const Host& host;
@@ -41,7 +41,8 @@ struct TW_API tw_function {
       : interface(std::move(declared)), owner(traced_by) {}
 
   // Adds `count` paths, which `read` builds in the arena that it is given. `like` gives the signature.
-  void graft(const std::string& target, const tw::Arguments& like, size_t count,
+  // A new tree takes over `store`, which holds the values of `like`.
+  void graft(const std::string& target, const tw::Arguments& like, tw::ValueStore& store, size_t count,
              const std::function<tw::Path(size_t, tw::Arena&)>& read);
   const tw::Tree* find(const std::string* target, const tw::Arguments& arguments) const {
     return trees.find(key_of(target, arguments), [&](const tw::Tree& tree) {
@@ -60,6 +61,13 @@ struct TW_API tw_function {
   std::string configuration;  // "block=512,warps=4"; empty for the function as written
   tw::Table<tw::Tree> trees;
   std::atomic<uint64_t> generation{0};
+  // A Python function keeps its plans in one tw_function for each state of its globals. Its handle has no
+  // plans of its own, and names here the one that C callers get.
+  std::atomic<tw_function*> current{nullptr};
+  tw_function& holder() {
+    tw_function* other = current.load(std::memory_order_acquire);
+    return other ? *other : *this;
+  }
 
  private:
   static uint64_t key_of(const std::string* target, const tw::Arguments& arguments) {

@@ -10,8 +10,8 @@
 namespace tw {
 namespace {
 
-constexpr std::string_view kCapabilities[] = {"clusters", "cooperative", "dependent", "scratch",
-                                              "tensor-maps"};
+constexpr std::string_view kCapabilities[] = {"clusters",      "cooperative", "dependent",
+                                              "requires-grad", "scratch",     "tensor-maps"};
 constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10, kMaxNameBytes = 1 << 10;
 
 // A default, or an example of a signature: there, numbers have no value and tensors no elements.
@@ -61,8 +61,9 @@ std::shared_ptr<const Interface> read_interface(const Json& json) {
 }
 
 std::shared_ptr<const Guard> read_guard(const Json& json, size_t inputs) {
-  Guard guard{Guard::Kind(one_of(json.at("kind"), {"condition", "int", "float", "preference"})),
-              read_program(json, inputs), 0, text_at(json, "text"), text_at(json, "origin")};
+  Guard guard{
+      Guard::Kind(one_of(json.at("kind"), {"condition", "int", "float", "preference", "requires_grad"})),
+      read_program(json, inputs), 0, text_at(json, "text"), text_at(json, "origin")};
   guard.result = index_below(json.at("result"), "a register", inputs + guard.program.size());
   return std::make_shared<const Guard>(std::move(guard));
 }
@@ -74,14 +75,14 @@ void read_tree(const Json& json, const Binaries& binaries, tw_function& function
     examples.push_back(read_value(value, store));
   expect(examples.size() == function.interface->parameters.size(),
          "a signature does not match its parameters");
-  const Arguments like(function.interface->parameters, examples.data());
+  const Arguments like(function.interface->parameters, store.keep(std::move(examples)));
   const std::string target = text_at(json, "target");
 
   std::vector<std::shared_ptr<const Guard>> guards;
   for (const Json& guard : list_at(json, "guards"))
     guards.push_back(read_guard(guard, like.registers.size()));
   const Json& paths = list_at(json, "paths", kMaxPlans);
-  function.graft(target, like, paths.size, [&](size_t index, Arena& arena) {
+  function.graft(target, like, store, paths.size, [&](size_t index, Arena& arena) {
     const Json& entry = paths.at(index);
     Path path;
     for (const Json& step : list_at(entry, "steps", kMaxGuards)) {

@@ -17,7 +17,7 @@ void Tree::graft(const Path& path, Arena& arena) {
       fresh.guard = step.guard;
       fresh.program = arena.keep(step.guard->program);
       fresh.result = step.guard->result;
-      fresh.preference = step.guard->kind == Guard::kPreference;
+      fresh.kind = step.guard->kind;
       link->store(&fresh, std::memory_order_release);
     }
     Question& question = *link->load();
@@ -38,7 +38,7 @@ void Tree::graft(const Path& path, Arena& arena) {
 
 std::string wanted_by(const Question& question, int64_t value) {
   const Guard& guard = *question.guard;
-  if (guard.kind == Guard::kCondition)
+  if (guard.kind == Guard::kCondition || guard.kind == Guard::kRequiresGrad)
     return join(value ? "not (" : "", guard.text, value ? ")" : "", " (", guard.origin, ")");
   const auto show = [&](int64_t bits) {
     return guard.kind == Guard::kReal ? join(bit_cast<double>(bits)) : join(bits);

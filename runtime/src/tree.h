@@ -7,12 +7,14 @@
 
 #include "arguments.h"
 #include "plan.h"
+#include "value_store.h"
 
 namespace tw {
 
 struct Guard {
-  // A preference selects a tuned plan, and any of its edges leads to right results.
-  enum Kind : uint8_t { kCondition, kInteger, kReal, kPreference } kind;
+  // A preference selects a tuned plan, and any of its edges leads to right results. For kRequiresGrad, the
+  // program gives the number of the tensor argument that is asked about.
+  enum Kind : uint8_t { kCondition, kInteger, kReal, kPreference, kRequiresGrad } kind;
   std::vector<Instruction> program;
   Register result;
   std::string text, origin;
@@ -60,7 +62,7 @@ struct Question {
   // These three are the guard's, kept where a walk reads them.
   Program program;
   Register result;
-  bool preference;
+  Guard::Kind kind;
   std::atomic<Node*> truth[2] = {};  // the edges for 0 and 1 once more, which spares a condition the table
   std::atomic<Question*> next{nullptr};
   std::atomic<Node*> otherwise{nullptr};
@@ -89,6 +91,8 @@ class Tree {
   const std::string* target;  // interned
   Span<uint64_t> signature;
   std::string description;
+  const tw_value* example;  // a value with that signature for each parameter
+  ValueStore example_store;
 
  private:
   Node root_;
@@ -123,9 +127,12 @@ bool Tree::walk(Arguments& arguments, bool exact, DeadEnd& end, const Accept& ac
       if (!question) break;
       if (const Question* next = question->next.load(std::memory_order_acquire))
         later.push({nullptr, next, depth, false});
-      const int64_t value = evaluate_for(question->program, arguments)[question->result];
+      int64_t value = evaluate_for(question->program, arguments)[question->result];
+      if (question->kind == Guard::kRequiresGrad)
+        value = uint64_t(value) < arguments.tensors.size() &&
+                arguments.tensors[size_t(value)].value->flags & kRequiresGrad;
       node = question->edge(value);
-      if (question->preference && !exact) {
+      if (question->kind == Guard::kPreference && !exact) {
         later.push({node, question, depth + 1, true});
         if (const Node* otherwise = question->otherwise.load(std::memory_order_acquire))
           later.push({otherwise, nullptr, depth + 1, false});

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from . import forking as _forking  # noqa: F401  (it must watch the lazy imports below)
 from .errors import (
     ArgumentError,
     BundleError,

@@ -49,7 +49,12 @@ class Callable(_native.Callable):
         self._function = function
         kinds = [kind for _, kind in self._parameters]
         positional = -1 if any(kind.startswith("var") for kind in kinds) else len(kinds) - kinds.count("keyword_only")
-        _native.attach(self, function, tuple(sys.intern(name) for name, _ in self._parameters), positional)
+        names = tuple(sys.intern(name) for name, _ in self._parameters)
+        _native.attach(self, function, self._states(), names, positional)
+
+    def _states(self) -> object:
+        """Returns the list from which each call selects its plans by Python state. A loaded function has none."""
+        return None
 
     def _bind(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         """A value for each parameter, with `...` for a default."""
@@ -98,7 +103,7 @@ class Callable(_native.Callable):
             _held_by_c[id(self)] = self
         return self._function.address
 
-    def __deepcopy__(self: _Self, memo: object) -> _Self:
+    def __deepcopy__(self: _Self, memo: dict[int, object]) -> _Self:
         return self
 
     def __copy__(self: _Self) -> _Self:

@@ -1,6 +1,7 @@
 """Every exception and warning that Tilewright raises."""
 
 import builtins
+from typing import NoReturn
 
 
 class Error(Exception):
@@ -65,6 +66,19 @@ _BY_STATUS: dict[int, type[Error]] = {
     7: OutOfMemoryError,
 }
 _refusals: dict[type, type[Error]] = {}
+
+
+def raise_out_of_memory(message: bytes, cause: BaseException) -> NoReturn:
+    """Raises for an array library that could not allocate. What is raised is of the library's own class too."""
+    kind = type(cause)
+    is_shortage = isinstance(cause, MemoryError) or "OutOfMemory" in kind.__name__
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    if not is_shortage and not any(words in str(cause) for words in ("allocate memory", "out of memory", "too big")):
+        raise cause
+    # NumPy's and CuPy's classes take other arguments than a message.
+    base = MemoryError if isinstance(cause, MemoryError) else kind
+    both = OutOfMemoryError if base is MemoryError else type("OutOfMemoryError", (OutOfMemoryError, base), {})
+    raise both(f"{message.decode(errors='replace')}: {cause}") from None
 
 
 def from_status(status: int, message: bytes, raised: str) -> Error:

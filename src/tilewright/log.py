@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 from .environment import switch
 from .errors import TilewrightWarning
@@ -18,10 +19,14 @@ def log(message: str) -> None:
         sys.stderr.write(f"tilewright: {message}\n")
 
 
+def _is_dynamo(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
 def warn(message: str) -> None:
     """Warns at the nearest line outside this package."""
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and (frame.f_code.co_filename.startswith(_PACKAGE) or _is_dynamo(frame)):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, TilewrightWarning, stacklevel=level)
 

@@ -265,3 +265,16 @@ def test_a_promise_of_own_memory_leaves_fewer_paths_and_is_checked(tmp_path):
     assert not loaded(memory[:8], memory[8:]) and memory[8:].tolist() == [0.125] * 8
     with pytest.raises(tw.NoPlanError, match="out lies apart from the inputs"):
         loaded(memory[:8], memory[4:12])
+
+
+def test_a_bundle_matches_a_dict_by_its_keys_and_names_one_that_differs(tmp_path):
+    function = tw.function(lambda given: given["inner"]["b"].shape[0] * 10 + given["a"].shape[0])
+    function.prepare(
+        {"inner": {"b": tw.Spec(("b",), "float32"), "c": 1}, "a": tw.Spec(("a",), "float32")}, targets="cpu"
+    )
+    loaded = reloaded(tmp_path, function)
+    assert loaded({"a": ramp(2), "inner": {"c": 1, "b": ramp(3)}}) == 32
+    with pytest.raises(tw.NoPlanError, match=r"given\['inner'\] lacks the key 'c'"):
+        loaded({"a": ramp(2), "inner": {"b": ramp(3)}})
+    with pytest.raises(tw.NoPlanError, match=r"given\['a'\] is 2-D float32, but was prepared as 1-D float32"):
+        loaded({"a": ramp(2, 2), "inner": {"c": 1, "b": ramp(3)}})

@@ -22,8 +22,8 @@ class Adapter(Generic[Array]):
     exchange = True  # read it through DLPack's C exchange API, where the type has one
     generic = True  # take results from that API too
     # PyTorch has these, as `Library` in library.h describes them.
-    requires_grad: object = None
-    is_negative: object = None
+    check: Callable[[Array], bool | str] | None = None
+    count_write: Callable[[Array], None] | None = None
     shortcut: bytes | None = None
     empty_on_gpu: object = None
     current_gpu: Callable[[], int] | None = None

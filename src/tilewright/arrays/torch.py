@@ -6,7 +6,9 @@ import ctypes
 import mmap
 
 import torch
+from torch.autograd import forward_ad
 
+from ..dynamo import outside_dynamo
 from ..plan.dtypes import DTYPES
 from . import torch_shortcut
 from .adapter import Adapter, Sizes
@@ -22,6 +24,40 @@ def _ask_for_huge_pages(address: int, size: int) -> None:
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole_pages), mmap.MADV_HUGEPAGE)
 
 
+def _check(tensor: torch.Tensor) -> bool | str:
+    """Returns why a kernel cannot be given the tensor now, or else whether the tensor requires gradients."""
+    if recorder := torch_shortcut.active_recorder():
+        return (
+            f"is passed under {recorder}, which cannot see a kernel's launch and would leave it out. "
+            "Make the function an operator with tilewright.torch.register, and call that."
+        )
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return (
+            "needs gradients, which a call would lose. Detach it, call under torch.no_grad(), or call from a "
+            "torch.autograd.Function."
+        )
+    if tensor.is_neg():
+        return "is a lazily negated view. Call resolve_neg() on it."
+    if tensor.layout is not torch.strided or tensor.is_nested or torch_shortcut.is_wrapped(tensor):
+        return False  # DLPack refuses it
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        return (
+            "has a forward-mode tangent, which a call would lose. Pass its primal, or call from a "
+            "torch.autograd.Function that defines jvp."
+        )
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+    if tensor.numel() and needed > (size := tensor.untyped_storage().nbytes()):
+        return f"reaches byte {needed} of a storage that has been freed or shrunk to {size} bytes"
+    return bool(tensor.requires_grad)
+
+
+def _count_write(tensor: torch.Tensor) -> None:
+    """Tells autograd of a write, so that it refuses a backward pass that needs the old values."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
 class TorchAdapter(Adapter[torch.Tensor]):
     # Results come from PyTorch itself. One that wraps the exchange API's memory could not be resized, and its
     # record_stream() would silently do nothing.
@@ -30,9 +66,8 @@ class TorchAdapter(Adapter[torch.Tensor]):
 
     def __init__(self, kind: type[torch.Tensor]) -> None:
         super().__init__(kind)
-        self.requires_grad = torch.Tensor.requires_grad
-        self.is_negative = torch.Tensor.is_neg
-        self.gradients_enabled = torch.is_grad_enabled
+        self.check = outside_dynamo(_check)
+        self.count_write = outside_dynamo(_count_write)
         self.shortcut = torch_shortcut.find()
         self._empty_on_cpu, self.empty_on_gpu, self.current_gpu = torch_shortcut.allocators(kind)
 

@@ -11,9 +11,11 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import sys
 from collections.abc import Callable
 
 import torch
+from torch.autograd import forward_ad
 
 from ..environment import switch
 
@@ -24,7 +26,11 @@ _FUNCTIONS = (
     "_ZNK3c1010TensorImpl13requires_gradEv",
     "_ZN3c108GradMode10is_enabledEv",
     "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor",
+    "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
 )
+# A thread includes one of these dispatch keys while PyTorch traces it or runs a dispatch mode.
+_RECORDING_KEYS = ("Python", "PreDispatch", "Tracer", "Functionalize", "FuncTorchDynamicLayerFrontMode")
+_STORAGE_BYTES = 56  # of a StorageImpl, up to and with its size
 _IMPL_BYTES = 208  # PyTorch asserts that a TensorImpl is no larger
 
 
@@ -53,6 +59,40 @@ def allocators(kind: type[torch.Tensor]) -> tuple[Allocator | None, Allocator | 
     return on_cpu, on_gpu, getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
+def active_recorder() -> str:
+    """Returns the name of what is recording PyTorch's operators in this thread, or an empty string.
+
+    PyTorch has no public way to ask for most of these. The names used here are in every version from 2.6 on.
+    """
+    if torch.jit.is_tracing():
+        return "torch.jit.trace"
+    keys = torch._C._TorchDispatchModeKey
+    if torch._C._get_dispatch_mode(keys.PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY):
+        return "make_fx or torch.export"
+    return "FakeTensorMode" if torch._C._get_dispatch_mode(keys.FAKE) else ""
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor is a wrapper with no storage, as those of `torch.func` are."""
+    return not torch._C._has_storage(tensor)
+
+
+def _key_bits(*names: str) -> int:
+    return sum(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr() for name in names)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Returns the five offsets of a `TorchShortcut`, as found in one tensor."""
+    storage = tensor.untyped_storage()
+    return (
+        _offset(tensor._cdata, id(tensor), torch.Tensor.__basicsize__),
+        _offset(torch._C._dispatch_keys(tensor).raw_repr(), tensor._cdata, _IMPL_BYTES),
+        _offset(storage._cdata, tensor._cdata, _IMPL_BYTES),
+        _offset(storage.data_ptr(), storage._cdata, _STORAGE_BYTES),
+        _offset(storage.nbytes(), storage._cdata, _STORAGE_BYTES),
+    )
+
+
 def find() -> bytes | None:
     """Returns the bytes of a `TorchShortcut`."""
     if obstacle():
@@ -60,14 +100,11 @@ def find() -> bytes | None:
     try:
         library = ctypes.CDLL(torch._C.__file__)
         functions = [ctypes.cast(library[name], ctypes.c_void_p).value for name in _FUNCTIONS]
-        plain = torch.empty(1, device="cpu")
-        tensors = plain, plain._neg_view()
-        keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in tensors]
-        (offsets,) = {
-            (_offset(tensor._cdata, id(tensor), torch.Tensor.__basicsize__), _offset(key, tensor._cdata, _IMPL_BYTES))
-            for tensor, key in zip(tensors, keys, strict=True)
-        }
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+            samples = torch.empty(1237, device="cpu"), torch.empty(77, device="cpu")._neg_view()
+            (offsets,) = set(map(_layout, samples))
+        keys = _key_bits("Negative"), _key_bits("ADInplaceOrView"), _key_bits(*_RECORDING_KEYS)
     except Exception:  # a PyTorch that lacks these names, or lays tensors out otherwise
         return None
-    negated = keys[1] & ~keys[0]
-    return struct.pack("3Q3P", *offsets, negated, *functions) if negated.bit_count() == 1 else None
+    level = vars(forward_ad), sys.intern("_current_level"), -1  # all three live as long as the process
+    return struct.pack("8Q8P", *offsets, *keys, *functions, library._handle, *map(id, level))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
+import sys
 import time
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import _native, call
+from .. import _native, call, forking
 from ..backends.registry import parse_target
+from ..dynamo import outside_dynamo
 from ..errors import ArgumentError, LimitError
 from ..log import log, progress
 from ..plan.binary import Target
@@ -19,6 +22,7 @@ from ..plan.tuning import TuningResult
 from ..store import tuning as tuning_store
 from ..store.bundle import Contents
 from ..store.files import write_whole
+from ..trace.caller import Caller, Member
 from ..trace.lower import compiled
 from ..trace.prepare import compile_all, explore
 from ..trace.recorder import current
@@ -28,7 +32,9 @@ from ..trace.tracer import HostCode
 from ..tune.imported import trace_with_results
 from ..tune.tuner import Tuner
 from .explain import describe
-from .paths import Paths
+from .versions import State, Version, Versions
+
+Place = tuple[int, int, int]  # a DLPack device type, the device's index, and a stream
 
 
 class Function(call.Callable):
@@ -42,64 +48,127 @@ class Function(call.Callable):
             raise ArgumentError(f"@tw.function cannot take a {type(body).__name__}. {remedy}")
         self._code = HostCode(name or (body.func if isinstance(body, functools.partial) else body).__name__, body)
         self._interface: Interface = interface_of(self._code)
-        self._paths: dict[str, Paths] = {}
-        native = _native.Function.declare(Contents.of([(self._interface, [])]).pack(), self)
+        self._declaration = Contents.of([(self._interface, [])]).pack()
+        self._versions: dict[str, Versions] = {}  # by configuration
+        self._root = self._declare()
         functools.update_wrapper(self, body, updated=())
-        super().__init__(native, self._code.name, [(p.name, p.kind) for p in self._interface.parameters])
-        self._root = native
+        super().__init__(self._root, self._code.name, [(p.name, p.kind) for p in self._interface.parameters])
+
+    def _declare(self) -> _native.Function:
+        """Returns a native function with no plans, whose misses come to `_miss`."""
+        return _native.Function.declare(self._declaration, vars(self).get("_original", self))
+
+    def _versions_of(self, configuration: str) -> Versions:
+        if configuration not in self._versions:
+            versions = Versions(self._code.body, self._interface, self._root.configured(configuration), self._declare)
+            versions.has_c_callers = any(other.has_c_callers for other in self._versions.values())
+            self._versions.setdefault(configuration, versions)
+        return self._versions[configuration]
+
+    def _states(self) -> object:
+        return self._versions_of(self._function.configuration).states
 
     def _identified_by(self) -> object:
         return self._code.body, self._function.configuration
 
-    def __reduce__(self) -> str:
-        if self._function.configuration:
-            raise TypeError(f"{self!r} cannot be pickled; pickle the function, and configure it afterwards")
-        return self.__qualname__
+    def _host_code(self) -> Callable[..., Any]:
+        return self._code.body
+
+    @property
+    def handle(self) -> int:
+        """The address of its `tw_function`, for C code in this process. It stays valid until the process ends."""
+        for versions in list(self._versions.values()):
+            versions.has_c_callers = True
+        self._versions_of(self._function.configuration).select_for_c()
+        return super().handle
+
+    def __reduce__(self) -> str | tuple[Callable[..., Function], tuple[object, ...]]:
+        if configuration := self._function.configuration:
+            return call.Callable._configured, (vars(self)["_original"], configuration)
+        found: object = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", self.__name__).split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else (Function, (self._code.body, self._code.name))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Function:
+        """Returns the function for a copy of the object that it is bound to. A plain function is not copied."""
+        body = copy.deepcopy(self._code.body, memo)
+        if body is self._code.body:
+            return self
+        twin: Function = Function(body, self._code.name)._configured(self._function.configuration)
+        return twin
 
     def _inline(self, /, *args: Any, **kwargs: Any) -> Any:
         return current().call(self._code, self._function.configuration, args, kwargs)
 
-    def _paths_of(self, configuration: str) -> Paths:
-        return self._paths.get(configuration) or self._paths.setdefault(configuration, Paths(self._interface))
+    def _tuner(self, configuration: str, values: Sequence[object], place: Place, caller: Caller) -> Tuner:
+        session = _native.Session(*place)
+        target, completed = parse_target(session.target), caller.completed(values)
+        return Tuner(
+            session, target, functools.partial(trace, self._code, configuration, completed, target, caller=caller)
+        )
 
-    def _graft(self, paths: Paths, fresh: Sequence[Path]) -> None:
-        merged = [paths.merged(path) for path in fresh]
-        self._root.extend(Contents.of([(self._interface, merged)]).pack())
-        paths.keep(merged)
+    def _tuner_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Tuner:
+        """Returns the tuner that a call with these arguments would have."""
+        values, place, members, arrays = self._function.describe_call(self._bind(*args, **kwargs))
+        return self._tuner(self._function.configuration, values, place, Caller(members, arrays))
 
-    def _tuner(self, configuration: str, values: list[Any], session: _native.Session) -> Tuner:
-        target = parse_target(session.target)
-        return Tuner(session, target, functools.partial(trace, self._code, configuration, values, target))
+    def _accept(self, path: Path) -> None:
+        """May refuse a new plan, by raising."""
 
+    @outside_dynamo
+    def _select(self, members: Sequence[Member], arrays: Sequence[object]) -> State:
+        """Is called by the extension when the checks of no known state hold."""
+        with forking.working():
+            return self._versions_of(self._function.configuration).select(Caller(members, arrays))
+
+    @outside_dynamo
     def _miss(
-        self, configuration: str, values: list[Any], device: int, index: int, stream: int, generation: int
+        self,
+        configuration: str,
+        from_python: tuple[State, list[object]] | None,
+        values: list[object],
+        place: Place,
+        walked: tuple[int, int],
     ) -> None:
-        """Called by the runtime, which walks the tree again afterwards."""
-        paths, start = self._paths_of(configuration), time.perf_counter()
-        with paths.lock:
-            if self._root.configured(configuration).generation != generation:
-                return
-            tuner = self._tuner(configuration, values, _native.Session(device, index, stream))
-            traced, path = tuner.settle()
-            if traced.refusal:
-                # Python gets the exception itself each time, so only a bundle needs the refusal.
-                paths.keep_refusal(path)
-                vars(traced.refusal)["_tilewright_refusal"] = True
-                raise traced.refusal
-            if paths.has(path):
-                return  # what the runtime has is all that can be made, so the call must not ask again
-            reason = "a new alignment or class of integers" if paths.find(path) else "no plan for these arguments"
-            self._graft(paths, [path])
-            if any(step.guard.kind == "preference" for step in path.steps):
-                paths.defaults.append(lambda: compiled(tuner.trace(defaults=True)))
-            signature = ", ".join(map(str, path.root.signature))
-            log(f"trace {self.__name__}({signature}): {reason}, took {time.perf_counter() - start:.3f} s")
-            paths.count(path)
+        """Is called by the runtime when a call finds no plan. `walked` is the tree's address and its generation."""
+        versions = self._versions_of(configuration)
+        with forking.working(), versions.lock:
+            state, arrays = from_python or (None, [])
+            version = state.version if state else versions.select_for_c()
+            if (version.plans.address, version.plans.generation) != walked:
+                return  # the runtime walks again
+            caller = Caller(version.members, arrays)
+            try:
+                self._trace(versions, version, self._tuner(configuration, values, place, caller), caller, not state)
+            finally:
+                caller.arrays = ()
+
+    def _trace(self, versions: Versions, version: Version, tuner: Tuner, caller: Caller, from_c: bool) -> None:
+        """Traces, tunes and compiles one call, and grafts its path."""
+        paths, start = version.paths, time.perf_counter()
+        traced, path = tuner.settle()
+        versions.traced(version, caller, reusable=from_c)
+        if traced.refusal:
+            # Python gets the exception itself each time, so only a bundle needs the refusal.
+            paths.keep_refusal(path)
+            vars(traced.refusal)["_tilewright_refusal"] = True
+            raise traced.refusal
+        if paths.has(path):
+            return  # what the runtime has is all that can be made, so the call must not ask again
+        reason = "a new alignment or class of integers" if paths.find(path) else "no plan for these arguments"
+        self._accept(path)
+        version.graft([path])
+        if any(step.guard.kind == "preference" for step in path.steps):
+            paths.defaults.append(lambda: compiled(tuner.trace(defaults=True)))
+        versions.make_room(version)
+        signature = ", ".join(map(str, path.root.signature))
+        log(f"trace {self.__name__}({signature}): {reason}, took {time.perf_counter() - start:.3f} s")
+        paths.count(path)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """The path that a call would take, its launches and its tuning. It may compile and tune, but writes nothing."""
-        values, *place = self._function.describe_call(self._bind(*args, **kwargs))
-        tuner = self._tuner(self._function.configuration, values, _native.Session(*place))
+        tuner = self._tuner_for(args, kwargs)
         return describe(self.__name__, *tuner.settle(), tuner.results)
 
     def prepare(
@@ -119,14 +188,16 @@ class Function(call.Callable):
         targets, tuning = build_settings.get(targets, tuning)
         results = [result for path in tuning for result in tuning_store.read_file(path)]
         given = bind_specs(self._code, self._interface, self._bind(*args, **kwargs))
-        configuration = self._function.configuration
+        configuration, caller = self._function.configuration, Caller()
+        versions = self._versions_of(configuration)
+        version = versions.select(caller).version
 
         def explore_all(results: Sequence[TuningResult]) -> list[Trace]:
             return [
                 traced
                 for target in dict.fromkeys(map(parse_target, targets))
                 for values in described_arguments(given)
-                for traced in explore(self._code, configuration, values, target, results)
+                for traced in explore(self._code, configuration, values, target, results, caller)
             ]
 
         with progress(f"preparing {self.__name__}") as report:
@@ -134,19 +205,17 @@ class Function(call.Callable):
             if len(traces) > _native.MAX_PLANS:
                 raise LimitError(f"{self.__name__}: {len(traces)} plans are more than the limit of {_native.MAX_PLANS}")
             fresh = compile_all(traces, report)
-        paths = self._paths_of(configuration)
-        with paths.lock:
-            self._graft(paths, fresh)
+        with versions.lock:
+            versions.traced(version, caller, reusable=True)
+            version.graft(fresh, prepared=True)
+            versions.front.forward_to(version.plans)
         log(f"prepare {self.__name__}: {len(fresh)} paths")
         if build_settings.on_prepared:
             build_settings.on_prepared(self)
         return self
 
     def _saved(self) -> tuple[Interface, list[Path]]:
-        found: list[Path] = []
-        for _, paths in sorted(self._paths.items()):
-            with paths.lock:
-                found += paths.for_bundle()
+        found = [path for _, versions in sorted(self._versions.items()) for path in versions.for_bundle()]
         if not any(isinstance(path.leaf, Plan) for path in found):
             raise ArgumentError(f"{self.__name__} has no plans to save. Call it or prepare it first.")
         return self._interface, found

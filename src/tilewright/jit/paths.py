@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -19,16 +16,14 @@ _KEPT_REFUSALS = 256
 
 
 class Paths:
-    """Those of one configuration. Hold `lock` around every use."""
+    """The paths of one `Version`."""
 
     def __init__(self, interface: Interface) -> None:
-        self.lock = threading.RLock()
         self.defaults: list[Callable[[], Path]] = []  # each makes a tuned path's untuned twin, which only bundles need
         self._interface = interface
         self._known: dict[tuple[Root, tuple[Step, ...]], Path] = {}
         self._refusals = 0
         self._values: defaultdict[str, set[object]] | None = defaultdict(set)  # by cause; None after the warning
-        _everything.add(self)
 
     def find(self, path: Path) -> Path | None:
         return self._known.get((path.root, path.steps))
@@ -53,8 +48,12 @@ class Paths:
             self._refusals += 1
             self.keep([path])
 
-    def for_bundle(self) -> list[Path]:
-        while self.defaults:
+    def has_plans(self) -> bool:
+        return any(isinstance(path.leaf, Plan) for path in self._known.values())
+
+    def for_bundle(self, trace: bool) -> list[Path]:
+        """Returns every path. With `trace`, the host code may be run to add the untuned twins of tuned ones."""
+        while trace and self.defaults:
             with contextlib.suppress(CompileError):  # tuning may have skipped the default for this
                 self.keep([self.merged(self.defaults[0]())])
             del self.defaults[0]
@@ -87,14 +86,3 @@ class Paths:
 
 def _variants(path: Path) -> object:
     return [launch.variants for launch in path.leaf.launches] if isinstance(path.leaf, Plan) else None
-
-
-_everything: weakref.WeakSet[Paths] = weakref.WeakSet()
-
-
-def _unlock_all() -> None:
-    for paths in _everything:
-        paths.lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_all)

@@ -32,7 +32,7 @@ class DataType:
         return self.code | self.bits << 8 | 1 << 16
 
     def __eq__(self, other: object) -> bool:
-        return self is find_dtype(other)
+        return DTYPES[self.name] is find_dtype(other)
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -74,7 +74,7 @@ _BY_NAME = {"int1": DTYPES["bool"]} | {dtype.triton: dtype for dtype in DTYPES.v
 def find_dtype(value: object) -> DataType | None:
     """Returns the dtype that a value stands for, or None. It never imports an array library."""
     if isinstance(value, DataType):
-        return value
+        return DTYPES[value.name]
     if isinstance(value, str):
         return DTYPES.get(value)
     kind = type(value)

@@ -17,7 +17,9 @@ from .values import Form, Layout
 class Guard:
     """A question that the host code asked: whether a condition holds, or what a number's exact value is."""
 
-    kind: str  # "condition", "int", "float", or "preference" for one that only selects a tuned plan
+    # "condition", "int" or "float"; "preference" for one that only selects a tuned plan; or "requires_grad", whose
+    # expression is the number of a tensor argument.
+    kind: str
     expr: Expr
     text: str = field(compare=False)
     origin: str = field(compare=False)  # "kernels.py:14"

@@ -26,6 +26,7 @@ class TensorInfo:
     strides: tuple[Any, ...]
     address: Any
     own_memory: bool = False  # a spec's promise that it overlaps no other argument
+    requires_grad: bool = False
 
 
 @dataclass(frozen=True, slots=True)

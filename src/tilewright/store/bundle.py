@@ -70,7 +70,9 @@ class Contents:
         return Contents(functions, binaries)
 
     def capabilities(self) -> list[str]:
-        return sorted(set().union(*map(_capabilities, self.binaries.values())))
+        guards = (guard for function in self.functions for tree in function["trees"] for guard in tree["guards"])
+        asked = {"requires-grad" for guard in guards if guard["kind"] == "requires_grad"}
+        return sorted(asked.union(*map(_capabilities, self.binaries.values())))
 
     def pack(self) -> bytes:
         section = bytearray()

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .. import _native
 from ..errors import ArgumentError
 from ..jit.function import Function
-from ..jit.paths import Paths
 from ..plan.tree import Interface, Path, Plan
 from ..plan.values import Form, container_items
 from ..trace.lower import compiled
@@ -31,13 +30,13 @@ def _leaves(form: Form) -> Iterator[Form]:
         yield form
 
 
-def _flattened(value: Any) -> list[Any]:
+def _flattened(value: object) -> list[Any]:
     container = container_items(value)
     return [leaf for item in container[1] for leaf in _flattened(item)] if container else [value]
 
 
 def _owners(interface: Interface, path: Path) -> list[str]:
-    """The parameter that each tensor argument belongs to."""
+    """Returns the parameter that each tensor argument belongs to."""
     pairs = zip(interface.parameters, path.root.signature, strict=True)
     return [parameter.name for parameter, form in pairs for leaf in _leaves(form) if leaf.kind == "tensor"]
 
@@ -49,17 +48,16 @@ def _written(interface: Interface, path: Path) -> set[str]:
 
 
 class _Promised(Function):
-    """Takes no plan that writes to more than PyTorch was told, since a compiled program would not see that write."""
+    """A function that takes no plan which writes to more than PyTorch was told. A compiled graph would miss it."""
 
     mutated: set[str]
 
-    def _graft(self, paths: Paths, fresh: Sequence[Path]) -> None:
-        if others := sorted({name for path in fresh for name in _written(self._interface, path)} - self.mutated):
+    def _accept(self, path: Path) -> None:
+        if others := sorted(_written(self._interface, path) - self.mutated):
             raise ArgumentError(
                 f"{self.__name__}: this call writes to {others[0]}, and the example that it was registered with does "
                 "not. Register it with an example like this call."
             )
-        super()._graft(paths, fresh)
 
 
 def _type_of(name: str, form: Form, mutated: bool, optional: bool) -> str:
@@ -71,30 +69,40 @@ def _type_of(name: str, form: Form, mutated: bool, optional: bool) -> str:
     return base + f"(_{name}!)" * mutated + "[]" * is_list + "?" * (optional and form.kind != "none")
 
 
-def _default_text(value: Any) -> str | None:
-    if value is None or isinstance(value, bool | int | float):
+def _default_text(value: object) -> str | None:
+    """Returns a default as PyTorch's schemas spell it, or None if they cannot, as for infinity or a dtype."""
+    if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
         return repr(value)
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str | tuple | list) else None
+    if isinstance(value, tuple | list):
+        items = [None if isinstance(item, str | tuple | list) else _default_text(item) for item in value]
+        return None if None in items else f"[{', '.join(filter(None, items))}]"
+    return json.dumps(value, ensure_ascii=False) if type(value) is str else None
+
+
+def _unspelled_defaults(function: Function) -> dict[str, object]:
+    """Returns the defaults that a schema cannot spell. There, None stands for each."""
+    parameters = function._code.signature.parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty and _default_text(p.default) is None}
 
 
 def _parameters(function: Function, path: Path, mutated: set[str]) -> str:
-    """PyTorch takes no tensor by keyword alone, so every parameter can be given by position."""
-    texts, has_default = [], True
+    """Returns the parameters' part of the schema. PyTorch takes no tensor by keyword alone, so none is keyword-only."""
+    texts, has_default, unspelled = [], True, _unspelled_defaults(function)
     for (name, parameter), form in reversed(
         [*zip(function._code.signature.parameters.items(), path.root.signature, strict=True)]
     ):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise ArgumentError(f"{function.__name__}: an operator cannot take *{name}. Name its parameters.")
-        default = _default_text(parameter.default)
-        is_tensor = form.kind == "tensor" and parameter.default is not None
-        has_default = has_default and default is not None and not is_tensor
-        texts.append(f"{_type_of(name, form, name in mutated, parameter.default is None)} {name}")
-        texts[-1] += f"={default}" * has_default
+        default = None if name in unspelled else parameter.default
+        is_tensor = form.kind == "tensor" and default is not None
+        has_default = has_default and default is not parameter.empty and not is_tensor
+        texts.append(f"{_type_of(name, form, name in mutated, default is None)} {name}")
+        texts[-1] += f"={_default_text(default)}" * has_default
     return ", ".join(reversed(texts))
 
 
-def _separate(results: list[Any], arguments: Sequence[Any]) -> list[Any]:
-    """PyTorch lets no result share memory with an argument or with another result."""
+def _separate(results: list[object], arguments: Sequence[object]) -> list[object]:
+    """Copies each result that shares memory with an argument or with another result, which PyTorch forbids."""
     taken = [value.untyped_storage() for value in _flattened(arguments) if isinstance(value, torch.Tensor)]
     for at, value in enumerate(results):
         if isinstance(value, torch.Tensor):
@@ -107,11 +115,11 @@ def _separate(results: list[Any], arguments: Sequence[Any]) -> list[Any]:
 def register(
     name: str,
     function: Function,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None = None,
     *,
-    backward: Callable[..., Any] | None = None,
-    setup_context: Callable[..., Any] | None = None,
+    backward: Callable[..., object] | None = None,
+    setup_context: Callable[..., object] | None = None,
 ) -> Any:
     """Defines the operator `name`, as "library::operator", and returns it, as `torch.library.custom_op` does.
 
@@ -123,9 +131,8 @@ def register(
     if len(name.split("::")) != 2 or not all(part.isidentifier() and part.isascii() for part in name.split("::")):
         raise ArgumentError(f"an operator's name has the form 'library::operator', not {name!r}")
     with torch.no_grad():
-        values, *place = function._function.describe_call(function._bind(*args, **kwargs or {}))
+        traced = function._tuner_for(args, kwargs or {}).trace(defaults=True)
     configuration = function._function.configuration
-    traced = function._tuner(configuration, values, _native.Session(*place)).trace(defaults=True)
     if traced.refusal:
         raise traced.refusal
     example, promised = compiled(traced), _Promised(function._code.body, function.__name__)
@@ -139,11 +146,13 @@ def register(
 
     forms = list(_leaves(example.leaf.result))
     kept = [at for at, form in enumerate(forms) if is_returned(form)]
-    signature = function._code.signature
+    signature, unspelled = function._code.signature, _unspelled_defaults(function)
 
-    def implementation(run: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*given: Any) -> Any:
-            bound = inspect.BoundArguments(signature, dict(zip(signature.parameters, given, strict=False)))
+    def implementation(run: Callable[..., object]) -> Callable[..., object]:
+        def call(*given: object) -> object:
+            named = dict(zip(signature.parameters, given, strict=False))
+            named = {key: value for key, value in named.items() if not (value is None and key in unspelled)}
+            bound = inspect.BoundArguments(signature, named)
             with torch.no_grad():
                 results = _flattened(run(*bound.args, **bound.kwargs))
                 if len(results) != len(forms):

@@ -17,6 +17,7 @@ from ..plan.expr import ZERO, Expr, Number, build, constant, leaf, postorder
 from ..plan.tree import Guard, Operand, Path
 from ..plan.tuning import Subject, TuningKey, TuningResult, results_for
 from ..plan.values import DEVICE_INPUTS
+from .caller import Caller
 from .intervals import Facts, Impossible, Range, Variable, assume, range_of, values_of
 from .lower import finish_compiling, lower, start_compiling
 from .oracle import Needs, Oracle, Preference
@@ -205,7 +206,12 @@ class RangeOracle(Oracle):
 
 
 def explore(
-    code: HostCode, configuration: str, values: Sequence[object], target: Target, tuning: Sequence[TuningResult]
+    code: HostCode,
+    configuration: str,
+    values: Sequence[object],
+    target: Target,
+    tuning: Sequence[TuningResult],
+    caller: Caller,
 ) -> list[Trace]:
     """Returns a trace for each path that the ranges in `values` allow. If every path refuses, it raises that error."""
     traces: list[Trace] = []
@@ -215,7 +221,7 @@ def explore(
     while pending:
         oracle = RangeOracle(pending.pop(0), tuning)
         try:
-            traces.append(trace(code, configuration, values, target, oracle))
+            traces.append(trace(code, configuration, values, target, oracle, caller=caller))
         except Impossible:
             pass
         except TraceError:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from .. import _native
-from ..backends.triton_compat.hooks import targeting
+from ..backends.triton_compat.hooks import set_target
 from ..errors import ArgumentError, Error, RefusedError
 from ..plan.binary import Target
 from ..plan.dtypes import DataType, find_dtype
@@ -26,12 +28,15 @@ from ..plan.values import (
     container_items,
     static_form,
 )
+from .caller import Caller
+from .dtypes import expects_torch
 from .launches import Launched
 from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer, is_number, is_symbolic
 from .oracle import CallOracle, Oracle
 from .randomness import warning_of_draws
 from .recorder import untraceable
-from .tensor import SymTensor, speaks_torch
+from .state import snapshot_of
+from .tensor import SymTensor
 from .tracer import HostCode, Tracer, Trial, TrialEnded, tensors_in
 from .views import Memory
 
@@ -100,8 +105,9 @@ def bind_specs(code: HostCode, interface: Interface, bound: list[Any]) -> dict[s
 class _Arguments:
     """Gives each number a register, in the runtime's order."""
 
-    def __init__(self, tracer: Tracer, torch_dtypes: bool) -> None:
-        self._tracer, self._torch_dtypes = tracer, torch_dtypes
+    def __init__(self, tracer: Tracer, code: HostCode) -> None:
+        self._tracer, self._function = tracer, code.function
+        self.members: list[Expr] = []  # the registers of enum members, whose values the plan is for
         self.inputs: list[Any] = []
         self.last_strides: set[Expr] = set()
 
@@ -113,9 +119,17 @@ class _Arguments:
         tracer = self._tracer
         if isinstance(value, TensorInfo):
             return Form("tensor", value.dtype, len(value.shape)), self._tensor(value, name)
+        if isinstance(value, Enum):
+            plain = str.__str__(value) if isinstance(value, str) else value + 0  # type: ignore[operator]
+            kind, number = self.read(plain, name)
+            self.members += [number._expr] if is_symbolic(number) else []
+            return kind, value
+        if isinstance(value, DataType):
+            function = self._function
+            as_torch = expects_torch(function.__code__, function.__globals__, snapshot_of(function).reached)
+            return Form("dtype", value), getattr(sys.modules["torch"], value.name) if as_torch else value
         if form := static_form(value):
-            as_torch = isinstance(value, DataType) and self._torch_dtypes
-            return form, getattr(sys.modules["torch"], value.name) if as_torch else value
+            return form, value
         if container := container_items(value):
             kind, items = container
             names = [f"{name}[{items[i - 1] if kind == 'dict' else i!r}]" for i in range(len(items))]
@@ -138,7 +152,9 @@ class _Arguments:
         memory = Memory(len(tracer.tensors), name, tracer, SymInt(address, tracer), info.own_memory)
         shape, strides = (tuple(SymInt(expr, tracer) for expr in exprs) for exprs in (sizes, steps))
         tracer.tensors.append(tracer.tensor_type(memory, info.dtype, shape, strides))
+        tracer.tensors[-1].tracks_gradients = True
         tracer.addresses.append(address)
+        tracer.needs_gradients.append(info.requires_grad)
         return tracer.tensors[-1]
 
 
@@ -176,20 +192,21 @@ def _result_form(value: Any, tracer: Tracer, returned: dict[int, SymTensor]) -> 
 def _recording(tracer: Tracer, code: HostCode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warning_of_draws(f"{code.place}: {code.name}", code.function))
-        stack.enter_context(targeting(tracer.target))
-        stack.callback(_native.recorder.reset, _native.recorder.set(tracer))
+        set_target(tracer.target)
+        _native.recorder.set(tracer)
         if tracer.watches_torch:
             from .torch_mode import Mode
 
-            stack.enter_context(Mode())
+            stack.enter_context(Mode(tracer))
         yield
 
 
 def _tensor_type() -> type[SymTensor]:
     if "torch" not in sys.modules:
         return SymTensor
-    from .torch_mode import TorchTensor
+    from .torch_mode import TorchTensor, leave_abandoned_modes
 
+    leave_abandoned_modes()
     return TorchTensor
 
 
@@ -201,11 +218,12 @@ def trace(
     oracle: Oracle,
     trial: Trial | None = None,
     kind: type[Tracer] = Tracer,
+    caller: Caller | None = None,
 ) -> Trace:
     """`values` has one entry for each parameter, with tensors as `TensorInfo`."""
-    tracer = kind(target, oracle, _tensor_type(), trial)
+    tracer = kind(target, oracle, _tensor_type(), trial, caller or Caller())
     tracer.definition = code.place
-    reader = _Arguments(tracer, speaks_torch(code.function.__globals__, code.function.__code__))
+    reader = _Arguments(tracer, code)
     bound = code.signature.bind_partial()
     forms = []
     for (name, parameter), value in zip(bound.signature.parameters.items(), values, strict=True):
@@ -220,8 +238,10 @@ def trace(
     def layouts() -> list[Layout]:
         return [tensor.described() for tensor in tracer.tensors]
 
-    try:
+    def run() -> Trace:
         with _recording(tracer, code):
+            for member in reader.members:
+                tracer.pin(member)
             result = tracer.call(code, configuration, bound.args, bound.kwargs)
             returned: dict[int, SymTensor] = {}
             for tensor in sorted(map(tracer.own, tensors_in(result)), key=lambda tensor: not tensor.whole):
@@ -229,6 +249,10 @@ def trace(
                     returned.setdefault(index, tensor if tensor.whole else tracer.tensors[index])
             form = _result_form(result, tracer, returned)
         return Trace(root, tracer, layouts(), form, {index: tensor.described() for index, tensor in returned.items()})
+
+    try:
+        # In a context of its own, so that a KeyboardInterrupt at any moment leaves the thread as it was.
+        return contextvars.copy_context().run(run)
     except TrialEnded:
         return Trace(root, tracer, layouts())
     except Exception as error:

@@ -9,6 +9,7 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from ..arrays import simplify
@@ -117,7 +118,11 @@ class _SpecReader:
         if isinstance(value, tuple | list):
             items = [self.read(item, f"{name}[{index}]") for index, item in enumerate(value)]
             return items if isinstance(value, list) else tuple(items)
-        if value is None or isinstance(value, str | bool):
+        if (
+            value is None
+            or isinstance(value, str | bool)
+            or (isinstance(value, Enum) and isinstance(value, int | float))
+        ):
             return value
         simple = simplify(value)
         if isinstance(simple, str):

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import math
 import sys
-from types import CodeType, FrameType
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from ..plan.dtypes import DTYPES, as_dtype, find_dtype
+from .. import _native
+from .._native import MISSING
+from ..plan.dtypes import as_dtype, find_dtype
 from ..plan.values import dense_strides
 from . import layouts
+from .dtypes import dtype_for, frame_expects_torch
 from .layouts import axis, sizes_from
-from .numbers import is_number
+from .numbers import Size, is_number
 from .recorder import current, untraceable
 from .views import NO_DATA, Strided
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _IN_PLACE_OF = {"strides": "Use .stride(), in elements.", "astype": "Use .to(dtype).", "copy": "Use .clone()."}
 
@@ -46,44 +52,32 @@ class _BufferAddress:
     __index__ = __eq__ = __hash__ = __add__ = __sub__ = __lt__ = __gt__ = _unknown
 
 
-def _names_dtype(constant: object) -> bool:
-    if isinstance(constant, tuple | frozenset):
-        return any(map(_names_dtype, constant))
-    return isinstance(constant, str) and constant in DTYPES
-
-
-def speaks_torch(scope: dict[str, Any], code: CodeType) -> bool:
-    """Whether code with these globals expects PyTorch's dtypes and devices, which equal no other library's."""
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if not torch or str(scope.get("__name__")).startswith("tilewright."):
-        return False
-    if "torch" in code.co_names + code.co_freevars:
-        return True
-    if _names_dtype(code.co_consts) or any(scope.get(name, 0) is numpy for name in code.co_names):
-        return False
-    return any(value is torch for value in scope.values())
-
-
-def _caller_speaks_torch(frame: FrameType) -> bool:
-    return speaks_torch(frame.f_globals, frame.f_code)
-
-
 class SymTensor(Strided):
     _traced = True
-    requires_grad = False
+    tracks_gradients = False  # it is an argument, or a view of one that has not been detached
+
+    def _with(self, sizes: Sequence[Size], steps: Sequence[Size], shift: Size = 0, whole: bool = False) -> Self:
+        view = super()._with(sizes, steps, shift, whole)
+        view.tracks_gradients = self.tracks_gradients
+        return view
+
+    def detach(self) -> Self:
+        return super()._with(self.sizes, self.steps, whole=True) if self.tracks_gradients else self
 
     # ---- What host code can ask
 
     @property
     def dtype(self) -> Any:
-        return (
-            getattr(sys.modules["torch"], self.element.name) if _caller_speaks_torch(sys._getframe(1)) else self.element
-        )
+        return dtype_for(self.element, sys._getframe(1))
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.tracks_gradients and bool(current().requires_grad(self))
 
     @property
     def device(self) -> Any:
         backend = current().target.backend
-        if not _caller_speaks_torch(sys._getframe(1)):
+        if not frame_expects_torch(sys._getframe(1)):
             return Device(backend)
         name = "cpu" if backend == "cpu" else f"cuda:{current().oracle.device_index or 0}"
         return sys.modules["torch"].device(name)
@@ -213,6 +207,9 @@ class SymTensor(Strided):
     # ---- What a plan cannot hold
 
     def __getattr__(self, name: str) -> Any:
+        is_open = not name.startswith("__") and self.memory.tracer is _native.recorder.get()
+        if is_open and (value := current().attribute(self, name)) is not MISSING:
+            return value
         if name.startswith("_"):
             raise AttributeError(name)
         error = untraceable(f"a traced tensor has no .{name}", _IN_PLACE_OF.get(name, NO_DATA))

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
+from .. import _native
 from ..log import warn
 from ..plan.dtypes import as_dtype
 from .layouts import format_strides, sizes_from
@@ -61,8 +62,8 @@ def _create(name: str, args: list[Any], options: dict[str, Any]) -> SymTensor:
     else:
         if dtype is None and kind == "full" and is_integer(value):
             dtype = "bool" if isinstance(value, bool) else "int64"
-        shape = sizes_from(tuple(args))
-        tensor = current().allocate(shape, as_dtype(dtype or torch.get_default_dtype()), format_strides(layout, shape))
+        shape, dtype = sizes_from(tuple(args)), dtype or current().caller.ask(torch.get_default_dtype)
+        tensor = current().allocate(shape, as_dtype(dtype), format_strides(layout, shape))
     return tensor if value is None else tensor.fill_(value)
 
 
@@ -74,12 +75,23 @@ def _tensors(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
+def leave_abandoned_modes() -> None:
+    """Pops the modes of traces that have ended. A KeyboardInterrupt can land before a mode has popped itself."""
+    while isinstance(mode := _get_current_function_mode(), Mode) and mode.tracer is not _native.recorder.get():
+        mode.__exit__(None, None, None)
+
+
 class Mode(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    """Sees the calls of PyTorch's functions during one trace."""
+
+    def __init__(self, tracer: object) -> None:
         super().__init__()
+        self.tracer = tracer
         self._constants: dict[int, Any] = {}  # the real tensors that the host code has made from numbers
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _native.recorder.get() is not self.tracer:  # it has been abandoned
+            return function(*args, **kwargs or {})
         name, options = getattr(function, "__name__", ""), dict(kwargs or {})
         if name.removesuffix("_like") in _FILLS:
             return _create(name, list(args), options)
@@ -93,6 +105,7 @@ class Mode(TorchFunctionMode):  # type: ignore[misc]
             warn(
                 f"{origin()}: torch.{name} is drawn once for each plan, not for each call. Pass a seed as an argument."
             )
+        current().caller.ask(torch.get_default_dtype)
         result = function(*specialize(args), **{key: specialize(value) for key, value in options.items()})
         self._constants |= {id(tensor): tensor for tensor in _tensors((result,))}
         return result

@@ -11,17 +11,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .._native import MISSING
 from ..backends.triton_compat.kernels import Autotuned
 from ..call import label_of
 from ..errors import ArgumentError, RefusedError
 from ..plan.binary import Target
 from ..plan.dtypes import DataType, find_dtype
-from ..plan.expr import ZERO, Expr, Input, build, leaf
+from ..plan.expr import ZERO, Expr, Input, build, constant, leaf
 from ..plan.tree import Guard, Step
 from ..plan.tuning import Labels, Subject, TuningKey, bucket_id, model_id
 from ..plan.values import DEVICE_MODEL, container_items, dense_strides, static_form
 from ..store.identity import tuning_identity
 from . import calls, choices, layouts
+from .caller import Caller
 from .choices import Choice, Scope
 from .launches import Launched, Request, read_launch
 from .numbers import expr_of, is_integer, is_number, specialize
@@ -103,8 +105,12 @@ def _signature(value: Any) -> str:
 
 
 class Tracer(Recorder):
-    def __init__(self, target: Target, oracle: Oracle, tensor_type: type[SymTensor], trial: Trial | None) -> None:
+    def __init__(
+        self, target: Target, oracle: Oracle, tensor_type: type[SymTensor], trial: Trial | None, caller: Caller
+    ) -> None:
         super().__init__(target, oracle)
+        self.caller = caller
+        self.needs_gradients: list[bool] = []  # for each tensor argument
         self.tensor_type = tensor_type
         self.watches_torch = tensor_type is not SymTensor
         self.tensors: list[SymTensor] = []  # each memory as it was passed or allocated
@@ -116,7 +122,7 @@ class Tracer(Recorder):
         self.tried: Scope | None = None
         self._trial = trial
         self._scope: Scope | None = None
-        self._preferred: set[Step] = set()
+        self._added: set[Step] = set()
         self._mentioned: set[object] = set()  # names that a configuration may set
 
     # ---- Tensors
@@ -135,6 +141,19 @@ class Tracer(Recorder):
         memory = Memory(len(self.tensors), f"the tensor made at {origin()}", self)
         self.tensors.append(self.tensor_type(memory, dtype, shape, strides or dense_strides(shape), 0, True))
         return self.tensors[-1]
+
+    def requires_grad(self, tensor: SymTensor) -> bool:
+        """Returns whether an argument requires gradients, and guards on the answer."""
+        memory = self.own(tensor).memory
+        answer = self.needs_gradients[memory.index]
+        self._add_step("requires_grad", f"{memory.name}.requires_grad", constant(memory.index), int(answer))
+        return answer
+
+    def attribute(self, tensor: SymTensor, name: str) -> object:
+        """Returns an attribute that the caller set on an argument, or MISSING."""
+        index = tensor.memory.index
+        is_argument = index < len(self.addresses) and tensor is self.tensors[index]
+        return self.caller.attribute(index, name, tensor.memory.name) if is_argument else MISSING
 
     def check_device(self, device: object) -> None:
         """New tensors are always on the call's device. That would surprise only code that wants one on the host."""
@@ -277,16 +296,17 @@ class Tracer(Recorder):
             scope.preference = self.oracle.prefer(scope.subject(), scope.sizes)
             key = scope.preference.key
             bucket = functools.reduce(lambda state, size: build("bucket", state, size), scope.sizes, ZERO)
-            self._add_preference("the size bucket", bucket, bucket_id(key.bucket) if key else None)
+            self._add_step("preference", "the size bucket", bucket, bucket_id(key.bucket) if key else None)
             if key:
-                self._add_preference("the device model", _MODEL, model_id(key.model))
+                self._add_step("preference", "the device model", _MODEL, model_id(key.model))
                 self.first_with.setdefault(key, scope)
             if self._trial and self._trial.key == key and not self.tried:
                 self.tried = scope
         return self._trial.labels if self._trial and scope is self.tried else scope.preference.labels or ()
 
-    def _add_preference(self, text: str, expr: Expr, value: int | None) -> None:
-        step = Step(Guard("preference", expr, text, origin()), value)
-        if step not in self._preferred:
-            self._preferred.add(step)
+    def _add_step(self, kind: str, text: str, expr: Expr, value: int | None) -> None:
+        """Adds a guard whose answer says nothing about the values of expressions."""
+        step = Step(Guard(kind, expr, text, origin()), value)
+        if step not in self._added:
+            self._added.add(step)
             self.steps.append(step)

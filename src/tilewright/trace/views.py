@@ -255,6 +255,3 @@ class Strided:
 
     def __iter__(self) -> Iterator[Self]:
         return iter(self.unbind())
-
-    def detach(self) -> Self:
-        return self

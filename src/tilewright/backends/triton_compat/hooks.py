@@ -33,6 +33,11 @@ def triton_target(target: Target) -> GPUTarget:
     return GPUTarget(target.backend, target.architecture, target.warp_size)
 
 
+def set_target(target: Target) -> None:
+    """Is `targeting` for the rest of the current `contextvars` context."""
+    _target.set(target)
+
+
 @contextlib.contextmanager
 def targeting(target: Target) -> Iterator[None]:
     """Within it, Triton answers questions about the current target with this one."""

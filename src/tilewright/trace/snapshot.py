@@ -1,0 +1,29 @@
+"""The record of the Python state that some host code can read. `state.py` makes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Check(NamedTuple):
+    """One comparison that the extension makes before a call. `runtime/python/state.h` describes the kinds."""
+
+    kind: str
+    subject: object
+    key: object
+    expected: object
+
+
+@dataclass
+class Snapshot:
+    """The Python state that some host code can read, at one moment."""
+
+    checks: list[Check] = field(default_factory=list)
+    # For each value, how the user would write it and a token. States with equal lists can share their plans.
+    values: list[tuple[str, object]] = field(default_factory=list)
+    reached: list[object] = field(default_factory=list)  # keeps alive the objects whose tokens are their ids
+
+    def difference(self, other: Snapshot) -> tuple[str, object] | None:
+        """Returns the first of its values that the other has not."""
+        return next((mine for mine, theirs in zip(self.values, other.values, strict=False) if mine != theirs), None)
