@@ -1,6 +1,9 @@
 #include "invocation.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
+#include <vector>
 
 #include "state.h"
 
@@ -97,6 +100,44 @@ nb::object export_tensor(const DLTensor& tensor) {
                      to_tuple(tensor.strides, tensor.ndim), nb::int_(result.offset), pack(tensor.dtype));
 }
 
+// Whether a library may have work on a stream other than the one that the call runs on.
+bool has_other_streams(const Importer& importer) {
+  const Array* first = importer.first();
+  if (!first || first->tensor.device.device_type == kDLCPU) return false;
+  for (size_t index = 1; const Array* array = importer.at(index); ++index)
+    if (array->library->family != first->library->family) return true;
+  return first->library->hides_its_streams;
+}
+
+[[gnu::noinline]] void synchronize(DLDevice device, void* stream) {
+  const WithoutGil released;
+  const Scope scope(device_at(device), stream);
+  check(scope.driver.synchronize(&scope));
+}
+
+// Waits for the work that other libraries have queued. Returns whether they must wait for the call in turn.
+// The host does the waiting, since a driver's table has no events, and a stream that is hidden could take
+// none.
+[[gnu::noinline]] bool wait_for_other_streams(const Importer& importer, void* own) {
+  const DLDevice device = importer.first()->tensor.device;
+  if (Scope(device_at(device), own).capturing()) return false;  // nothing runs until the graph is launched
+  bool hidden = false;
+  std::vector<void*> waited;
+  for (size_t index = 0; const Array* array = importer.at(index); ++index) {
+    if (std::memcmp(&array->tensor.device, &device, sizeof device) != 0) return false;  // the call refuses it
+    hidden |= array->library->hides_its_streams;
+    void* stream = current_stream(array);
+    if (stream == own || std::count(waited.begin(), waited.end(), stream)) continue;
+    if (Scope(device_at(device), stream).capturing())
+      fail(TW_ERROR_ARGUMENT, "the stream of a ", Py_TYPE(array->object)->tp_name,
+           " is being captured, but the call runs on that of its first array. Give both libraries one "
+           "stream.");
+    synchronize(device, stream);
+    waited.push_back(stream);
+  }
+  return hidden || !waited.empty();
+}
+
 }  // namespace
 
 void* current_stream(const Array* array) {
@@ -140,11 +181,14 @@ nb::object invoke(tw_function& function, PyObject* owner, PyObject* states, PyOb
     if (state.serves_c && function.current.load(std::memory_order_relaxed) != plans) function.current = plans;
   }
   const tw_allocator allocator{&invocation, allocate, [](void*, void*, void*, void*) {}};
+  void* stream = current_stream(invocation.importer.first());
+  const bool wait =
+      has_other_streams(invocation.importer) && wait_for_other_streams(invocation.importer, stream);
   tw_results results;
-  call(*plans, values.begin(), count,
-       {current_stream(invocation.importer.first()), &allocator, release_gil, mark_written}, &results);
+  call(*plans, values.begin(), count, {stream, &allocator, release_gil, mark_written}, &results);
   if (invocation.blocked) take_gil(std::exchange(invocation.blocked, nullptr));
   invocation.importer.count_writes();
+  if (wait) synchronize(invocation.importer.first()->tensor.device, stream);
   return to_python(results.values[0], export_tensor);
 }
 

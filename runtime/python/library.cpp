@@ -69,7 +69,9 @@ const Library* library_of(PyObject* object) {
                           empty,
                           optional(adapter, "empty_on_gpu"),
                           optional(adapter, "current_gpu"),
-                          optional(adapter, "dtypes")};
+                          optional(adapter, "dtypes"),
+                          exchange ? static_cast<const void*>(exchange) : Py_TYPE(adapter.ptr()),
+                          nb::cast<bool>(adapter.attr("hides_its_streams"))};
   }
   type.inc_ref();
   known.push_back({Py_TYPE(object), library});

@@ -18,6 +18,9 @@ struct Library {
   // Null, or a way to a result on a GPU that runs no Python: a function of a shape, strides and a dtype, one
   // that names the only device which that serves, and the dtypes by their packed form.
   PyObject *empty_on_gpu, *current_gpu, *dtypes;
+  // The same for types that share a current stream, such as PyTorch's Tensor and Parameter.
+  const void* family;
+  bool hides_its_streams;
 };
 
 // Null for an object that is not an array. Libraries are never freed.

@@ -196,8 +196,8 @@ void Importer::read_capsule(Array& array, tw_value& value) {
   PyObject* exported =
       or_sleep([&] { return PyObject_CallMethod(array.library->adapter, "export", "(O)", array.object); });
   if (!exported) refuse_unreadable();
-  const nb::handle pair = keep(nb::steal(exported));
-  const nb::object capsule = pair[0], dtype = pair[1];
+  const nb::handle fields = keep(nb::steal(exported));  // an `Export` of tilewright/arrays/adapter.py
+  const nb::object capsule = fields[0], dtype = fields[1], read_only = fields[2], device = fields[3];
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
     const auto* managed =
         static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
@@ -212,6 +212,8 @@ void Importer::read_capsule(Array& array, tw_value& value) {
     refuse_unreadable();
   }
   if (!dtype.is_none()) array.tensor.dtype = bit_cast<DLDataType>(nb::cast<uint32_t>(dtype));
+  if (nb::cast<bool>(read_only)) value.flags |= TW_READ_ONLY;
+  if (!device.is_none()) array.tensor.device.device_id = nb::cast<int32_t>(device);
 }
 
 nb::object to_tuple(const int64_t* numbers, int32_t count) {

@@ -23,6 +23,7 @@ _ADAPTERS = {
     "torch": ("Tensor", "TorchAdapter"),
     "numpy": ("ndarray", "NumPyAdapter"),
     "cupy": ("ndarray", "CuPyAdapter"),
+    "jax": ("Array", "JaxAdapter"),
 }
 
 

@@ -6,13 +6,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import ArgumentError
 from ..plan.dtypes import unpack_dtype
 
 Array = TypeVar("Array")
 Sizes = tuple[int, ...]
+# DLPack before 1.0 cannot say that an array is read-only, so libraries whose arrays all are go by name.
+_IMMUTABLE_LIBRARIES = ("tensorflow", "pyarrow")
+
+
+class Export(NamedTuple):
+    """A DLPack capsule, and corrections to what it says."""
+
+    capsule: object
+    dtype: int | None = None  # the true one, if the capsule's is a stand-in
+    read_only: bool = False
+    device: int | None = None  # the true number of its device
 
 
 class Adapter(Generic[Array]):
@@ -21,6 +32,8 @@ class Adapter(Generic[Array]):
     buffer = False  # read it through the buffer protocol
     exchange = True  # read it through DLPack's C exchange API, where the type has one
     generic = True  # take results from that API too
+    immutable = False  # no kernel may write to an argument
+    hides_its_streams = False  # its later work cannot be ordered after ours, so a call waits for its own to end
     # PyTorch has these, as `Library` in library.h describes them.
     check: Callable[[Array], bool | str] | None = None
     count_write: Callable[[Array], None] | None = None
@@ -30,20 +43,21 @@ class Adapter(Generic[Array]):
     dtypes: Mapping[int, object] | None = None
 
     def __init__(self, kind: type[Array]) -> None:
-        self.kind = kind
+        self.immutable |= any(base.__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES for base in kind.__mro__)
 
     @staticmethod
     def hides_its_data(kind: type[Array]) -> bool:
         """Returns whether the memory of such an array does not alone say what its values are."""
         return False
 
-    def export(self, array: Array) -> tuple[object, int | None]:
-        """Returns a DLPack capsule, and the true dtype if the capsule's is a stand-in."""
+    def export(self, array: Array) -> Export:
+        """Describes an array, for a type that the buffer protocol and the exchange API do not serve."""
         producer: Any = array
         try:
-            return producer.__dlpack__(max_version=(1, 0)), None
+            capsule = producer.__dlpack__(max_version=(1, 0))
         except TypeError:  # it predates DLPack 1.0
-            return producer.__dlpack__(), None
+            capsule = producer.__dlpack__()
+        return Export(capsule, read_only=self.immutable)
 
     def stream(self, array: Array) -> int:
         """Returns the stream that the library now queues work on. `__dlpack__` orders an array before stream 0."""

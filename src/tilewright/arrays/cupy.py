@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import cupy
 
-from .adapter import Adapter, Sizes
+from .adapter import Adapter, Export, Sizes
 from .numpy import numpy_dtype
 
 
 class CuPyAdapter(Adapter[cupy.ndarray]):
     exchange = False
 
-    def export(self, array: cupy.ndarray) -> tuple[object, int | None]:
+    def export(self, array: cupy.ndarray) -> Export:
         with array.device:
-            return array.__dlpack__(stream=-1), None  # -1 asks for no ordering: the call runs on CuPy's own stream
+            # -1 asks for no ordering, since `stream` tells the call what to follow. DLPack puts all managed memory on
+            # device 0.
+            return Export(array.__dlpack__(stream=-1), device=array.device.id)
 
     def stream(self, array: cupy.ndarray) -> int:
         with array.device:

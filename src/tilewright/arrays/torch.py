@@ -7,11 +7,12 @@ import mmap
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils.dlpack import to_dlpack
 
 from ..dynamo import outside_dynamo
-from ..plan.dtypes import DTYPES
+from ..plan.dtypes import DTYPES, find_dtype
 from . import torch_shortcut
-from .adapter import Adapter, Sizes
+from .adapter import Adapter, Export, Sizes
 
 _LARGE_RESULT = 2**22  # bytes
 _DTYPES = {dtype.packed: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}
@@ -74,6 +75,19 @@ class TorchAdapter(Adapter[torch.Tensor]):
     @staticmethod
     def hides_its_data(kind: type[torch.Tensor]) -> bool:
         return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(kind, "_traced")
+
+    # These two serve PyTorch 2.6 to 2.9, which lack DLPack's exchange API.
+
+    def export(self, array: torch.Tensor) -> Export:
+        plain, packed = array.detach(), None
+        if plain.element_size() == 1 and plain.is_floating_point() and (dtype := find_dtype(plain.dtype)):
+            plain, packed = plain.view(torch.uint8), dtype.packed  # their DLPack has no 8-bit floats
+        # `__dlpack__` would make the null stream wait, which ends a capture, and refuses a GPU that is not current.
+        capsule = to_dlpack(plain) if plain.is_cuda else super().export(plain).capsule
+        return Export(capsule, packed)
+
+    def stream(self, array: torch.Tensor) -> int:
+        return int(torch.cuda.current_stream(array.device).cuda_stream) if array.is_cuda else 0
 
     def empty(self, like: torch.Tensor, shape: Sizes, strides: Sizes, dtype: int, row_major: bool) -> torch.Tensor:
         if like.is_cpu and self._empty_on_cpu:
