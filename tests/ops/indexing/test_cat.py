@@ -10,11 +10,10 @@ from tilewright import _native, ops
 pytestmark = pytest.mark.usefixtures("untuned")
 
 
-@pytest.mark.parametrize("dim", [0, 1])
-def test_hundreds_of_tensors_are_stacked_in_order(device, dim):
-    parts = list(drawn(device, (301, 8)))
-    out = torch.empty_like(expected := torch.stack(parts, dim))
-    assert torch.equal(ops.stack(parts, dim, out=out), expected)
+def test_over_a_thousand_tensors_are_stacked_in_order(device):
+    parts = list(drawn(device, (1101, 8)))
+    out = torch.empty_like(expected := torch.stack(parts, 1))
+    assert torch.equal(ops.stack(parts, 1, out=out), expected)
 
 
 @pytest.mark.parametrize("strides", ["contiguous", "any"])

@@ -9,7 +9,7 @@ from ...errors import RefusedError
 from ...plan.dtypes import DataType, bfloat16, float16, float32
 from ...trace import host
 from ...trace.layouts import all_of
-from ...trace.numbers import Scalar, Size, guard, is_number, select
+from ...trace.numbers import Condition, Scalar, Size, guard, is_number, select
 from ...trace.tensor import SymTensor
 
 Tile = Any  # a parameter or a value in an application
@@ -86,6 +86,13 @@ def _has_distinct_elements(value: SymTensor) -> Any:
     return all_of((size == 1) | (step > below) for size, step, below in zip(value.shape, steps, inner, strict=True))
 
 
+def _all_of_many(conditions: Sequence[Condition]) -> Any:
+    """Returns `all_of` as a balanced tree. The tracer recurses into it, and `cat` may have thousands of inputs."""
+    if len(conditions) <= 16:
+        return all_of(conditions)
+    return _all_of_many(conditions[: len(conditions) // 2]) & _all_of_many(conditions[len(conditions) // 2 :])
+
+
 def writable(name: str, out: SymTensor, inputs: Iterable[object] = (), in_place: Iterable[object] = ()) -> None:
     """Refuses an output that overlaps itself or `inputs`, or any of `in_place` unless it is exactly that tensor."""
     if not out.is_contiguous() and not guard(_has_distinct_elements(out), f"{name} does not overlap itself"):
@@ -99,9 +106,10 @@ def writable(name: str, out: SymTensor, inputs: Iterable[object] = (), in_place:
             apart = (start + length <= first) | (first + extent <= start) | (out.numel() == 0) | (other.numel() == 0)
             tests.append((other, apart | (may_be_same and _same_elements(out, other))))
     promised = all(other.memory is not out.memory and (out.memory.own or other.memory.own) for other, _ in tests)
-    if guard(all_of(test for _, test in tests), f"{name} lies apart from the inputs", promised):
+    if guard(_all_of_many([test for _, test in tests]), f"{name} lies apart from the inputs", promised):
         return
-    if not guard(all_of(test | _interleaved(out, other) for other, test in tests), f"{name} lies between the inputs"):
+    between = _all_of_many([test | _interleaved(out, other) for other, test in tests])
+    if not guard(between, f"{name} lies between the inputs"):
         raise RefusedError(f"{name} overlaps an input, so the result would be undefined. Pass a separate tensor.")
 
 
