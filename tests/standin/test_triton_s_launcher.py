@@ -12,8 +12,8 @@ from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import tilewright as tw
-from tilewright.backends import cuda
 from tilewright.backends.source import Constant
+from tilewright.backends.triton_compat import pipeline
 from tilewright.backends.triton_compat.hooks import triton_target
 
 HEEDED = """name num_warps num_ctas shared warp_size tmem_size global_scratch_size global_scratch_align launch_pdl
@@ -31,8 +31,9 @@ def test_triton_s_launcher_reads_no_metadata_that_we_do_not_know(vendor):
 
 
 def test_tensor_maps_get_the_element_types_that_triton_gives_them():
-    assert {code: cuda._HOST_ELEMENT_TYPES.get(code, code) for code in range(16)} == nvidia.TMA_DTYPE_DEVICE_TO_HOST
-    assert getattr(nvidia, "TMA_TF32", 11) == cuda._TF32
+    ours = {code: pipeline._HOST_ELEMENT_TYPES.get(code, code) for code in range(16)}
+    assert ours == nvidia.TMA_DTYPE_DEVICE_TO_HOST
+    assert getattr(nvidia, "TMA_TF32", 11) == pipeline._TF32
 
 
 @triton.jit(do_not_specialize=["general"], do_not_specialize_on_alignment=["unaligned"])
