@@ -121,9 +121,9 @@ class _Arguments:
             return Form("tensor", value.dtype, len(value.shape)), self._tensor(value, name)
         if isinstance(value, Enum):
             plain = str.__str__(value) if isinstance(value, str) else value + 0  # type: ignore[operator]
-            kind, number = self.read(plain, name)
+            plain_form, number = self.read(plain, name)
             self.members += [number._expr] if is_symbolic(number) else []
-            return kind, value
+            return plain_form, value
         if isinstance(value, DataType):
             function = self._function
             as_torch = expects_torch(function.__code__, function.__globals__, snapshot_of(function).reached)
