@@ -1,4 +1,4 @@
-// Guards on Python state. tilewright/trace/state.py says what to check, and jit/versions.py keeps the plans
+// Guards on Python state. tilewright/trace/state/ says what to check, and jit/versions.py keeps the plans
 // of each state. These checks run before every call from Python, so each takes a few nanoseconds.
 #pragma once
 

@@ -1,6 +1,6 @@
 """Finds in a function's bytecode which names it reads, and what it does with their values.
 
-`state.py` follows these names to learn which Python state a plan depends on. Any instruction that is not recognised
+`state/` follows these names to learn which Python state a plan depends on. Any instruction that is not recognised
 here counts as letting a value escape. So a new version of Python may cause more guards, but not fewer.
 """
 

@@ -1,4 +1,4 @@
-"""Tells whose code a module is, which decides how far `state.py` looks into it."""
+"""Tells whose code a module is, which decides how far `state/` looks into it."""
 
 from __future__ import annotations
 

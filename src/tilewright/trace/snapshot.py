@@ -1,4 +1,4 @@
-"""The record of the Python state that some host code can read. `state.py` makes it."""
+"""The record of the Python state that some host code can read. `state/` makes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The modes and settings of PyTorch that host code can ask about, for `state.py` to guard."""
+"""The modes and settings of PyTorch that host code can ask about, for `state/` to guard."""
 
 from __future__ import annotations
 
