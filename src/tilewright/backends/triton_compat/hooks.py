@@ -35,14 +35,14 @@ def triton_target(target: Target) -> GPUTarget:
 
 def set_target(target: Target) -> None:
     """Is `targeting` for the rest of the current `contextvars` context."""
+    _watch_the_interpreter()
     _target.set(target)
 
 
 @contextlib.contextmanager
 def targeting(target: Target) -> Iterator[None]:
     """Within it, Triton answers questions about the current target with this one."""
-    if knobs.runtime.interpret or "triton.runtime.interpreter" in sys.modules:
-        _refuse_interpreted_launches()
+    _watch_the_interpreter()
     token = _target.set(target)
     try:
         yield
@@ -55,9 +55,14 @@ def is_interpreting() -> bool:
     return not isinstance(tl.zeros, JITFunction)
 
 
+def _watch_the_interpreter() -> None:
+    """Keeps traced tensors from Triton's interpreter. Importing it is slow, so this waits until it is in use."""
+    if knobs.runtime.interpret or "triton.runtime.interpreter" in sys.modules:
+        _refuse_interpreted_launches()
+
+
 @functools.cache
 def _refuse_interpreted_launches() -> None:
-    """Keeps traced tensors from the interpreter. Importing it is slow, so this waits until it is in use."""
     from triton.runtime.interpreter import InterpretedFunction
 
     original = InterpretedFunction.run
