@@ -122,6 +122,14 @@ def test_compiled_code_can_make_a_first_call_and_see_a_change(device):
         assert compiled(torch.ones(2, device=device.name)).tolist() == [2 * factors[0] + 1] * 2
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_dynamo_does_not_compile_the_code_that_makes_a_call_s_results(device):
+    graphs, function = [], tw.function(lambda x: affine(x, 2, 0)[1:])
+    compiled = torch.compile(lambda x: function(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(torch.ones(3, device=device.name)).tolist() == [2, 2]
+    assert not graphs
+
+
 @pytest.mark.parametrize("make", [np.ones, torch.ones])
 def test_a_failed_allocation_is_an_out_of_memory_error(make):
     function = tw.function(lambda x, room: affine(affine(x, 1, 0, tw.empty(room))[:4], 1, 0))

@@ -9,10 +9,10 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack
 
-from ..dynamo import outside_dynamo
 from ..plan.dtypes import DTYPES, find_dtype
 from . import torch_shortcut
 from .adapter import Adapter, Export, Sizes
+from .torch_shortcut import hidden_from_dynamo
 
 _LARGE_RESULT = 2**22  # bytes
 _DTYPES = {dtype.packed: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}
@@ -67,8 +67,8 @@ class TorchAdapter(Adapter[torch.Tensor]):
 
     def __init__(self, kind: type[torch.Tensor]) -> None:
         super().__init__(kind)
-        self.check = outside_dynamo(_check)
-        self.count_write = outside_dynamo(_count_write)
+        self.check = hidden_from_dynamo(_check)
+        self.count_write = hidden_from_dynamo(_count_write)
         self.shortcut = torch_shortcut.find()
         self._empty_on_cpu, self.empty_on_gpu, self.current_gpu = torch_shortcut.allocators(kind)
 
@@ -78,6 +78,7 @@ class TorchAdapter(Adapter[torch.Tensor]):
 
     # These two serve PyTorch 2.6 to 2.9, which lack DLPack's exchange API.
 
+    @hidden_from_dynamo
     def export(self, array: torch.Tensor) -> Export:
         plain, packed = array.detach(), None
         if plain.element_size() == 1 and plain.is_floating_point() and (dtype := find_dtype(plain.dtype)):
@@ -86,9 +87,11 @@ class TorchAdapter(Adapter[torch.Tensor]):
         capsule = to_dlpack(plain) if plain.is_cuda else super().export(plain).capsule
         return Export(capsule, packed)
 
+    @hidden_from_dynamo
     def stream(self, array: torch.Tensor) -> int:
         return int(torch.cuda.current_stream(array.device).cuda_stream) if array.is_cuda else 0
 
+    @hidden_from_dynamo
     def empty(self, like: torch.Tensor, shape: Sizes, strides: Sizes, dtype: int, row_major: bool) -> torch.Tensor:
         if like.is_cpu and self._empty_on_cpu:
             result = self._empty_on_cpu(shape, strides, _DTYPES[dtype])
@@ -97,6 +100,7 @@ class TorchAdapter(Adapter[torch.Tensor]):
             return result
         return like.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])
 
+    @hidden_from_dynamo
     def view(self, base: torch.Tensor, shape: Sizes, strides: Sizes, offset: int, dtype: int) -> torch.Tensor:
         start = base.storage_offset() + offset // base.element_size()
         return base.as_strided(shape, strides, start).view(_DTYPES[dtype])

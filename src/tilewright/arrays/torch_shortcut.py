@@ -13,14 +13,18 @@ import ctypes
 import struct
 import sys
 from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
+from ..dynamo import outside_dynamo
 from ..environment import switch
 
 TESTED_VERSIONS = ("2.11", "2.12", "2.13")
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 _FUNCTIONS = (
     "_ZNK3c1010TensorImpl13requires_gradEv",
@@ -57,6 +61,16 @@ def allocators(kind: type[torch.Tensor]) -> tuple[Allocator | None, Allocator | 
     private = torch._C._dynamo.guards
     on_cpu, on_gpu = (getattr(private, f"_empty_strided_{device}", None) for device in ("cpu", "cuda"))
     return on_cpu, on_gpu, getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def hidden_from_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Is `outside_dynamo` at no cost to a call: it marks the function's code as not to be traced."""
+    if obstacle():
+        return outside_dynamo(function)
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def active_recorder() -> str:
