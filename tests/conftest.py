@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -7,8 +8,17 @@ from devices import DEVICES, HAS_GPU
 from seed import HOW_TO_REPEAT
 
 
+def keep_bytecode(folder):
+    """Where packages have no bytecode and none may be written, each child process would compile PyTorch afresh."""
+    if sys.dont_write_bytecode and not os.path.exists(pytest.__cached__):
+        sys.dont_write_bytecode = False
+        sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(folder)
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
 def pytest_configure(config):
     """Gives the run a cache of its own, which its workers and child processes share."""
+    keep_bytecode(config.rootpath / "build" / "bytecode")
     if not os.environ.get("TILEWRIGHT_TEST_CACHE"):
         folder = os.environ["TILEWRIGHT_TEST_CACHE"] = tempfile.mkdtemp(prefix="tilewright-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
