@@ -12,6 +12,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import progress
 import pytest
 from devices import Device
 from seed import HOW_TO_REPEAT, SEED
@@ -192,11 +193,11 @@ def check_cases(cases, check, count, always_sampled=False):
             failures.append((description, error))
         if checked == count and not takes_all:
             break
+    progress.cases_checked += checked
     if failures:
         listed = "\n\n".join(f"{description}\n{type(error).__name__}: {error}" for description, error in failures)
-        raise AssertionError(f"{len(failures)} of {checked} cases failed; {HOW_TO_REPEAT}\n\n{listed}") from failures[
-            0
-        ][1]
+        summary = f"{len(failures)} of {checked} cases failed; {HOW_TO_REPEAT}"
+        raise AssertionError(f"{summary}\n\n{listed}") from failures[0][1]
     assert checked or takes_all, "no case could be checked"  # a shard may have only what PyTorch refuses
 
 
