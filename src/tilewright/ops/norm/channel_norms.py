@@ -74,14 +74,10 @@ def _scale(
     sample, channel = x.offsets(0), x.offsets(1)
     mean = means.source[sample, channel // group_size].to(ntl.float32)
     spread = spreads.source[sample, channel // group_size].to(ntl.float32)
-    if measured:
-        shrink, factor = moments.inverse(spread, eps)
-        centered = moments.centered(x.to(ntl.float32), mean, shrink)
-    else:
-        factor, centered = ntl.rsqrt(spread + eps), x.to(ntl.float32) - per_row(mean)
+    factor = moments.inverse(spread, eps) if measured else ntl.rsqrt(spread + eps)
     if weight is not None:
         factor *= weight.source[channel].to(ntl.float32)
-    result = centered * per_row(factor)
+    result = moments.standardized(x.to(ntl.float32), mean, factor)
     out = result if bias is None else result + per_row(bias.source[channel].to(ntl.float32))
 
 

@@ -32,8 +32,7 @@ def _rms_application(x: Tile, residual: Tile, weight: Tile, eps: Tile, out: Tile
     if residual is not None:
         residual.store(values)
     (root,) = rows.statistics(ROOT_MEAN_SQUARE, x, values, partials)
-    shrink, factor = moments.inverse(root, eps)
-    out.store(values * per_row(shrink * factor) * scale)
+    out.store(values * per_row(moments.inverse(root, eps)) * scale)
 
 
 def _layer_application(
@@ -45,8 +44,7 @@ def _layer_application(
     mean, deviation = rows.statistics(MOMENTS, x, values, partials)
     if loads_late:
         scale, shift = _loaded(weight, 1.0), _loaded(bias, 0.0)
-    shrink, factor = moments.inverse(deviation, eps)
-    out.store(moments.centered(values, mean, shrink) * per_row(factor) * scale + shift)
+    out.store(moments.standardized(values, mean, moments.inverse(deviation, eps)) * scale + shift)
 
 
 _for_few_rows = functools.partial(_layer_application, False)

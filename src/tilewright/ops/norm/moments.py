@@ -94,13 +94,13 @@ ROOT_MEAN_SQUARE = Reduction(1, read, _root_mean_square, _merge_root_mean_square
 MOMENTS = Reduction(2, read, _moments, _merge_moments)
 
 
-def inverse(deviation: Tile, eps: Tile) -> tuple[Tile, Tile]:
-    """Returns `rsqrt(deviation² + eps)` as two factors. The first is 1, or a power of two that prevents overflow."""
+def inverse(deviation: Tile, eps: Tile) -> Tile:
+    """Returns `rsqrt(deviation² + eps)`, also where the square would overflow."""
     shrink = ntl.where(deviation > 2.0**60, 2.0**-65, 1.0)
     scaled = deviation * shrink
-    return shrink, ntl.rsqrt(scaled * scaled + eps * shrink * shrink)
+    return ntl.rsqrt(scaled * scaled + eps * shrink * shrink) * shrink
 
 
-def centered(values: Tile, mean: Tile, shrink: Tile) -> Tile:
-    """Returns `(values - mean) * shrink` for each row, where the difference alone could overflow."""
-    return values * per_row(shrink) - per_row(mean * shrink)
+def standardized(values: Tile, mean: Tile, factor: Tile) -> Tile:
+    """Returns `(values - mean) * factor` for each row. It subtracts halves, whose difference cannot overflow."""
+    return (values * 0.5 - per_row(mean * 0.5)) * per_row(factor * 2)
