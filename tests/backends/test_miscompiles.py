@@ -1,7 +1,8 @@
-"""Hopper code that older assemblers get wrong is refused."""
+"""Code that older versions of Triton or its assembler get wrong is refused."""
 
 import math
 
+import numpy as np
 import pytest
 import triton
 import triton.language as tl
@@ -51,3 +52,35 @@ def test_where_the_fault_is_absent_the_result_is_right(device):
     attention(queries, keys, out, 64)
     expected = ((queries * 0.125).float() @ keys.float().T * math.log(2)).softmax(1) @ keys.float()
     torch.testing.assert_close(out.float(), expected, rtol=0, atol=0.02 * expected.abs().max().item())
+
+
+@triton.jit
+def unpacking_kernel(x, packed, out, DEPTH: tl.constexpr):
+    rows = tl.arange(0, 16)[:, None]
+    pairs = tl.load(packed + rows * (DEPTH // 2) + tl.arange(0, DEPTH // 2))
+    levels = tl.interleave(pairs & 15, pairs >> 4).to(tl.float16)
+    tl.store(out + rows * 16 + tl.arange(0, 16), tl.dot(tl.load(x + rows * DEPTH + tl.arange(0, DEPTH)), levels.T))
+
+
+@tw.function
+def unpacking(x, packed):
+    unpacking_kernel[(1,)](x, packed, out := tw.empty((16, 16), "float32"), int(x.shape[1]))
+    return out
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="only Triton 3.6 is known to have the fault")
+def test_a_product_of_unpacked_values_that_triton_would_repeat_part_of_is_refused():
+    unpacking.prepare(tw.Spec((16, 32), "float16"), tw.Spec((16, 16), "uint8"), targets="cuda:80")
+    with pytest.raises(tw.CompileError, match="wrong sums"):
+        unpacking.prepare(tw.Spec((16, 16), "float16"), tw.Spec((16, 8), "uint8"), targets="cuda:80")
+
+
+@pytest.mark.parametrize("depth", [16, 32])
+def test_a_product_of_unpacked_values_is_right_unless_it_is_refused(device, depth):
+    x, levels = np.random.default_rng(0).integers(0, 16, (2, 16, depth), np.uint8)
+    try:
+        found = unpacking(device.put(x.astype("float16")), device.put(levels[:, ::2] + 16 * levels[:, 1::2]))
+    except tw.CompileError as error:
+        assert depth == 16 and "wrong sums" in str(error)
+    else:
+        np.testing.assert_array_equal(device.get(found), x.astype(int) @ levels.T)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..plan.binary import Target
 from ..plan.traits import Traits
 from .gpu import GpuBackend
-from .miscompiles import overwrites_an_operand
+from .miscompiles import overwrites_an_operand, repeats_part_of_a_product
 from .triton_compat import settings
 from .triton_compat.pipeline import Compiled
 
@@ -79,6 +79,11 @@ class _Cuda(GpuBackend):
         return int(struct.unpack_from("<I", info, start + 8)[0]) if start >= 0 else 0
 
     def check(self, target: Target, compiled: Compiled) -> None:
+        if repeats_part_of_a_product(compiled.stages["ttgir"]):
+            raise ValueError(
+                "this Triton would give wrong sums for so shallow a tl.dot of values that were unpacked from narrower "
+                "ones. Make its inner dimension larger, or use Triton 3.9."
+            )
         if _ptxas_major(target) < 13 and overwrites_an_operand(compiled.stages["ptx"], compiled.image):
             raise ValueError(
                 f"ptxas {settings.ptxas_version(target)} would overwrite an operand of tl.dot that a loop still needs. "

@@ -1,7 +1,10 @@
-"""Looks for a fault of ptxas 12.8 and 12.9 in Hopper's machine code, which would give wrong values with no error.
+"""Looks for two faults of NVIDIA's toolchain in Triton 3.6, which would give wrong values with no error.
 
 Where two products in a loop both take their left operand from registers, and the first one's is the same on every turn,
-those versions may put the second operand into the first one's registers.
+ptxas 12.8 and 12.9 may put the second operand into the first one's registers.
+
+Four threads share each row of an `mma.sync` operand, and Triton gives each `kWidth` neighbours, more of them for values
+that were unpacked from narrow ones. If the row is too short for that, some of it is counted twice and the rest dropped.
 """
 
 from __future__ import annotations
@@ -16,6 +19,12 @@ _FROM_REGISTERS = re.compile(r"wgmma\.mma_async[^;{]*\{[^}]*\}, *\{")
 _PRODUCT = re.compile(r"GMMA\S* R\d+, R(\d+)")
 _WRITE = re.compile(r"\*/\s+(?:@\S+ )?\S+ (?:U?P\w+, )?R(\d+)")
 _BRANCH = re.compile(r"BRA.*`\((\S+)\)")
+_DOT = re.compile(r"tt\.dot .*?: tensor<(?:\d+x)+?(\d+)x[a-z]\w*, #ttg\.dot_op<\{opIdx = 0, [^}]*kWidth = (\d+)")
+
+
+def repeats_part_of_a_product(ttgir: str) -> bool:
+    """Returns whether a product's depth is less than four threads take."""
+    return any(int(depth) < 4 * int(width) for depth, width in _DOT.findall(ttgir))
 
 
 def _is_overwritten(loop: list[str]) -> bool:

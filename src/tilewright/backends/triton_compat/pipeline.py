@@ -68,7 +68,8 @@ def run(
     facts = {"target": triton_target(target), **vars(options)}  # each stage adds to them
     outputs = {}
     for name, stage in stages.items():
-        module = outputs[name] = stage(module, facts)
+        module = stage(module, facts)
+        outputs[name] = str(module) if name == "ttgir" else module  # the next stage rewrites the module in place
     if facts.get("profile_scratch_size") or (facts.get("global_scratch_align") or 1) > _SCRATCH_ALIGNMENT:
         raise NotImplementedError("profiling scratch, or scratch aligned to more than 256 bytes")
 

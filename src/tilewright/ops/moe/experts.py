@@ -66,10 +66,14 @@ def _grouped_matmul(
         if prefetches:
             next_scale = scales.source[expert, columns, 0].load()
         for step in range(steps.shape[0] * ((expert >= 0) & (expert < weight.shape[0]))):
-            values, matrix = x.source[tokens[:, None], (step * block_k + ntl.arange(0, block_k))[None, :]], steps[step]
+            depths = (step * block_k + ntl.arange(0, block_k))[None, :]
+            values, matrix = x.source[tokens[:, None], depths], steps[step]
             if scales is not None:
                 group = step // steps_in_group if steps_in_group else 0
-                levels = _as_float(ntl.interleave(matrix & 15, matrix >> 4) if bits == 4 else matrix)
+                if bits == 4 and block_k == 16:  # too shallow to interleave: see backends/miscompiles.py
+                    levels = _as_float((weight.source[expert, columns[:, None], depths // 2] >> depths % 2 * 4) & 15)
+                else:
+                    levels = _as_float(ntl.interleave(matrix & 15, matrix >> 4) if bits == 4 else matrix)
                 scale = (next_scale if prefetches else scales.source[expert, columns, group]).to(ntl.float32)[:, None]
                 matrix = ((levels - _zero_point(zeros, expert, columns, group, bits, middle)) * scale).to(x.dtype)
                 if prefetches and steps_in_group:
