@@ -130,7 +130,7 @@ def _measure(x: SymTensor, groups: Size, whole_batch: bool) -> Moments:
 
     mean, deviation = (host.empty((*grouped[0].shape[:2], 1), float32) for _ in range(2))
     count = grouped[0].shape[2] * blocks
-    along = 8 if count <= 32 else 128 if count <= 256 else _MERGING_TILE
+    along = 8 if count <= 8 else 128 if count <= 128 else _MERGING_TILE  # a second step would wait for the first
     arguments = [
         *((Role.TILES, value) for value in (*grouped, length, block)),
         (Role.RESULT, mean),
