@@ -13,14 +13,15 @@ _Result = TypeVar("_Result")
 
 def outside_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Returns the function under `torch.compiler.disable`, without importing Dynamo, which takes seconds."""
-    disabled: list[Callable[_Parameters, _Result]] = []
+    disabled: Callable[_Parameters, _Result] | None = None
 
     @functools.wraps(function)
     def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        nonlocal disabled
         if not hasattr(sys.modules.get("torch._dynamo"), "disable"):
             return function(*args, **kwargs)
-        if not disabled:
-            disabled.append(sys.modules["torch"].compiler.disable(function))
-        return disabled[0](*args, **kwargs)
+        if disabled is None:
+            disabled = sys.modules["torch"].compiler.disable(function)
+        return disabled(*args, **kwargs)
 
     return wrapper
