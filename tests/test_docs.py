@@ -25,6 +25,13 @@ def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     run_python(tmp_path / "page.py", "\n\n".join(blocks_of(page)), TILEWRIGHT_TUNE=0.5, MPLBACKEND="agg")
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "backends.md", "operators.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    files = [str(path) for folder in ("src", "runtime", "tests", "docs") for path in (ROOT / folder).rglob("*.*")]
+    named = re.findall(r"`([\w/]+\.(?:py|cpp))`", (ROOT / "docs" / page).read_text())
+    assert named and not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_links_on_a_page_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)

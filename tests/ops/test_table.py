@@ -12,6 +12,7 @@ from ops.test_image_samples import ROWS as IMAGE_ROWS
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.backends import cuda, hip
 from tilewright.backends.registry import parse_target
 from tilewright.jit.function import Function
 from tilewright.plan.tree import Plan
@@ -19,7 +20,10 @@ from tilewright.plan.tree import Plan
 FAMILIES = pointwise, indexing, reduce, sort, norm
 ROWS = [row for family in FAMILIES for row in family.ROWS]
 WITH_SAMPLES = [row for family in FAMILIES for row in family.WITH_SAMPLES]
-TARGETS = [*(f"cuda:{number}" for number in (75, 80, 86, 87, 89, 90, 100, 120, 121)), "hip:gfx942", "hip:gfx950", "cpu"]
+TARGETS = [
+    "cpu",
+    *(f"{backend.name}:{name}" for backend in (cuda.BACKEND, hip.BACKEND) for name in backend.architectures),
+]
 
 pytestmark = pytest.mark.usefixtures("untuned")
 
