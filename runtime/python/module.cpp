@@ -82,6 +82,7 @@ NB_MODULE(_native, module) {
           nb::arg().none())
       .def("describe_call", describe_call)
       .def_ro("configuration", &tw_function::configuration)
+      .def("advance", [](tw_function& self) { ++self.generation; })
       .def_prop_ro("generation", [](const tw_function& self) { return self.generation.load(); })
       .def_prop_ro("address", [](const tw_function& self) { return reinterpret_cast<uintptr_t>(&self); });
 

@@ -57,12 +57,4 @@ struct TW_API Arguments {
 // "2-D float32", "int" or "'mean'": the part of a value that selects a tree.
 std::string signature_text(const tw_value& value);
 
-// Evaluates a program after the inputs, and returns all the registers.
-inline const int64_t* evaluate_for(const Program& program, Arguments& arguments) {
-  arguments.registers.reserve(arguments.registers.size() + program.size());
-  if (const char* problem = evaluate(program, arguments.registers.begin(), arguments.registers.size()))
-    fail(TW_ERROR_LIMIT, problem, " (", arguments.describe(), ")");
-  return arguments.registers.begin();
-}
-
 }  // namespace tw

@@ -37,7 +37,7 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
 
 [[noreturn, gnu::cold, gnu::noinline]] void explain_miss(const tw_function& function,
                                                          const Arguments& arguments, const Device& device,
-                                                         const DeadEnd& end, const Launch* unsuited) {
+                                                         const DeadEnd& end) {
   if (end.refusal)
     throw Error(TW_ERROR_REFUSED, join(end.refusal->message, " (", arguments.describe(), ")"),
                 std::string(end.refusal->type));
@@ -48,8 +48,9 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
       if (target == tree->target) signatures.insert("(" + tree->description + ")");
   });
   std::string cause;
-  if (unsuited) {
-    cause = join("No binary of ", unsuited->kernel, " suits the alignment and the integers of this call.");
+  if (end.unsuited) {
+    cause =
+        join("No binary of ", end.unsuited->kernel, " suits the alignment and the integers of this call.");
   } else if (end.question) {
     cause = join("The nearest plan needs ", wanted_by(*end.question, end.value), ".");
   } else if (!signatures.empty()) {
@@ -77,34 +78,33 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
   arguments.registers[kMultiprocessors] = device.info.multiprocessors;
   arguments.registers[kDeviceModel] = device.model_id;
 
-  Execution execution(arguments, device);
+  Selection selection(arguments, device, host.stream);
   DeadEnd end;
   tw_function* holder = &function.holder();
   const auto search = [&](const std::string* target, bool exact) {
     const Tree* tree = holder->find(target, arguments);
-    return tree && tree->walk(arguments, exact, end, [&](const Plan& plan) {
-      if (exact && plan.provisional && !Scope(device, host.stream).capturing()) return false;
-      return execution.select(plan, exact);
-    });
+    return tree ? selection.find(*tree, exact, end) : nullptr;
+  };
+  const auto run = [&](const Plan& plan) {
+    Execution(plan, selection, arguments, device).run(host, results);
   };
 
   while (const MissHandler handler = function.owner ? miss_handler() : nullptr) {
     const uint64_t generation = holder->generation.load(std::memory_order_acquire);
-    if (search(device.targets[0], true)) return execution.run(host, results);
+    if (const Plan* plan = search(device.targets[0], true)) return run(*plan);
     handler({*holder, arguments, device, host, generation});
     const tw_function* walked = std::exchange(holder, &function.holder());
     if (walked == holder && holder->generation == generation) break;
   }
   end = {};
-  execution.unsuited = nullptr;
   do {
     for (const std::string* target : device.targets)
-      if (search(target, false)) return execution.run(host, results);
+      if (const Plan* plan = search(target, false)) return run(*plan);
   } while (!end.refusal && arguments.normalise_strides());
   ValueStore store;
   if (const tw_value* reordered = with_keys_as_prepared(*holder, arguments, device, store))
     return dispatch_again(*holder, reordered, host, results);
-  explain_miss(*holder, arguments, device, end, execution.unsuited);
+  explain_miss(*holder, arguments, device, end);
 }
 
 [[gnu::cold, gnu::noinline]] void dispatch_again(tw_function& function, const tw_value* values,

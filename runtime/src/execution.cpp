@@ -16,10 +16,6 @@ const bool kLogLaunches = [] {
   return level && std::atoi(level) >= 2;
 }();
 
-uint64_t properties_of(int64_t value) {
-  return (value % 16 == 0) * kMultipleOf16 + (value == 1) * kOne + (value == int32_t(value)) * kFits32Bits;
-}
-
 // Rounds to the nearest 16-bit float with this many stored mantissa bits, ties to even.
 [[gnu::noinline]] uint64_t to_16_bits(double value, int mantissa) {
   const uint64_t sign = std::signbit(value) ? 0x8000 : 0, infinity = 0x7FFFu >> mantissa << mantissa;
@@ -54,57 +50,7 @@ int64_t round_up(int64_t bytes) {
   return (product(bytes, 1) + kWorkspaceAlignment - 1) & -kWorkspaceAlignment;
 }
 
-const Binary* suitable(const Launch& launch, Span<uint64_t> properties, bool exact) {
-  for (const Variant& variant : launch.variants) {
-    const uint64_t strict = exact && !variant.prepared ? ~uint64_t(0) : 0, *needs = variant.needs;
-    uint64_t differences = 0;
-    for (const uint64_t word : properties) differences |= (*needs ^ word) & (*needs | strict), ++needs;
-    if (!differences) return variant.binary;
-  }
-  return nullptr;
-}
-
 }  // namespace
-
-bool Execution::select(const Plan& plan, bool exact) {
-  const int64_t* registers = evaluate_for(plan.program, arguments_);
-  plan_ = &plan;
-  steps_.resize(0);
-  operands_.resize(plan.operand_count);
-  int64_t* operands = operands_.begin();
-  for (const Launch& launch : plan.launches) {
-    const int64_t x = registers[launch.grid[0]], y = registers[launch.grid[1]], z = registers[launch.grid[2]];
-    const auto within = [&](int64_t size, int axis) {
-      if (uint64_t(size) > uint64_t(device_.info.max_grid[axis]))
-        fail(TW_ERROR_LIMIT, "the grid of ", launch.kernel, " is (", x, ", ", y, ", ", z, "), but dimension ",
-             axis, " must be 0 to ", device_.info.max_grid[axis], " (", arguments_.describe(), ")");
-    };
-    within(x, 0), within(y, 1), within(z, 2);
-    if (!x || !y || !z) continue;
-
-    int64_t* const first = operands;
-    uint64_t properties[kMaxOperands / kOperandsInWord];
-    size_t words = 0;
-    for (const Operand *operand = launch.operands.begin(), *end = launch.operands.end(); operand != end;) {
-      uint64_t word = 0;
-      for (size_t shift = 0; shift < 64 && operand != end; shift += kPropertyBits, ++operand) {
-        auto value = uint64_t(registers[operand->value]);
-        if (operand->base) value += uint64_t(registers[operand->base]);
-        *operands++ = int64_t(value);
-        word |= (properties_of(int64_t(value)) & operand->watched) << shift;
-      }
-      properties[words++] = word;
-    }
-    const Binary* binary = suitable(launch, {properties, words}, exact);
-    if (!binary) return unsuited = &launch, false;
-    Step& step = *steps_.extend(1);
-    step.launch = &launch;
-    step.binary = binary;
-    step.info = {&binary->image->info(), nullptr, {uint32_t(x), uint32_t(y), uint32_t(z)}, 0, nullptr};
-    step.operands = first;
-  }
-  return true;
-}
 
 inline void Execution::check_step(Step& step, const Host& host) {
   const Binary& binary = *step.binary;
@@ -126,15 +72,15 @@ inline void Execution::check_step(Step& step, const Host& host) {
          ". Update the driver, or build with an older Triton.");
 
   for (const Range& range : binary.ranges) {
-    const int64_t value = step.operands[range.operand];
+    const int64_t value = operands_of(step)[range.operand];
     if (value < range.low || value > range.high)
       fail(TW_ERROR_LIMIT, range.name, " of ", step.launch->kernel, " holds ", range.low, " to ", range.high,
            ", but would be ", value);
   }
   for (uint32_t written : binary.writes) {
-    const Operand& operand = step.launch->operands[written];
-    if (!operand.base) continue;
-    const tw_value* argument = arguments_.tensors[operand.memory].value;
+    const Memory memory = selection_.memories[step.first_operand + written];
+    if (memory >= arguments_.tensors.size()) continue;
+    const tw_value* argument = arguments_.tensors[memory].value;
     if (argument->flags & TW_READ_ONLY)
       fail(TW_ERROR_ARGUMENT, arguments_.name_of(argument), " is read-only, but ", step.launch->kernel,
            " may write to it. Pass a writable copy.");
@@ -161,8 +107,8 @@ inline void Execution::check_step(Step& step, const Host& host) {
              rule, ", but has ", seen);
     };
     tw_tensor_map_info map = descriptor.map;
-    const int64_t address = step.operands[descriptor.operand];
-    const int64_t *shape = step.operands + descriptor.operand + 1, *strides = shape + map.rank;
+    const int64_t address = operands_of(step)[descriptor.operand];
+    const int64_t *shape = operands_of(step) + descriptor.operand + 1, *strides = shape + map.rank;
     need(address % 16 == 0, "an address with remainder 0 by 16", address % 16);
     need(strides[map.rank - 1] == 1, "a last stride of 1", strides[map.rank - 1]);
     map.address = reinterpret_cast<void*>(address);
@@ -190,15 +136,15 @@ inline void Execution::launch(Step& step, const Scope& scope, uint64_t workspace
   void** pointer = step.info.parameters = pointers.begin();
   for (const Parameter& parameter : parameters) {
     if (parameter.kind <= Parameter::kNull) {
-      *pointer++ =
-          parameter.kind == Parameter::kNull ? static_cast<void*>(&null) : step.operands + parameter.operand;
+      *pointer++ = parameter.kind == Parameter::kNull ? static_cast<void*>(&null)
+                                                      : operands_of(step) + parameter.operand;
     } else if (parameter.kind == Parameter::kTensorMap) {
       *pointer++ = &maps_[step.first_map + parameter.map];
     } else {
       cells.reserve(parameters.size());  // so that none moves
       cells.push(parameter.kind == Parameter::kScratch
                      ? workspace + step.scratch
-                     : narrow(bit_cast<double>(step.operands[parameter.operand]), parameter.kind));
+                     : narrow(bit_cast<double>(operands_of(step)[parameter.operand]), parameter.kind));
       *pointer++ = cells.end() - 1;
     }
   }
@@ -209,11 +155,11 @@ inline void Execution::launch(Step& step, const Scope& scope, uint64_t workspace
 
 inline void Execution::launch_all(const Scope& scope, const Host& host, tw_results* kept,
                                   uint64_t workspace) {
-  for (Step& step : steps_)
+  for (Step& step : selection_.steps)
     if (!step.binary->descriptors.empty()) encode_maps(step, scope.driver);
-  if (kept) kept->fill(*plan_, arguments_, device_.location);
+  if (kept) kept->fill(plan_, arguments_, device_.location);
   if (host.before_blocking && !brief_) host.before_blocking(host.allocator->context);
-  for (Step& step : steps_) launch(step, scope, workspace);
+  for (Step& step : selection_.steps) launch(step, scope, workspace);
 }
 
 [[gnu::noinline]] void Execution::allocate_and_launch(const Scope& scope, const Host& host,
@@ -221,8 +167,8 @@ inline void Execution::launch_all(const Scope& scope, const Host& host, tw_resul
   tw_results discarded;
   tw_results& results = kept ? *kept : discarded;
   results.heap.bind(scope, device_, host.allocator);
-  results.buffers.reserve(plan_->buffers.size());
-  for (const Layout& layout : plan_->buffers) {
+  results.buffers.reserve(plan_.buffers.size());
+  for (const Layout& layout : plan_.buffers) {
     ResultTensor wanted;
     wanted.lay_out(layout, arguments_.registers.begin(), device_.location);
     int64_t bytes = layout.dtype.bits / 8;
@@ -246,31 +192,29 @@ inline void Execution::launch_all(const Scope& scope, const Host& host, tw_resul
   const uint64_t start = (reinterpret_cast<uintptr_t>(workspace.block.data) + kWorkspaceAlignment - 1) &
                          -uint64_t(kWorkspaceAlignment);
 
-  for (const Step& step : steps_) {
-    int64_t* value = step.operands;
-    for (const Operand& operand : step.launch->operands) {
-      if (operand.kind == Operand::kPointer && !operand.base) {
-        const size_t buffer = operand.memory - arguments_.tensors.size();
-        *value = int64_t(uint64_t(*value) + (buffer < results.buffers.size()
-                                                 ? reinterpret_cast<uintptr_t>(results.buffers[buffer].data)
-                                                 : start));
-      }
-      ++value;
+  const Memory* memory = selection_.memories.begin();
+  for (int64_t& value : selection_.operands) {
+    if (*memory != kNoMemory && *memory >= arguments_.tensors.size()) {
+      const size_t buffer = *memory - arguments_.tensors.size();
+      value = int64_t(uint64_t(value) + (buffer < results.buffers.size()
+                                             ? reinterpret_cast<uintptr_t>(results.buffers[buffer].data)
+                                             : start));
     }
+    ++memory;
   }
   launch_all(scope, host, kept, start);
   while (discarded.buffers.size()) discarded.heap.release(discarded.buffers.pop(), &scope);
 }
 
 void Execution::run(const Host& host, tw_results* kept) {
-  const int64_t workspace = arguments_.registers[plan_->workspace];
+  const int64_t workspace = arguments_.registers[plan_.workspace];
   if (workspace < 0) fail(TW_ERROR_LIMIT, "the workspace would have a negative size");
   workspace_bytes_ = round_up(workspace);
-  for (Step& step : steps_) check_step(step, host);
+  for (Step& step : selection_.steps) check_step(step, host);
 
   const Scope scope(device_, host.stream);
-  for (Step& step : steps_) step.info.handle = step.binary->image->handle(scope);
-  if (plan_->buffers.empty() && !workspace_bytes_) return launch_all(scope, host, kept, 0);
+  for (Step& step : selection_.steps) step.info.handle = step.binary->image->handle(scope);
+  if (plan_.buffers.empty() && !workspace_bytes_) return launch_all(scope, host, kept, 0);
   allocate_and_launch(scope, host, kept);
 }
 

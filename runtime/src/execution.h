@@ -2,6 +2,7 @@
 #pragma once
 
 #include "results.h"
+#include "selection.h"
 
 namespace tw {
 
@@ -17,25 +18,14 @@ struct Host {
 
 class Execution {
  public:
-  Execution(Arguments& arguments, const Device& device) : arguments_(arguments), device_(device) {}
+  Execution(const Plan& plan, Selection& selection, const Arguments& arguments, const Device& device)
+      : plan_(plan), selection_(selection), arguments_(arguments), device_(device) {}
 
-  // Evaluates the plan and picks each launch's binary. Returns false if a launch has none that suits; when
-  // `exact`, a binary does not suit if the JIT could make a more specialised one.
-  bool select(const Plan& plan, bool exact);
   // Checks, loads and allocates, and only then launches. `results` may be null.
   void run(const Host& host, tw_results* results);
 
-  const Launch* unsuited = nullptr;  // why `select` last failed
-
  private:
-  struct Step {
-    const Launch* launch;
-    const Binary* binary;
-    tw_launch_info info;
-    int64_t* operands;
-    uint64_t scratch;  // its offset in the workspace
-    size_t first_map;
-  };
+  using Step = Selection::Step;
   struct alignas(128) TensorMap {
     char bytes[128];
   };
@@ -46,11 +36,12 @@ class Execution {
   void encode_maps(Step& step, const tw_driver& driver);
   void launch(Step& step, const Scope& scope, uint64_t workspace);
 
-  Arguments& arguments_;
+  int64_t* operands_of(const Step& step) const { return selection_.operands.begin() + step.first_operand; }
+
+  const Plan& plan_;
+  Selection& selection_;
+  const Arguments& arguments_;
   const Device& device_;
-  const Plan* plan_ = nullptr;
-  Scratch<Step, 8> steps_;
-  Scratch<int64_t, 64> operands_;  // a pointer into new memory holds its offset until that is allocated
   Scratch<TensorMap, 4> maps_;
   int64_t workspace_bytes_ = 0;
   bool brief_ = true;  // no launch may block

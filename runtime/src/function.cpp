@@ -49,7 +49,7 @@ MissHandler miss_handler() { return installed_handler.load(std::memory_order_acq
 }  // namespace tw
 
 void tw_function::graft(const std::string& target, const tw::Arguments& like, tw::ValueStore& store,
-                        size_t count, const std::function<tw::Path(size_t, tw::Arena&)>& read) {
+                        size_t count, const std::function<void(tw::Tree&, tw::Arena&)>& add) {
   const std::string* name = &tw::intern(target);
   std::lock_guard lock(mutex_);
   if (plans_ + count > tw::kMaxPlans)
@@ -58,13 +58,16 @@ void tw_function::graft(const std::string& target, const tw::Arguments& like, tw
   if (!tree) {
     tree = &owned_trees_.emplace_back();
     tree->target = name;
+    tree->inputs = uint32_t(like.registers.size());
+    for (const auto& tensor : like.tensors) tree->addresses.push_back(tw::Register(tensor.first_register));
     tree->description = like.describe(false);
     tree->example = like.values;
     tree->example_store = std::move(store);
     tree->signature = {arena_.copy(like.signature.begin(), like.signature.size()), like.signature.size()};
     trees.insert(key_of(name, like), tree);
   }
-  for (size_t index = 0; index < count; ++index, ++plans_) tree->graft(read(index, arena_), arena_);
+  plans_ += count;
+  add(*tree, arena_);
   ++generation;
 }
 
@@ -78,7 +81,7 @@ tw_function& tw_function::configured(const std::string& text, bool create) {
   if (!create && !owner)
     tw::fail(TW_ERROR_NO_PLAN, interface->name, " was not saved with the configuration '", key,
              "'. It has: ", tw::keys_of(configurations_), ".");
-  auto fresh = std::make_unique<tw_function>(interface, owner);
+  auto fresh = std::make_unique<tw_function>(interface, callees, owner);
   fresh->configuration = key;
   return *configurations_.emplace(key, std::move(fresh)).first->second;
 }

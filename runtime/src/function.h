@@ -19,6 +19,13 @@ struct Interface {
   ValueStore store;
 };
 
+// The trees of nested functions, by name. The functions of a bundle share them.
+struct Callees {
+  std::mutex mutex;  // for readers of manifests; walks hold pointers to the trees
+  Arena arena;
+  std::map<std::string, Tree, std::less<>> trees;
+};
+
 struct Host;
 
 struct Miss {
@@ -37,13 +44,14 @@ MissHandler miss_handler();
 }  // namespace tw
 
 struct TW_API tw_function {
-  explicit tw_function(std::shared_ptr<const tw::Interface> declared, void* traced_by = nullptr)
-      : interface(std::move(declared)), owner(traced_by) {}
+  tw_function(std::shared_ptr<const tw::Interface> declared, std::shared_ptr<tw::Callees> nested,
+              void* traced_by = nullptr)
+      : interface(std::move(declared)), callees(std::move(nested)), owner(traced_by) {}
 
-  // Adds `count` paths, which `read` builds in the arena that it is given. `like` gives the signature.
+  // Has `add` graft `count` paths on to the tree with the signature of `like`, in the arena that it is given.
   // A new tree takes over `store`, which holds the values of `like`.
   void graft(const std::string& target, const tw::Arguments& like, tw::ValueStore& store, size_t count,
-             const std::function<tw::Path(size_t, tw::Arena&)>& read);
+             const std::function<void(tw::Tree&, tw::Arena&)>& add);
   const tw::Tree* find(const std::string* target, const tw::Arguments& arguments) const {
     return trees.find(key_of(target, arguments), [&](const tw::Tree& tree) {
       if (tree.target != target || tree.signature.size() != arguments.signature.size()) return false;
@@ -57,6 +65,7 @@ struct TW_API tw_function {
   tw_function& configured(const std::string& text, bool create);
 
   const std::shared_ptr<const tw::Interface> interface;
+  const std::shared_ptr<tw::Callees> callees;
   void* const owner;          // the Python function that can trace it, or null
   std::string configuration;  // "block=512,warps=4"; empty for the function as written
   tw::Table<tw::Tree> trees;

@@ -12,6 +12,7 @@ namespace tw {
 
 // Memories are numbered: the tensor arguments, then the result buffers, then the workspace.
 using Memory = uint32_t;
+constexpr Memory kNoMemory = UINT32_MAX;  // of an operand that is no pointer
 
 constexpr uint32_t kMaxOperands = 1 << 10;
 
@@ -85,6 +86,12 @@ struct Launch {
   Span<Variant> variants;  // most specialised first
 };
 
+// Where a nested function's launches go in its caller's plan.
+struct Call {
+  uint32_t position;       // the number of the plan's own launches before them
+  Span<Operand> memories;  // a pointer for each memory of the callee's plan
+};
+
 struct Layout {
   DLDataType dtype;
   int32_t rank;
@@ -104,12 +111,19 @@ struct Result {
 
 struct Plan {
   Program program;
-  Span<Layout> buffers;
   Span<Launch> launches;
-  Span<Result> results;                  // the root first
-  Register workspace;                    // its size in bytes
-  uint32_t operand_count, tensor_count;  // of all launches, and of all results
-  bool provisional;                      // its choices were made untimed, during a graph capture
+  Span<Call> calls;  // one for each call on the path to it
+  Span<Layout> buffers;
+  Span<Result> results;   // the root first
+  uint32_t inputs;        // the registers that are filled before its program runs
+  Register workspace;     // its size in bytes
+  uint32_t tensor_count;  // of all results
+  bool provisional;       // its choices were made untimed, during a graph capture
+  bool exclusive;         // the plans that call it must give each of their temporaries a place of its own
+  // These three are for the plan of a nested function.
+  uint32_t memory_count;
+  Span<Register> outputs;  // the numbers that it gives its caller
+  int64_t form;            // the caller's edge for such results
 };
 
 }  // namespace tw

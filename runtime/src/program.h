@@ -31,9 +31,6 @@ using Register = uint32_t;
 struct Instruction {
   Operation operation;
   Register a, b, c;  // a constant keeps its low half in `a` and its high half in `b`
-  bool operator==(const Instruction& other) const {
-    return operation == other.operation && a == other.a && b == other.b && c == other.c;
-  }
 };
 
 // The call's inputs are the first registers, and each instruction sets the next.

@@ -80,8 +80,7 @@ void check_fit(const Binary& binary, Span<Operand> operands) {
 }
 
 struct PlanReader {
-  const std::string& target;
-  const Arguments& like;
+  const Tree& tree;
   const Binaries& binaries;
   Arena& arena;
   size_t registers, memories;
@@ -100,17 +99,17 @@ struct PlanReader {
 
   Operand operand(const Json& json) const {
     Operand out{Operand::Kind(one_of(json.at(0), {"pointer", "int", "float"})),
-                uint8_t(index_below(json.at(2), "properties", 8)), 0, reg(json.at(1)), 0};
+                uint8_t(index_below(json.at(2), "properties", 8)), kNoMemory, reg(json.at(1)), 0};
     if (out.kind != Operand::kPointer) return out;
     out.memory = index_below(json.at(3), "a memory", memories + 1);
-    if (out.memory < like.tensors.size()) out.base = Register(like.tensors[out.memory].first_register);
+    if (out.memory < tree.addresses.size()) out.base = tree.addresses[out.memory];
     return out;
   }
 
   Variant variant(const Json& json, const Launch& launch) const {
     const auto binary = binaries.find(text(json.at("binary"), "a binary's id"));
     expect(binary != binaries.end(), "a launch of ", launch.kernel, " names a binary that is not there");
-    expect(binary->second->target == target, "a plan for ", target, " has a binary for ",
+    expect(binary->second->target == *tree.target, "a plan for ", *tree.target, " has a binary for ",
            binary->second->target);
     check_fit(*binary->second, launch.operands);
     const Json& needs = list_at(json, "needs");
@@ -137,6 +136,18 @@ struct PlanReader {
         each(list_at(json, "operands", kMaxOperands), [&](const Json& item) { return operand(item); });
     out.variants = each(list_at(json, "variants"), [&](const Json& item) { return variant(item, out); });
     return out;
+  }
+
+  Span<Call> calls(const Json& json, size_t launches) const {
+    if (!json.find("calls")) return {};
+    uint32_t position = 0;
+    return each(list_at(json, "calls", kMaxLaunches), [&](const Json& call) {
+      position = integer_at(call, "position", position, uint32_t(launches));
+      return Call{position, each(list_at(call, "memories"), [&](const Json& place) {
+                    return Operand{Operand::kPointer, 0, index_below(place.at(0), "a memory", memories + 1),
+                                   reg(place.at(1)), 0};
+                  })};
+    });
   }
 
   void result(const Json& json, size_t at, int depth) {
@@ -200,6 +211,10 @@ Binary read_binary(const Json& json, Section& section) {
   return binary;
 }
 
+uint32_t read_inputs(const Json& json, const Tree& tree) {
+  return tree.inputs + (json.find("results") ? integer_at(json, "results", 0, kMaxInstructions) : 0);
+}
+
 std::vector<Instruction> read_program(const Json& json, size_t inputs) {
   std::vector<Instruction> program;
   for (const Json& line : list_at(json, "code", kMaxInstructions)) {
@@ -221,22 +236,24 @@ std::vector<Instruction> read_program(const Json& json, size_t inputs) {
   return program;
 }
 
-const Plan* read_plan(const Json& json, const std::string& target, const Arguments& like,
-                      const Binaries& binaries, Arena& arena) {
+const Plan* read_plan(const Json& json, const Tree& tree, const Binaries& binaries, Arena& arena) {
   Plan plan{};
-  plan.program = arena.keep(read_program(json, like.registers.size()));
+  plan.inputs = read_inputs(json, tree);
+  plan.program = arena.keep(read_program(json, plan.inputs));
   const Json& buffers = list_at(json, "buffers", kMaxValues);
-  PlanReader reader{target,
-                    like,
-                    binaries,
-                    arena,
-                    like.registers.size() + plan.program.size(),
-                    like.tensors.size() + buffers.size};
+  PlanReader reader{tree, binaries, arena, plan.inputs + plan.program.size(),
+                    tree.addresses.size() + buffers.size};
+  plan.memory_count = uint32_t(reader.memories + 1);
   plan.buffers = reader.each(buffers, [&](const Json& item) { return reader.layout(item); });
   plan.workspace = reader.reg(json.at("workspace"));
   plan.launches = reader.each(list_at(json, "launches", kMaxLaunches),
                               [&](const Json& item) { return reader.launch(item); });
-  for (const Launch& launch : plan.launches) plan.operand_count += uint32_t(launch.operands.size());
+  plan.calls = reader.calls(json, plan.launches.size());
+  plan.exclusive = json.find("exclusive") && flag_at(json, "exclusive");
+  if (json.find("form")) {
+    plan.form = integer(json.at("form"), "a form");
+    plan.outputs = reader.each(list_at(json, "outputs"), [&](const Json& item) { return reader.reg(item); });
+  }
   reader.result(json.at("result"), 0, 0);
   plan.results = arena.keep(reader.results);
   for (const Result& result : plan.results) plan.tensor_count += result.kind == TW_TENSOR;

@@ -3,9 +3,8 @@
 
 #include <map>
 
-#include "arguments.h"
 #include "json.h"
-#include "plan.h"
+#include "tree.h"
 
 namespace tw {
 
@@ -24,8 +23,9 @@ class Section {
 };
 
 Binary read_binary(const Json& json, Section& section);
+// The number of registers that are filled before the code of a guard or a plan runs.
+uint32_t read_inputs(const Json& json, const Tree& tree);
 std::vector<Instruction> read_program(const Json& json, size_t inputs);
-const Plan* read_plan(const Json& json, const std::string& target, const Arguments& like,
-                      const Binaries& binaries, Arena& arena);
+const Plan* read_plan(const Json& json, const Tree& tree, const Binaries& binaries, Arena& arena);
 
 }  // namespace tw

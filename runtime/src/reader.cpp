@@ -4,15 +4,17 @@
 
 #include "container.h"
 #include "dtypes.h"
+#include "intern.h"
 #include "manifest.h"
 #include "read_plan.h"
 
 namespace tw {
 namespace {
 
-constexpr std::string_view kCapabilities[] = {"clusters",      "cooperative", "dependent",
-                                              "requires-grad", "scratch",     "tensor-maps"};
+constexpr std::string_view kCapabilities[] = {"calls",         "clusters", "cooperative", "dependent",
+                                              "requires-grad", "scratch",  "tensor-maps"};
 constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10, kMaxNameBytes = 1 << 10;
+constexpr uint32_t kMaxInputs = 1 << 22;
 
 // A default, or an example of a signature: there, numbers have no value and tensors no elements.
 tw_value read_value(const Json& json, ValueStore& store) {
@@ -60,46 +62,85 @@ std::shared_ptr<const Interface> read_interface(const Json& json) {
   return interface;
 }
 
-std::shared_ptr<const Guard> read_guard(const Json& json, size_t inputs) {
-  Guard guard{
-      Guard::Kind(one_of(json.at("kind"), {"condition", "int", "float", "preference", "requires_grad"})),
-      read_program(json, inputs), 0, text_at(json, "text"), text_at(json, "origin")};
-  guard.result = index_below(json.at("result"), "a register", inputs + guard.program.size());
-  return std::make_shared<const Guard>(std::move(guard));
-}
+// The caller holds the mutex of `callees`.
+struct TreeReader {
+  const Binaries& binaries;
+  Callees& callees;
 
-void read_tree(const Json& json, const Binaries& binaries, tw_function& function) {
-  ValueStore store;
-  std::vector<tw_value> examples;
-  for (const Json& value : list_at(json, "signature", kMaxParameters))
-    examples.push_back(read_value(value, store));
-  expect(examples.size() == function.interface->parameters.size(),
-         "a signature does not match its parameters");
-  const Arguments like(function.interface->parameters, store.keep(std::move(examples)));
-  const std::string target = text_at(json, "target");
-
-  std::vector<std::shared_ptr<const Guard>> guards;
-  for (const Json& guard : list_at(json, "guards"))
-    guards.push_back(read_guard(guard, like.registers.size()));
-  const Json& paths = list_at(json, "paths", kMaxPlans);
-  function.graft(target, like, store, paths.size, [&](size_t index, Arena& arena) {
-    const Json& entry = paths.at(index);
-    Path path;
-    for (const Json& step : list_at(entry, "steps", kMaxGuards)) {
-      path.steps.push_back({guards[index_below(step.at(0), "a guard", guards.size())], std::nullopt});
-      if (step.at(1).kind != Json::kNull || path.steps.back().guard->kind != Guard::kPreference)
-        path.steps.back().value = integer(step.at(1), "an edge");
-    }
-    if (const Json* plan = entry.find("plan")) {
-      path.plan = read_plan(*plan, target, like, binaries, arena);
+  const Guard* guard(const Json& json, Tree& tree, Arena& arena) const {
+    Guard out{};
+    out.kind = Guard::Kind(
+        one_of(json.at("kind"), {"condition", "int", "float", "preference", "requires_grad", "call"}));
+    out.inputs = read_inputs(json, tree);
+    const std::vector<Instruction> program = read_program(json, out.inputs);
+    const auto reg = [&](const Json& item) {
+      return index_below(item, "a register", out.inputs + program.size());
+    };
+    std::vector<Register> arguments;
+    if (out.kind == Guard::kCall) {
+      const auto callee = callees.trees.find(text(json.at("callee"), "a callee's name"));
+      expect(callee != callees.trees.end(), "a guard calls a function that is not there");
+      out.callee = &callee->second;
+      for (const Json& argument : list_at(json, "arguments")) arguments.push_back(reg(argument));
+      expect(out.callee->target == tree.target && out.callee->inputs == kDeviceInputs + arguments.size(),
+             "a call does not fit its callee");
     } else {
-      const Json& refused = entry.at("refusal");
-      const Refusal refusal{arena.keep(text_at(refused, "type")), arena.keep(text_at(refused, "message"))};
-      path.refusal = arena.copy(&refusal, 1);
+      out.result = reg(json.at("result"));
     }
-    return path;
-  });
-}
+    out.program = {program.data(), program.size()};
+    out.arguments = {arguments.data(), arguments.size()};
+    out.text = text(json.at("text"), "text"), out.origin = text(json.at("origin"), "origin");
+    return tree.keep(out, arena);
+  }
+
+  void paths(const Json& json, Tree& tree, Arena& arena) const {
+    std::vector<const Guard*> guards;
+    for (const Json& entry : list_at(json, "guards")) guards.push_back(guard(entry, tree, arena));
+    for (const Json& entry : list_at(json, "paths", kMaxPlans)) {
+      Path path;
+      for (const Json& step : list_at(entry, "steps", kMaxGuards)) {
+        path.steps.push_back({guards[index_below(step.at(0), "a guard", guards.size())], std::nullopt});
+        if (step.at(1).kind != Json::kNull || path.steps.back().guard->kind != Guard::kPreference)
+          path.steps.back().value = integer(step.at(1), "an edge");
+      }
+      if (const Json* plan = entry.find("plan")) {
+        path.plan = read_plan(*plan, tree, binaries, arena);
+      } else {
+        const Json& refused = entry.at("refusal");
+        const Refusal refusal{arena.keep(text_at(refused, "type")), arena.keep(text_at(refused, "message"))};
+        path.refusal = arena.copy(&refusal, 1);
+      }
+      tree.graft(path, arena);
+    }
+  }
+
+  // The JIT names a callee again to give it more paths.
+  void callee(std::string_view name, const Json& json) const {
+    const std::string* target = &intern(text_at(json, "target"));
+    const uint32_t inputs = integer_at(json, "inputs", kDeviceInputs, kMaxInputs);
+    std::vector<Register> addresses;
+    for (const Json& address : list_at(json, "addresses", kMaxValues))
+      addresses.push_back(index_below(address, "a register", inputs));
+    const auto [place, is_new] = callees.trees.try_emplace(std::string(name));
+    Tree& tree = place->second;
+    if (is_new) tree.target = target, tree.inputs = inputs, tree.addresses = addresses;
+    expect(tree.target == target && tree.inputs == inputs && tree.addresses == addresses,
+           "two callees have one name");
+    paths(json, tree, callees.arena);
+  }
+
+  void function_tree(const Json& json, tw_function& function) const {
+    ValueStore store;
+    std::vector<tw_value> examples;
+    for (const Json& value : list_at(json, "signature", kMaxParameters))
+      examples.push_back(read_value(value, store));
+    expect(examples.size() == function.interface->parameters.size(),
+           "a signature does not match its parameters");
+    const Arguments like(function.interface->parameters, store.keep(std::move(examples)));
+    function.graft(text_at(json, "target"), like, store, list_at(json, "paths", kMaxPlans).size,
+                   [&](Tree& tree, Arena& arena) { paths(json, tree, arena); });
+  }
+};
 
 // Values that the reader can tell apart add different text.
 void spell(const Json& json, std::string& out) {
@@ -125,7 +166,7 @@ const Binary* shared_binary(const Json& json, Section& section) {
 
 // `choose` says which function an entry of the manifest adds to.
 template <class Choose>
-void read(std::string_view bytes, Choose choose) {
+void read(std::string_view bytes, Callees& callees, Choose choose) {
   const Sections sections = open_container(bytes);
   const Manifest parsed(sections.manifest);
   const Json& manifest = parsed.root();
@@ -141,10 +182,15 @@ void read(std::string_view bytes, Choose choose) {
   expect(entries.kind == Json::kObject, "binaries is not an object");
   for (const Json* field = entries.begin(); field != entries.end(); field += 2)
     binaries[text(field[0], "an id")] = shared_binary(field[1], section);
+  const std::lock_guard lock(callees.mutex);
+  const TreeReader reader{binaries, callees};
+  if (manifest.find("callees"))
+    for (const Json& entry : list_at(manifest, "callees"))
+      reader.callee(text(entry.at("id"), "an id"), entry);
   for (const Json& entry : list_at(manifest, "functions")) {
     tw_function& function = choose(entry);
     for (const Json& tree : list_at(entry, "trees"))
-      read_tree(tree, binaries, function.configured(text_at(tree, "configuration"), true));
+      reader.function_tree(tree, function.configured(text_at(tree, "configuration"), true));
   }
 }
 
@@ -152,11 +198,12 @@ void read(std::string_view bytes, Choose choose) {
 
 std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes) {
   auto bundle = std::make_unique<tw_bundle>();
+  const auto callees = std::make_shared<Callees>();
   try {
-    read(bytes, [&](const Json& entry) -> tw_function& {
+    read(bytes, *callees, [&](const Json& entry) -> tw_function& {
       auto& function = bundle->functions[text_at(entry, "name")];
       expect(!function, "two functions are named '", text_at(entry, "name"), "'");
-      return *(function = std::make_unique<tw_function>(read_interface(entry)));
+      return *(function = std::make_unique<tw_function>(read_interface(entry), callees));
     });
   } catch (const Error& error) {
     // The checks that a call shares with the reader blame its arguments or a limit.
@@ -177,11 +224,12 @@ std::unique_ptr<tw_bundle> open_bundle(const char* path) {
 std::unique_ptr<tw_function> declare_function(std::string_view bytes, void* owner) {
   const auto bundle = read_bundle(bytes);
   expect(bundle->functions.size() == 1, "there must be one function");
-  return std::make_unique<tw_function>(bundle->functions.begin()->second->interface, owner);
+  const tw_function& declared = *bundle->functions.begin()->second;
+  return std::make_unique<tw_function>(declared.interface, declared.callees, owner);
 }
 
 void extend_function(tw_function& function, std::string_view bytes) {
-  read(bytes, [&](const Json&) -> tw_function& { return function; });
+  read(bytes, *function.callees, [&](const Json&) -> tw_function& { return function; });
 }
 
 }  // namespace tw

@@ -27,6 +27,7 @@ class Scratch {
     reserve(size);
     size_ = size;
   }
+  void shrink(size_t size) { size_ = size; }
   // Returns the first of `count` new elements.
   T* extend(size_t count) {
     resize(size_ + count);

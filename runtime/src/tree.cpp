@@ -1,26 +1,51 @@
 #include "tree.h"
 
+#include <utility>
+
 namespace tw {
 
+void DeadEnd::take(const DeadEnd& other) {
+  if (!refusal) refusal = other.refusal;
+  if (other.unsuited) unsuited = other.unsuited;
+  if (other.question && other.depth >= depth)
+    question = other.question, value = other.value, depth = other.depth;
+}
+
+const Guard* Tree::keep(const Guard& guard, Arena& arena) {
+  std::vector<uint64_t> key{guard.kind, guard.inputs, guard.result,
+                            reinterpret_cast<uintptr_t>(guard.callee)};
+  for (const Instruction& step : guard.program)
+    key.insert(key.end(), {uint64_t(step.operation) << 32 | step.a, uint64_t(step.b) << 32 | step.c});
+  key.insert(key.end(), guard.arguments.begin(), guard.arguments.end());
+  const Guard*& kept = guards_[std::move(key)];
+  if (!kept) {
+    Guard copy = guard;
+    copy.text = arena.keep(guard.text), copy.origin = arena.keep(guard.origin);
+    copy.arguments = {arena.copy(guard.arguments.begin(), guard.arguments.size()), guard.arguments.size()};
+    copy.program = {arena.copy(guard.program.begin(), guard.program.size()), guard.program.size()};
+    kept = arena.copy(&copy, 1);
+  }
+  return kept;
+}
+
+Question& Tree::question_at(Node& node, const Guard& guard) {
+  Question* first = node.question.load();
+  if (first && first->guard == &guard) return *first;
+  if (const auto known = later_questions_.find({&node, &guard}); known != later_questions_.end())
+    return *known->second;
+  Question& fresh = questions_.emplace_back();
+  fresh.guard = &guard;
+  fresh.program = guard.program, fresh.inputs = guard.inputs, fresh.result = guard.result,
+  fresh.kind = guard.kind;
+  if (first) later_questions_[{&node, &guard}] = &fresh;
+  (first ? std::exchange(first->last, &fresh)->next : node.question).store(&fresh, std::memory_order_release);
+  return fresh;
+}
+
 void Tree::graft(const Path& path, Arena& arena) {
-  Node* node = &root_;
+  Node* node = &root;
   for (const Path::Step& step : path.steps) {
-    const auto asks_the_same = [&](const Guard& other) {
-      return &other == step.guard.get() ||
-             (other.kind == step.guard->kind && other.result == step.guard->result &&
-              other.program == step.guard->program);
-    };
-    std::atomic<Question*>* link = &node->question;
-    while (link->load() && !asks_the_same(*link->load()->guard)) link = &link->load()->next;
-    if (!link->load()) {
-      Question& fresh = questions_.emplace_back();
-      fresh.guard = step.guard;
-      fresh.program = arena.keep(step.guard->program);
-      fresh.result = step.guard->result;
-      fresh.kind = step.guard->kind;
-      link->store(&fresh, std::memory_order_release);
-    }
-    Question& question = *link->load();
+    Question& question = question_at(*node, *step.guard);
     node = step.value ? question.edge(*step.value) : question.otherwise.load();
     if (node) continue;
     node = arena.make<Node>();
@@ -38,6 +63,9 @@ void Tree::graft(const Path& path, Arena& arena) {
 
 std::string wanted_by(const Question& question, int64_t value) {
   const Guard& guard = *question.guard;
+  if (guard.kind == Guard::kCall)
+    return join(guard.text, " to have a plan, and results of a form that its caller has one for (",
+                guard.origin, ")");
   if (guard.kind == Guard::kCondition || guard.kind == Guard::kRequiresGrad)
     return join(value ? "not (" : "", guard.text, value ? ")" : "", " (", guard.origin, ")");
   const auto show = [&](int64_t bits) {

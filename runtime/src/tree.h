@@ -3,21 +3,29 @@
 
 #include <atomic>
 #include <deque>
+#include <map>
 #include <optional>
 
 #include "arguments.h"
 #include "plan.h"
+#include "table.h"
 #include "value_store.h"
 
 namespace tw {
 
+class Tree;
+
 struct Guard {
   // A preference selects a tuned plan, and any of its edges leads to right results. For kRequiresGrad, the
-  // program gives the number of the tensor argument that is asked about.
-  enum Kind : uint8_t { kCondition, kInteger, kReal, kPreference, kRequiresGrad } kind;
-  std::vector<Instruction> program;
+  // program gives the number of the tensor argument that is asked about. A call asks what form the results of
+  // a nested function have.
+  enum Kind : uint8_t { kCondition, kInteger, kReal, kPreference, kRequiresGrad, kCall } kind;
+  uint32_t inputs;  // the registers that are filled before its program runs
+  Program program;
   Register result;
-  std::string text, origin;
+  const Tree* callee;
+  Span<Register> arguments;  // the callee's inputs, after the device's
+  std::string_view text, origin;
 };
 
 struct Refusal {
@@ -27,7 +35,7 @@ struct Refusal {
 // One run of the host code. A step with no value is a preference's default.
 struct Path {
   struct Step {
-    std::shared_ptr<const Guard> guard;
+    const Guard* guard;
     std::optional<int64_t> value;
   };
   std::vector<Step> steps;
@@ -59,91 +67,56 @@ struct Question {
   Node* edge(int64_t value) const {
     return uint64_t(value) < 2 ? truth[value].load(std::memory_order_acquire) : edges.find(uint64_t(value));
   }
-  // These three are the guard's, kept where a walk reads them.
+  // These four are the guard's, kept where a walk reads them.
   Program program;
+  uint32_t inputs;
   Register result;
   Guard::Kind kind;
   std::atomic<Node*> truth[2] = {};  // the edges for 0 and 1 once more, which spares a condition the table
   std::atomic<Question*> next{nullptr};
   std::atomic<Node*> otherwise{nullptr};
   Table<Node> edges;
-  std::shared_ptr<const Guard> guard;
+  const Guard* guard;
+  Question* last = this;  // of its node's questions, if it is the first
 };
 
 // Where a walk ended, when it found no plan.
 struct DeadEnd {
+  // Keeps the more telling parts of two.
+  void take(const DeadEnd& other);
+
   const Refusal* refusal = nullptr;
+  const Launch* unsuited = nullptr;    // it had no binary for the call
   const Question* question = nullptr;  // the deepest that had no edge for its `value`
   int64_t value = 0;
   uint32_t depth = 0;
 };
 
+// Its writers exclude each other. Walks (selection.h) may go on meanwhile.
 class Tree {
  public:
-  // The caller excludes other grafts. Walks may go on meanwhile.
+  // Returns the tree's own copy of a guard. Guards that ask the same have one copy.
+  const Guard* keep(const Guard& guard, Arena& arena);
+  // The path's guards come from `keep`.
   void graft(const Path& path, Arena& arena);
 
-  // Offers `accept` each plan whose guards hold until it takes one. An `exact` walk treats preferences as it
-  // does other guards, so that the JIT gets to tune a new bucket.
-  template <class Accept>
-  bool walk(Arguments& arguments, bool exact, DeadEnd& end, const Accept& accept) const;
-
-  const std::string* target;  // interned
+  Node root;
+  const std::string* target;        // interned
+  uint32_t inputs;                  // the registers that the device and the arguments fill
+  std::vector<Register> addresses;  // of each memory that it is given; 0 for a buffer of its caller
+  // These four are not set for a nested function.
   Span<uint64_t> signature;
   std::string description;
   const tw_value* example;  // a value with that signature for each parameter
   ValueStore example_store;
 
  private:
-  Node root_;
-  std::deque<Question> questions_;
-};
+  Question& question_at(Node& node, const Guard& guard);
 
-template <class Accept>
-bool Tree::walk(Arguments& arguments, bool exact, DeadEnd& end, const Accept& accept) const {
-  // With `others`, a place stands for the question's edges other than the node.
-  struct Place {
-    const Node* node;
-    const Question* question;
-    uint32_t depth;
-    bool others;
-  };
-  Scratch<Place, 16> later;
-  for (Place place{&root_, nullptr, 0, false};; place = later.pop()) {
-    auto [node, question, depth, others] = place;
-    if (others)
-      question->edges.for_each([&, taken = node, below = depth](uint64_t, const Node* edge) {
-        if (edge != taken) later.push({edge, nullptr, below, false});
-      });
-    for (; !others; ++depth) {
-      if (node) {
-        for (const Leaf* leaf = node->leaf.load(std::memory_order_acquire); leaf; leaf = leaf->older) {
-          leaf->prefetch_plan();
-          if (leaf->plan && accept(*leaf->plan)) return true;
-          if (!end.refusal) end.refusal = leaf->refusal;
-        }
-        question = node->question.load(std::memory_order_acquire);
-      }
-      if (!question) break;
-      if (const Question* next = question->next.load(std::memory_order_acquire))
-        later.push({nullptr, next, depth, false});
-      int64_t value = evaluate_for(question->program, arguments)[question->result];
-      if (question->kind == Guard::kRequiresGrad)
-        value = uint64_t(value) < arguments.tensors.size() &&
-                arguments.tensors[size_t(value)].value->flags & kRequiresGrad;
-      node = question->edge(value);
-      if (question->kind == Guard::kPreference && !exact) {
-        later.push({node, question, depth + 1, true});
-        if (const Node* otherwise = question->otherwise.load(std::memory_order_acquire))
-          later.push({otherwise, nullptr, depth + 1, false});
-      } else if (!node && depth >= end.depth) {
-        end = {end.refusal, question, value, depth};
-      }
-      if (!node) break;
-    }
-    if (!later.size()) return false;
-  }
-}
+  std::deque<Question> questions_;
+  std::map<std::vector<uint64_t>, const Guard*> guards_;
+  std::map<std::pair<const Node*, const Guard*>, Question*> later_questions_;  // all but each node's first
+};
 
 // "x.shape[1] <= 8192 (kernels.py:14)": what the call lacked to pass the question.
 std::string wanted_by(const Question& question, int64_t value);

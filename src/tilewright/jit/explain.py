@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping
 
 from ..backends.source import Constant
 from ..backends.triton_compat.kernels import parameters
+from ..plan.expr import Evaluator
 from ..plan.tree import Launch, Path, Plan, Step
 from ..plan.tuning import TuningKey, TuningResult, show_labels
 from ..trace.launches import Request
-from ..trace.run import Trace
+from ..trace.oracle import CallOracle
+from ..trace.record import Trace
 
 
 def _step(step: Step) -> str:
@@ -40,16 +42,42 @@ def _launch(request: Request, launch: Launch, trace: Trace) -> Iterator[str]:
         yield f"    writes {', '.join(written) or 'nothing'}"
 
 
-def describe(name: str, trace: Trace, path: Path, results: Mapping[TuningKey, TuningResult | None]) -> str:
-    lines = [f"{name}({', '.join(map(str, path.root.signature))}) on {path.root.target}", "path:"]
-    lines += [f"  {_step(step)}" for step in path.steps if step.guard.kind != "preference"] or ["  no guards"]
+def _path(trace: Trace, paths: Mapping[Trace, Path], shown: set[Trace]) -> list[str]:
+    """Returns the guards and launches of one function, with those of each callee indented where it is first called."""
+    path = paths[trace]
+    guards = [f"  {_step(step)}" for step in path.steps if step.guard.kind not in ("preference", "call")]
+    lines = ["path:", *(guards or ["  no guards"])]
     if not isinstance(path.leaf, Plan):
-        return "\n".join([*lines, f"refused: {path.leaf.type}: {path.leaf.message}"])
-    lines.append("launches:")
-    for request, launch in zip(trace.tracer.requests, path.leaf.launches, strict=True):
-        lines += _launch(request, launch, trace)
-    lines.append(f"workspace: {trace.evaluate(path.leaf.workspace)} bytes")
-    scopes = [scope for scope in trace.tracer.scopes if scope.choices]
+        return [*lines, f"refused: {path.leaf.type}: {path.leaf.message}"]
+    launches = zip(trace.tracer.requests, path.leaf.launches, strict=True)
+    entries = [(at, 1, list(_launch(*launch, trace))) for at, launch in enumerate(launches)]
+    calls = [step.guard for step in path.steps if step.guard.callee]
+    for guard, call in zip(calls, trace.tracer.nested, strict=True):
+        (callee,) = call.traces
+        inner = [] if callee in shown else _path(callee, paths, shown)
+        shown.add(callee)
+        heading = f"  call {guard.text}  ({guard.origin}){':' if inner else ', as above'}"
+        entries.append((call.position, 0, [heading, *(f"    {line}" for line in inner)]))
+    entries.sort(key=lambda entry: entry[:2])
+    return [*lines, "launches:", *(line for _, _, entry in entries for line in entry)]
+
+
+def _workspace(trace: Trace, paths: Mapping[Trace, Path]) -> int:
+    """Returns the bytes of a call's workspace. A trace lacks the sizes of its callees', so they are filled in first."""
+    path, oracle = paths[trace], trace.tracer.oracle
+    assert isinstance(path.leaf, Plan) and isinstance(oracle, CallOracle)
+    sizes = (_workspace(call.traces[0], paths) for call in trace.tracer.nested)
+    return int(Evaluator([next(sizes) if n is None else n for n in oracle.evaluate.inputs])(path.leaf.workspace))
+
+
+def describe(
+    name: str, trace: Trace, paths: Mapping[Trace, Path], results: Mapping[TuningKey, TuningResult | None]
+) -> str:
+    lines = [f"{name}({', '.join(map(str, trace.root.signature))}) on {trace.root.target}", *_path(trace, paths, set())]
+    if trace.refusal:
+        return "\n".join(lines)
+    lines.append(f"workspace: {_workspace(trace, paths)} bytes")
+    scopes = [scope for scope in trace.scopes() if scope.choices]
     for scope in {(scope.subject(), scope.preference): scope for scope in scopes}.values():
         key = scope.preference and scope.preference.key
         result = results.get(key) if key else None

@@ -24,9 +24,10 @@ from ..store.bundle import Contents
 from ..store.files import write_whole
 from ..trace.caller import Caller, Member
 from ..trace.lower import compiled
+from ..trace.nesting import call_nested
 from ..trace.prepare import compile_all, explore
-from ..trace.recorder import current
-from ..trace.run import Trace, bind_specs, interface_of, trace
+from ..trace.record import Trace
+from ..trace.run import bind_specs, interface_of, trace
 from ..trace.specs import described_arguments
 from ..trace.tracer import HostCode
 from ..tune.imported import trace_with_results
@@ -41,6 +42,7 @@ class Function(call.Callable):
     """Host code that is traced into plans, which the runtime then executes."""
 
     __qualname__: str
+    _is_flat = False  # whether its calls inline every nested function
 
     def __init__(self, body: Callable[..., Any], name: str | None = None) -> None:
         if not isinstance(body, types.FunctionType | functools.partial | types.MethodType):
@@ -99,14 +101,13 @@ class Function(call.Callable):
         return twin
 
     def _inline(self, /, *args: Any, **kwargs: Any) -> Any:
-        return current().call(self._code, self._function.configuration, args, kwargs)
+        return call_nested(self._code, self._function.configuration, args, kwargs)
 
     def _tuner(self, configuration: str, values: Sequence[object], place: Place, caller: Caller) -> Tuner:
         session = _native.Session(*place)
         target, completed = parse_target(session.target), caller.completed(values)
-        return Tuner(
-            session, target, functools.partial(trace, self._code, configuration, completed, target, caller=caller)
-        )
+        run = functools.partial(trace, self._code, configuration, completed, target, caller=caller)
+        return Tuner(session, target, run, None if self._is_flat else self._code)
 
     def _tuner_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Tuner:
         """Returns the tuner that a call with these arguments would have."""
@@ -147,24 +148,27 @@ class Function(call.Callable):
     def _trace(self, versions: Versions, version: Version, tuner: Tuner, caller: Caller, from_c: bool) -> None:
         """Traces, tunes and compiles one call, and grafts its path."""
         paths, start = version.paths, time.perf_counter()
-        traced, path = tuner.settle()
+        traced, made = tuner.settle()
+        path = made[traced]
         versions.traced(version, caller, reusable=from_c)
         if traced.refusal:
             # Python gets the exception itself each time, so only a bundle needs the refusal.
             paths.keep_refusal(path)
             vars(traced.refusal)["_tilewright_refusal"] = True
             raise traced.refusal
-        if paths.has(path):
+        if not (fresh := [new for new in made.values() if not paths.has(new)]):
             return  # what the runtime has is all that can be made, so the call must not ask again
-        reason = "a new alignment or class of integers" if paths.find(path) else "no plan for these arguments"
+        is_known = all(map(paths.find, fresh))
+        reason = "a new alignment or class of integers" if is_known else "no plan for these arguments"
         self._accept(path)
-        version.graft([path])
-        if any(step.guard.kind == "preference" for step in path.steps):
-            paths.defaults.append(lambda: compiled(tuner.trace(defaults=True)))
+        version.graft(fresh)
+        if any(step.guard.kind == "preference" for new in fresh for step in new.steps):
+            paths.defaults.append(lambda: compiled(tuner.trace(defaults=True)).values())
         versions.make_room(version)
         signature = ", ".join(map(str, path.root.signature))
         log(f"trace {self.__name__}({signature}): {reason}, took {time.perf_counter() - start:.3f} s")
-        paths.count(path)
+        for new in fresh:
+            paths.count(new)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """The path that a call would take, its launches and its tuning. It may compile and tune, but writes nothing."""
@@ -216,7 +220,7 @@ class Function(call.Callable):
 
     def _saved(self) -> tuple[Interface, list[Path]]:
         found = [path for _, versions in sorted(self._versions.items()) for path in versions.for_bundle()]
-        if not any(isinstance(path.leaf, Plan) for path in found):
+        if not any(isinstance(path.leaf, Plan) and not path.root.callee for path in found):
             raise ArgumentError(f"{self.__name__} has no plans to save. Call it or prepare it first.")
         return self._interface, found
 

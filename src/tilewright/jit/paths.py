@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 from ..errors import CompileError
 from ..log import warn
-from ..plan.tree import Interface, Launch, Path, Plan, Root, Step
+from ..plan.tree import Interface, Path, Plan, Root, Step
 
 _MANY_PLANS = 16  # for one cause
 _KEPT_REFUSALS = 256
@@ -19,7 +18,7 @@ class Paths:
     """The paths of one `Version`."""
 
     def __init__(self, interface: Interface) -> None:
-        self.defaults: list[Callable[[], Path]] = []  # each makes a tuned path's untuned twin, which only bundles need
+        self.defaults: list[Callable[[], Iterable[Path]]] = []  # each makes untuned twins, which only bundles need
         self._interface = interface
         self._known: dict[tuple[Root, tuple[Step, ...]], Path] = {}
         self._refusals = 0
@@ -28,17 +27,16 @@ class Paths:
     def find(self, path: Path) -> Path | None:
         return self._known.get((path.root, path.steps))
 
-    def merged(self, path: Path) -> Path:
-        """With the binaries that the same plan already has."""
-        old = self.find(path)
-        if not (old and isinstance(old.leaf, Plan) and isinstance(path.leaf, Plan) and old.leaf == path.leaf):
-            return path
-        launches = map(Launch.with_variants, old.leaf.launches, (launch.variants for launch in path.leaf.launches))
-        return replace(path, leaf=replace(path.leaf, launches=tuple(launches)))
+    def merged(self, fresh: Iterable[Path]) -> list[Path]:
+        """Returns the paths, each once, with the binaries that the same plans already have."""
+        merged: dict[tuple[Root, tuple[Step, ...]], Path] = {}
+        for path in fresh:
+            merged[path.root, path.steps] = path.after(merged.get((path.root, path.steps)) or self.find(path))
+        return list(merged.values())
 
     def has(self, path: Path) -> bool:
         old = self.find(path)
-        return bool(old and old.leaf == path.leaf and _variants(self.merged(path)) == _variants(old))
+        return bool(old and (new := path.after(old)).leaf == old.leaf and _variants(new) == _variants(old))
 
     def keep(self, paths: Iterable[Path]) -> None:
         self._known.update({(path.root, path.steps): path for path in paths})
@@ -55,7 +53,7 @@ class Paths:
         """Returns every path. With `trace`, the host code may be run to add the untuned twins of tuned ones."""
         while trace and self.defaults:
             with contextlib.suppress(CompileError):  # tuning may have skipped the default for this
-                self.keep([self.merged(self.defaults[0]())])
+                self.keep(self.merged(self.defaults[0]()))
             del self.defaults[0]
         return list(self._known.values())
 
@@ -79,7 +77,7 @@ class Paths:
                     "or keep it out of range(), int() and text."
                 )
                 yield f"{guard.origin} needs the exact value of {guard.text}. {remedy}", step.value
-        for parameter, form in zip(self._interface.parameters, path.root.signature, strict=True):
+        for parameter, form in zip(self._interface.parameters, path.root.signature, strict=False):  # a callee has none
             if form.kind == "string" or form.items:
                 yield f"each new text or structure of its argument {parameter.name} needs one.", form
 

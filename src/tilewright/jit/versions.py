@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from .. import _native
 from ..log import warn
-from ..plan.tree import Interface, Path
+from ..plan.tree import Callee, Interface, Path
 from ..store.bundle import Contents
 from ..trace.caller import Caller, attribute_of
 from ..trace.snapshot import Check, Snapshot
@@ -54,6 +54,7 @@ class Version:
         self.prepared: list[Path] = []
         self.grafted = 0
         self._interface = versions.interface
+        self._callee_ids: dict[Callee, str] = {}  # as the runtime knows them
 
     def suits(self, arrays: Sequence[object]) -> bool:
         """Returns whether the answers that its traces were given hold now, for a call with these arrays."""
@@ -66,8 +67,9 @@ class Version:
 
     def graft(self, fresh: Sequence[Path], prepared: bool = False) -> None:
         """Hands new paths to the runtime."""
-        merged = [self.paths.merged(path) for path in fresh]
-        self.root.extend(Contents.of([(self._interface, merged)]).pack())
+        merged = self.paths.merged(fresh)
+        self.root.extend(Contents.of([(self._interface, merged)], self._callee_ids).pack())
+        self.plans.advance()  # the paths may all be callees', whose trees have no generation
         self.paths.keep(merged)
         self.grafted += len(merged)
         self.prepared += merged if prepared else []

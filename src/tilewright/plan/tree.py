@@ -1,11 +1,13 @@
 """Plans, and the paths of guards that lead to them.
 
 A trace yields one `Path`. The runtime merges the paths that have the same `Root` into a decision tree, and each call
-walks that tree to a `Plan` or a `Refusal`.
+walks that tree to a `Plan` or a `Refusal`. A nested function may have a tree of its own, which a guard of the kind
+"call" walks.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from .binary import Binary, Property
@@ -13,16 +15,34 @@ from .expr import Expr
 from .values import Form, Layout
 
 
+@dataclass(frozen=True)
+class Callee:
+    """A nested function for one pattern of arguments. It has one tree, which all its callers share."""
+
+    name: str
+    target: str
+    inputs: int  # the number of registers that the device and the arguments fill
+    key: Hashable  # all else that its traces depend on
+
+    def __post_init__(self) -> None:
+        vars(self)["_hash"] = hash((self.target, self.key))
+
+    def __hash__(self) -> int:
+        return int(vars(self)["_hash"])
+
+
 @dataclass(frozen=True, slots=True)
 class Guard:
     """A question that the host code asked: whether a condition holds, or what a number's exact value is."""
 
-    # "condition", "int" or "float"; "preference" for one that only selects a tuned plan; or "requires_grad", whose
-    # expression is the number of a tensor argument.
+    # "condition", "int" or "float"; "preference" for one that only selects a tuned plan; "requires_grad", whose
+    # expression is the number of a tensor argument; or "call", which asks for the form of a callee's results.
     kind: str
     expr: Expr
     text: str = field(compare=False)
     origin: str = field(compare=False)  # "kernels.py:14"
+    callee: Callee | None = None
+    arguments: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +51,7 @@ class Step:
 
     guard: Guard
     value: int | None  # a register's bits; None for a preference's default
+    results: int = 0  # the registers that a call fills: its outputs, and then the size of its workspace
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +94,14 @@ class Launch:
 
 
 @dataclass(frozen=True, slots=True)
+class Call:
+    """Where the launches of a callee's plan go in its caller's."""
+
+    position: int  # the number of the caller's own launches before them
+    memories: tuple[Operand, ...]  # a pointer for each memory of the callee's plan
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """What a call does: the buffers that it allocates, the kernels that it launches, and what it returns.
 
@@ -84,6 +113,12 @@ class Plan:
     launches: tuple[Launch, ...]
     result: Form
     provisional: bool = False  # it was made during a graph capture, untuned, and a later call replaces it
+    calls: tuple[Call, ...] = ()  # one for each guard of the kind "call" on its path
+    # A launch may touch memory out of turn, so the plans that call it must give each temporary a place of its own.
+    exclusive: bool = False
+    # A callee returns numbers, and a hash of all that is fixed about its results. Its `result` is None.
+    outputs: tuple[Expr, ...] = ()
+    form: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +137,9 @@ class Root:
     signature: tuple[Form, ...]
     inputs: int  # the number of registers that the arguments fill
     configuration: str = ""
+    # A callee has no signature. For each memory that it is given, it has the register of its address, or 0.
+    callee: Callee | None = None
+    addresses: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +149,17 @@ class Path:
     root: Root
     steps: tuple[Step, ...]
     leaf: Plan | Refusal
+
+    def after(self, old: Path | None) -> Path:
+        """Returns what replaces an older path with the same steps. Equal plans pool their binaries."""
+        if not (old and isinstance(old.leaf, Plan) and isinstance(self.leaf, Plan)):
+            return self
+        if old.leaf.exclusive and old.leaf.calls and not self.leaf.exclusive:  # it serves more of its callees' plans
+            return old if old.leaf.provisional <= self.leaf.provisional else self
+        if old.leaf != self.leaf:
+            return self
+        launches = map(Launch.with_variants, old.leaf.launches, (launch.variants for launch in self.leaf.launches))
+        return replace(self, leaf=replace(self.leaf, launches=tuple(launches)))
 
 
 @dataclass(frozen=True, slots=True)

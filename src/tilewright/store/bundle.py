@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from .. import _native
 from ..errors import ArgumentError, BundleError
 from ..plan.binary import Binary
-from ..plan.tree import Interface, Path, Plan
-from .manifest import Json, binary_from_json, binary_json, function_json
+from ..plan.tree import Callee, Interface, Path, Plan
+from .manifest import Callees, Json, binary_from_json, binary_json, function_json
 
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIIIQ")
@@ -46,12 +46,17 @@ class Contents:
 
     functions: list[Json]
     binaries: dict[str, Binary]  # by the names that plans use
+    callees: dict[str, Json]  # the trees of nested functions by id, each before those that call it
 
     @staticmethod
-    def of(functions: Sequence[tuple[Interface, Sequence[Path]]]) -> Contents:
-        plans = [path.leaf for _, paths in functions for path in paths if isinstance(path.leaf, Plan)]
+    def of(functions: Sequence[tuple[Interface, Sequence[Path]]], known: dict[Callee, str] | None = None) -> Contents:
+        """The JIT passes `known`, the callees that the runtime has been given, and their ids. It is kept up to date."""
+        everything = [path for _, paths in functions for path in paths]
+        plans = [path.leaf for path in everything if isinstance(path.leaf, Plan)]
         used = [variant.binary for plan in plans for launch in plan.launches for variant in launch.variants]
-        return Contents([function_json(*function) for function in functions], {b.digest: b for b in used})
+        callees = Callees(everything, known)
+        entries = [function_json(*function, callees) for function in functions]
+        return Contents(entries, {binary.digest: binary for binary in used}, callees.entries)
 
     @staticmethod
     def unpack(bundle: bytes) -> Contents:
@@ -65,13 +70,15 @@ class Contents:
                 for name, entry in manifest["binaries"].items()
             }
             functions = [{key: entry[key] for key in _FUNCTION_FIELDS} for entry in manifest["functions"]]
+            callees = {entry["id"]: entry for entry in manifest.get("callees", ())}
         except (KeyError, TypeError, ValueError) as error:  # in a field that the runtime does not read
             raise BundleError(f"invalid manifest: {error!r}") from None
-        return Contents(functions, binaries)
+        return Contents(functions, binaries, callees)
 
     def capabilities(self) -> list[str]:
         guards = (guard for function in self.functions for tree in function["trees"] for guard in tree["guards"])
         asked = {"requires-grad" for guard in guards if guard["kind"] == "requires_grad"}
+        asked |= {"calls"} if self.callees else set()
         return sorted(asked.union(*map(_capabilities, self.binaries.values())))
 
     def pack(self) -> bytes:
@@ -85,6 +92,7 @@ class Contents:
                 section += binary.image
             entries[name] = binary_json(binary) | {"offset": offsets[binary.image], "size": len(binary.image)}
         manifest = {"requires": self.capabilities(), "binaries": entries, "functions": self.functions}
+        manifest |= {"callees": list(self.callees.values())} if self.callees else {}
         text = json.dumps(manifest, separators=(",", ":"), ensure_ascii=False)
         return seal(text.encode(errors="replace"), bytes(section))
 
@@ -93,11 +101,13 @@ def merge(parts: Iterable[Contents]) -> Contents:
     """Joins functions of the same name. Where two have the same path, the later one's plan is taken."""
     functions: dict[str, Json] = {}
     binaries: dict[str, Binary] = {}
+    callees: dict[str, Json] = {}
     for part in parts:
         binaries |= part.binaries
+        callees |= part.callees
         for function in part.functions:
             known = functions.setdefault(function["name"], function | {"trees": []})
             if known["parameters"] != function["parameters"]:
                 raise ArgumentError(f"two functions are named {function['name']} but have different parameters")
             known["trees"] = [tree for tree in known["trees"] if tree not in function["trees"]] + function["trees"]
-    return Contents(list(functions.values()), binaries)
+    return Contents(list(functions.values()), binaries, callees)

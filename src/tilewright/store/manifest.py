@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Iterable
 from typing import Any
 
 from ..plan.binary import Binary, KernelMetadata, Parameter, TensorMap
 from ..plan.expr import Expr, bits_of, postorder
-from ..plan.tree import Guard, Interface, Launch, Path, Plan, Root
+from ..plan.tree import Callee, Guard, Interface, Launch, Path, Plan, Root, Step
 from ..plan.values import Form, Layout
 
 Json = dict[str, Any]
@@ -57,10 +59,14 @@ def _form(form: Form, program: _Program | None = None) -> Json:
     return json
 
 
-def _guard(guard: Guard, inputs: int) -> Json:
-    program = _Program(inputs)
-    result = program(guard.expr)
-    return {"kind": guard.kind, "text": guard.text, "origin": guard.origin, "code": program.code, "result": result}
+def _guard(guard: Guard, inputs: int, results: int, callees: Callees) -> Json:
+    program = _Program(inputs + results)
+    entry: Json = {"kind": guard.kind, "text": guard.text, "origin": guard.origin, "code": program.code}
+    if guard.callee:
+        entry |= {"callee": callees.id_of(guard.callee), "arguments": list(map(program, guard.arguments))}
+    else:
+        entry["result"] = program(guard.expr)
+    return entry | ({"results": results} if results else {})
 
 
 def _launch(launch: Launch, program: _Program) -> Json:
@@ -78,9 +84,9 @@ def _launch(launch: Launch, program: _Program) -> Json:
     }
 
 
-def _plan(plan: Plan, inputs: int) -> Json:
-    program = _Program(inputs)
-    return {
+def _plan(plan: Plan, inputs: int, results: int) -> Json:
+    program = _Program(inputs + results)
+    entry = {
         "code": program.code,
         "buffers": list(map(program.layout, plan.buffers)),
         "workspace": program(plan.workspace),
@@ -88,36 +94,85 @@ def _plan(plan: Plan, inputs: int) -> Json:
         "result": _form(plan.result, program),
         "provisional": plan.provisional,
     }
+    if plan.calls:
+        entry["results"] = results
+        entry["calls"] = [
+            {"position": call.position, "memories": [[place.memory, program(place.value)] for place in call.memories]}
+            for call in plan.calls
+        ]
+    if plan.form is not None:
+        entry |= {"form": plan.form, "outputs": list(map(program, plan.outputs))}
+    return entry | ({"exclusive": True} if plan.exclusive else {})
 
 
-def _tree(root: Root, paths: list[Path]) -> Json:
-    guards: dict[Guard, int] = {}
+def _guards_and_paths(paths: Iterable[Path], inputs: int, callees: Callees) -> Json:
+    guards: dict[tuple[Guard, int], int] = {}  # with the number of registers that calls have filled before each
     entries = []
     for path in paths:
-        entry: Json = {"steps": [[guards.setdefault(step.guard, len(guards)), step.value] for step in path.steps]}
+        steps, results = [], 0
+        for step in path.steps:
+            steps.append([guards.setdefault((step.guard, results), len(guards)), step.value])
+            results += step.results
         if isinstance(path.leaf, Plan):
-            entry["plan"] = _plan(path.leaf, root.inputs)
+            entries.append({"steps": steps, "plan": _plan(path.leaf, inputs, results)})
         else:
-            entry["refusal"] = dataclasses.asdict(path.leaf)
-        entries.append(entry)
-    return {
-        "target": root.target,
-        "configuration": root.configuration,
-        "signature": [_form(form) for form in root.signature],
-        "guards": [_guard(guard, root.inputs) for guard in guards],
-        "paths": entries,
-    }
+            entries.append({"steps": steps, "refusal": dataclasses.asdict(path.leaf)})
+    return {"guards": [_guard(guard, inputs, results, callees) for guard, results in guards], "paths": entries}
 
 
-def function_json(interface: Interface, paths: Iterable[Path]) -> Json:
+class Callees:
+    """Writes the trees of nested functions, each before those that call it.
+
+    In a file, a callee's id is a hash of its tree, so that equal ones are stored once and bundles can be merged. The
+    JIT gives `known`, the ids that the runtime already has, and each tree that it writes adds to the one with its id.
+    """
+
+    def __init__(self, paths: Iterable[Path], known: dict[Callee, str] | None) -> None:
+        self.entries: dict[str, Json] = {}
+        self._ids = {} if known is None else known
+        self._is_file = known is None
+        self._unwritten: dict[Callee, dict[tuple[Step, ...], Path]] = {}
+        for path in paths:
+            if path.root.callee:
+                by_steps = self._unwritten.setdefault(path.root.callee, {})
+                by_steps[path.steps] = path.after(by_steps.get(path.steps))
+        for callee in [] if self._is_file else list(self._unwritten):
+            self.id_of(callee)
+
+    def id_of(self, callee: Callee) -> str:
+        paths = list(self._unwritten.pop(callee, {}).values())
+        if paths or callee not in self._ids:
+            entry = {
+                "name": callee.name,
+                "target": callee.target,
+                "inputs": callee.inputs,
+                "addresses": list(paths[0].root.addresses) if paths else [],
+                **_guards_and_paths(paths, callee.inputs, self),
+            }
+            digest = hashlib.blake2b(json.dumps(entry).encode(), digest_size=12).hexdigest() if self._is_file else ""
+            name = self._ids.setdefault(callee, digest or str(len(self._ids)))
+            self.entries[name] = {"id": name, **entry}
+        return self._ids[callee]
+
+
+def function_json(interface: Interface, paths: Iterable[Path], callees: Callees) -> Json:
     trees: dict[Root, list[Path]] = {}
     for path in paths:
-        trees.setdefault(path.root, []).append(path)
+        if not path.root.callee:
+            trees.setdefault(path.root, []).append(path)
     return {
         "name": interface.name,
         "doc": interface.doc,
         "parameters": [{"name": p.name, "kind": p.kind, "default": _form(p.default)} for p in interface.parameters],
-        "trees": [_tree(root, members) for root, members in trees.items()],
+        "trees": [
+            {
+                "target": root.target,
+                "configuration": root.configuration,
+                "signature": [_form(form) for form in root.signature],
+                **_guards_and_paths(members, root.inputs, callees),
+            }
+            for root, members in trees.items()
+        ],
     }
 
 

@@ -70,18 +70,40 @@ def _guards(tree: Json) -> list[Json]:
     ]
 
 
+def _written(tree: Json, contents: Contents, known: dict[str, set[int]]) -> set[int]:
+    """Returns the memories that a tree's plans may write. `known` has those of the callees that it can call."""
+    binaries = contents.binaries
+    found = {launch["operands"][at][3] for launch, name in _variants(tree) for at in binaries[name].metadata.writes}
+    for path in tree["paths"]:
+        guards = (tree["guards"][guard] for guard, _ in path["steps"])
+        callees = [guard["callee"] for guard in guards if guard["kind"] == "call"]
+        for callee, call in zip(callees, path.get("plan", {}).get("calls", ()), strict=False):
+            found |= {memory for at, (memory, _) in enumerate(call["memories"]) if at in known.get(callee, ())}
+    return found
+
+
+def _reached(tree: Json, contents: Contents) -> list[Json]:
+    """Returns a tree, and those of all the callees under it."""
+    trees, seen = [tree], set()
+    for found in trees:
+        fresh = _unique(g["callee"] for g in found["guards"] if g["kind"] == "call" and g["callee"] not in seen)
+        seen.update(fresh)
+        trees += [contents.callees[name] for name in fresh]
+    return trees
+
+
 def _variants(tree: Json) -> list[tuple[Json, str]]:
     """Returns each launch, with the name of each of its binaries."""
     launches = (launch for path in tree["paths"] if "plan" in path for launch in path["plan"]["launches"])
     return [(launch, variant["binary"]) for launch in launches for variant in launch["variants"]]
 
 
-def _tree(tree: Json, names: list[str], contents: Contents) -> Json:
+def _tree(tree: Json, names: list[str], contents: Contents, callee_writes: dict[str, set[int]]) -> Json:
     forms = dict(zip(names, tree["signature"], strict=True))
     tensors = [found for name, form in forms.items() for found in _tensor_names(form, name)]
     plans = [path["plan"] for path in tree["paths"] if "plan" in path]
-    used = _variants(tree)
-    written = {launch["operands"][at][3] for launch, name in used for at in contents.binaries[name].metadata.writes}
+    used = [variant for reached in _reached(tree, contents) for variant in _variants(reached)]
+    written = _written(tree, contents, callee_writes)
     return {
         "target": tree["target"],
         "configuration": tree["configuration"],
@@ -97,7 +119,9 @@ def _tree(tree: Json, names: list[str], contents: Contents) -> Json:
 
 def summarise(contents: Contents) -> Json:
     """Returns what `tilewright inspect --json` prints."""
-    functions = []
+    functions, callee_writes = [], dict[str, set[int]]()
+    for name, callee in contents.callees.items():
+        callee_writes[name] = _written(callee, contents, callee_writes)
     for function in contents.functions:
         parameters = function["parameters"]
         defaults = [None if p["default"]["kind"] == "default" else show_form(p["default"]) for p in parameters]
@@ -107,11 +131,13 @@ def summarise(contents: Contents) -> Json:
                 "name": function["name"],
                 "doc": function["doc"],
                 "parameters": [{"name": n, "default": default} for n, default in zip(names, defaults, strict=True)],
-                "trees": [_tree(tree, names, contents) for tree in function["trees"]],
+                "trees": [_tree(tree, names, contents, callee_writes) for tree in function["trees"]],
             }
         )
     trees = [tree for function in contents.functions for tree in function["trees"]]
-    kernels = {name: launch["kernel"] for tree in trees for launch, name in _variants(tree)}
+    kernels = {
+        name: launch["kernel"] for tree in (*trees, *contents.callees.values()) for launch, name in _variants(tree)
+    }
     shown = ("threads", "registers", "shared_bytes", "scratch_bytes", "least_driver")
     return {
         "format": FORMAT_VERSION,

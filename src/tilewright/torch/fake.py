@@ -17,7 +17,8 @@ from ..plan.expr import OPERATIONS, Expr, bits_of, next_power_of_2
 from ..plan.values import Form, TensorInfo
 from ..trace.launches import Launched
 from ..trace.oracle import CallOracle
-from ..trace.run import Trace, bind_specs, trace
+from ..trace.record import Trace
+from ..trace.run import bind_specs, trace
 from ..trace.tensor import SymTensor
 from ..trace.tracer import HostCode, Tracer, tensors_in
 

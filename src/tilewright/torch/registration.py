@@ -51,6 +51,7 @@ class _Promised(Function):
     """A function that takes no plan which writes to more than PyTorch was told. A compiled graph would miss it."""
 
     mutated: set[str]
+    _is_flat = True  # so that each plan shows all that a call writes
 
     def _accept(self, path: Path) -> None:
         if others := sorted(_written(self._interface, path) - self.mutated):
@@ -131,11 +132,11 @@ def register(
     if len(name.split("::")) != 2 or not all(part.isidentifier() and part.isascii() for part in name.split("::")):
         raise ArgumentError(f"an operator's name has the form 'library::operator', not {name!r}")
     with torch.no_grad():
-        traced = function._tuner_for(args, kwargs or {}).trace(defaults=True)
+        traced = function._tuner_for(args, kwargs or {}).trace(defaults=True, flat=True)
     configuration = function._function.configuration
     if traced.refusal:
         raise traced.refusal
-    example, promised = compiled(traced), _Promised(function._code.body, function.__name__)
+    example, promised = compiled(traced)[traced], _Promised(function._code.body, function.__name__)
     assert isinstance(example.leaf, Plan)
     promised.mutated = mutated = _written(function._interface, example)
     promised, owners = promised._configured(configuration), _owners(function._interface, example)

@@ -1,7 +1,7 @@
 """Interval analysis: the values that an expression can take, given the ranges of its variables.
 
-`prepare.py` uses it to skip the branches that no input reaches. It may overestimate, which costs a plan that is never
-used. It never underestimates, which would lose a plan.
+`range_oracle.py` uses it to skip the branches that no input reaches. It may overestimate, which costs a plan that is
+never used. It never underestimates, which would lose a plan.
 """
 
 from __future__ import annotations
@@ -72,6 +72,7 @@ class Variable:
     label: str
     range: Range
     real: bool = False
+    serial: object = None  # tells apart variables with one label
 
     @property
     def natural(self) -> bool:
@@ -139,10 +140,11 @@ def _bit_and(a: Range, b: Range) -> Range:
 def _bit_or(a: Range, b: Range) -> Range:
     if min(a.low, b.low) < 0:
         return Range()
-    return Range(max(a.low, b.low), _monotonic(lambda n: next_power_of_2(n + 1) - 1, _union(a, b)).high)
+    return Range(max(a.low, b.low), _monotonic(lambda n: next_power_of_2(n + 1) - 1, union(a, b)).high)
 
 
-def _union(a: Range, b: Range) -> Range:
+def union(a: Range, b: Range) -> Range:
+    """Returns a range that holds both."""
     return Range(min(a.low, b.low), max(a.high, b.high), math.gcd(a.multiple, b.multiple))
 
 
@@ -153,15 +155,15 @@ _RULES: dict[str, Callable[..., Range]] = {
     "mul": _product,
     "floordiv": _quotient,
     "mod": _remainder,
-    "min": lambda a, b: Range(min(a.low, b.low), min(a.high, b.high), _union(a, b).multiple),
-    "max": lambda a, b: Range(max(a.low, b.low), max(a.high, b.high), _union(a, b).multiple),
+    "min": lambda a, b: Range(min(a.low, b.low), min(a.high, b.high), union(a, b).multiple),
+    "max": lambda a, b: Range(max(a.low, b.low), max(a.high, b.high), union(a, b).multiple),
     "bit_and": _bit_and,
     "bit_or": _bit_or,
     "shift_left": lambda a, b: _product(a, _power_of_2(b)),
     "shift_right": lambda a, b: _quotient(a, _power_of_2(b)),
     "next_power_of_2": lambda a: _monotonic(next_power_of_2, a),
     "bit_length": lambda a: _monotonic(int.bit_length, a) if a.low >= 0 else Range(0, 64),
-    "select": lambda condition, a, b: (a if condition.low else b) if condition.single else _union(a, b),
+    "select": lambda condition, a, b: (a if condition.low else b) if condition.single else union(a, b),
 }
 
 

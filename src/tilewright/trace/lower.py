@@ -14,12 +14,12 @@ from ..backends.triton_compat.kernels import python_function
 from ..errors import CompileError
 from ..plan.binary import Binary, Property
 from ..plan.expr import ZERO, Expr, build, constant
-from ..plan.tree import Launch, Operand, Path, Plan, Refusal, Variant
+from ..plan.tree import Call, Launch, Operand, Path, Plan, Refusal, Variant
 from ..plan.values import Form, Layout
 from ..store.identity import identity
 from .launches import Request
 from .oracle import Needs
-from .run import Trace
+from .record import Trace, with_callees
 from .tracer import Tracer
 
 _ALIGNMENT = 256  # of each temporary in the workspace, in bytes
@@ -70,23 +70,21 @@ def _starts_early(request: Request, launch: Launch) -> bool:
 
 
 def _place_temporaries(
-    sizes: dict[int, Expr], requests: Sequence[Request], launches: Sequence[Launch]
+    sizes: dict[int, Expr], uses: Sequence[Sequence[int]], overlaps: Sequence[bool], may_share: bool
 ) -> tuple[dict[int, Expr], Expr]:
     """Returns each temporary's offset in the workspace, and the workspace's size.
 
-    Temporaries whose lifetimes, counted in launches, do not overlap share a slot.
+    For each launch or call in order, `uses` has its memories and `overlaps` whether it starts early. Temporaries whose
+    lifetimes do not overlap share a slot.
     """
     lifetimes: dict[int, list[int]] = {}
-    for index, launch in enumerate(launches):
-        for operand in launch.operands:
-            if operand.kind == "pointer" and operand.memory in sizes:
-                lifetimes.setdefault(operand.memory, [index, index])[1] = index
-    overlaps = list(map(_starts_early, requests, launches))
-    # A kernel that follows addresses from data may reach a temporary that it is not given.
-    may_share = not any(variant.binary.metadata.indirect for launch in launches for variant in launch.variants)
+    for index, memories in enumerate(uses):
+        for memory in memories:
+            if memory in sizes:
+                lifetimes.setdefault(memory, [index, index])[1] = index
     slots: list[list[int]] = []
     for memory, lifetime in lifetimes.items():
-        while lifetime[1] + 1 < len(launches) and overlaps[lifetime[1] + 1]:
+        while lifetime[1] + 1 < len(uses) and overlaps[lifetime[1] + 1]:
             lifetime[1] += 1
         free = [slot for slot in slots if may_share and lifetimes[slot[-1]][1] < lifetime[0]]
         # A slot that already has this size does not grow.
@@ -104,7 +102,7 @@ def _place_temporaries(
     return offsets, total
 
 
-def lower(trace: Trace, launches: Sequence[Launch], provisional: bool = False) -> Path:
+def _lower(trace: Trace, launches: Sequence[Launch], provisional: bool, exclusive_callee: bool) -> Path:
     """Returns the path for a trace and its compiled launches. It ends in a plan, or in the trace's refusal."""
     tracer = trace.tracer
     if trace.result is None:
@@ -115,7 +113,15 @@ def lower(trace: Trace, launches: Sequence[Launch], provisional: bool = False) -
     arguments = len(tracer.addresses)
     numbers = {index: number for number, index in enumerate([*range(arguments), *trace.returned])}
     temporaries = {index: _size_in_bytes(layout) for index, layout in enumerate(trace.layouts) if index not in numbers}
-    offsets, workspace = _place_temporaries(temporaries, tracer.requests, launches)
+    uses = [[operand.memory for operand in launch.operands if operand.kind == "pointer"] for launch in launches]
+    overlaps = list(map(_starts_early, tracer.requests, launches))
+    # A kernel that follows addresses from data may reach a temporary that it is not given.
+    indirect = any(variant.binary.metadata.indirect for launch in launches for variant in launch.variants)
+    exclusive = bool(tracer.nested or trace.outputs) and (indirect or any(overlaps) or exclusive_callee)
+    for call in reversed(tracer.nested):
+        uses.insert(call.position, list(call.memories))
+        overlaps.insert(call.position, False)
+    offsets, workspace = _place_temporaries(temporaries, uses, overlaps, not (indirect or exclusive))
 
     def moved(operand: Operand) -> Operand:
         if operand.kind != "pointer":
@@ -130,13 +136,39 @@ def lower(trace: Trace, launches: Sequence[Launch], provisional: bool = False) -
         return replace(form, items=tuple(map(renumbered, form.items)))
 
     placed = tuple(replace(launch, operands=tuple(map(moved, launch.operands))) for launch in launches)
-    plan = Plan(tuple(trace.returned.values()), workspace, placed, renumbered(trace.result), provisional)
+    calls = tuple(
+        Call(call.position, tuple(moved(Operand("pointer", ZERO, memory=memory)) for memory in call.memories))
+        for call in tracer.nested
+    )
+    buffers = tuple(trace.returned.values())
+    plan = Plan(buffers, workspace, placed, renumbered(trace.result), provisional, calls, exclusive)
+    if trace.outputs:
+        plan = replace(plan, outputs=(*trace.outputs.exprs, workspace), form=trace.outputs.form)
     return Path(trace.root, tuple(tracer.steps), plan)
 
 
-def compiled(trace: Trace, provisional: bool = False) -> Path:
-    """Compiles a trace's launches, and returns its path."""
-    return lower(trace, compile_launches(trace.tracer, [] if trace.refusal else trace.tracer.requests), provisional)
+class Lowering:
+    """Collects the paths of some traces. Each is added after those of its callees."""
+
+    def __init__(self, provisional: bool = False) -> None:
+        self.paths: dict[Trace, Path] = {}
+        self._provisional = provisional
+        self._exclusive: set[Trace] = set()
+
+    def add(self, trace: Trace, launches: Sequence[Launch]) -> None:
+        has_exclusive = any(not self._exclusive.isdisjoint(call.traces) for call in trace.tracer.nested)
+        path = self.paths[trace] = _lower(trace, launches, self._provisional, has_exclusive)
+        self._exclusive.update([trace] * (isinstance(path.leaf, Plan) and path.leaf.exclusive))
+
+
+def compiled(trace: Trace, provisional: bool = False) -> dict[Trace, Path]:
+    """Compiles the launches of a call's trace and of its callees, and returns their paths. Its own is the last."""
+    traces = [trace] if trace.refusal else with_callees([trace])
+    work = [[(r, start_compiling(t.tracer, r)) for r in t.tracer.requests if not t.refusal] for t in traces]
+    lowering = Lowering(provisional)
+    for traced, launches in zip(traces, work, strict=True):
+        lowering.add(traced, [finish_compiling(*launch) for launch in launches])
+    return lowering.paths
 
 
 def _raised_at(error: BaseException | None) -> str:

@@ -1,6 +1,6 @@
 """Oracles, which answer the questions that host code asks about symbolic numbers during a trace.
 
-`CallOracle` answers from a real call's arguments. `RangeOracle`, in `prepare.py`, answers from ranges.
+`CallOracle` answers from a real call's arguments. `RangeOracle`, in `range_oracle.py`, answers from ranges.
 """
 
 from __future__ import annotations
@@ -8,11 +8,16 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..plan.binary import Property
-from ..plan.expr import Evaluator, Expr, Number, next_power_of_2, signed
+from ..plan.expr import Evaluator, Expr, Number, bits_of, next_power_of_2, signed
 from ..plan.tree import Guard, Operand
-from ..plan.tuning import Labels, Subject, TuningKey, TuningResult
+from ..plan.tuning import Labels, Subject, TuningKey, TuningResult, model_id
+
+if TYPE_CHECKING:
+    from .nesting import Site
+    from .record import Trace
 
 Needs = tuple[Property, ...]  # what one binary assumes of each operand of a launch
 
@@ -24,6 +29,10 @@ class Preference:
     key: TuningKey | None = None  # None on the path that serves every bucket
     labels: Labels | None = None  # None if nothing is tuned under the key
     result: TuningResult | None = None  # in `prepare`, the entry of a tuning file that the labels come from
+
+
+class MustInline(BaseException):
+    """A nested function needs something that only its caller's trace has. Host code must not catch this."""
 
 
 class Oracle(abc.ABC):
@@ -48,6 +57,13 @@ class Oracle(abc.ABC):
         """Returns the tuning result for a subject whose bucket is made from these sizes."""
 
     @abc.abstractmethod
+    def call(self, site: Site) -> tuple[Trace, Sequence[Trace]]:
+        """Returns the trace of a nested function whose results this path takes, and all that the call may take.
+
+        The registers after those so far then hold its outputs and the size of its workspace.
+        """
+
+    @abc.abstractmethod
     def specializations(
         self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]
     ) -> list[Needs]:
@@ -66,9 +82,10 @@ class CallOracle(Oracle):
     ) -> None:
         self.device_index = device_index
         self._model, self._multiprocessors, self._tuned = model, multiprocessors, tuned
+        self._callees: dict[object, list[Trace]] = {}  # by callee and sizes; the oracles of one call share it
 
     def start(self, inputs: Sequence[Number | Expr], last_strides: set[Expr]) -> None:
-        self.evaluate = Evaluator([self._multiprocessors, None, *inputs])
+        self.evaluate = Evaluator([self._multiprocessors, model_id(self._model), *inputs])
 
     def answer(self, guard: Guard) -> Number:
         value: Number = self.evaluate(guard.expr)
@@ -79,6 +96,48 @@ class CallOracle(Oracle):
             return Preference()
         key = TuningKey(subject, self._model, tuple(next_power_of_2(self.evaluate(size)) for size in sizes))
         return Preference(key, self._tuned(key))
+
+    def _inner(self) -> CallOracle:
+        assert self.device_index is not None
+        inner = CallOracle(self.device_index, self._model, self._multiprocessors, self._tuned)
+        inner._callees = self._callees
+        return inner
+
+    def call(self, site: Site) -> tuple[Trace, Sequence[Trace]]:
+        values, packer = list(map(self.evaluate, site.arguments)), site.packer
+        sizes = tuple(v for at, v in enumerate(values) if at not in packer.addresses and at not in packer.offsets)
+        known = self._callees.setdefault((site.callee, sizes), [])
+        traced = next((trace for trace in known if self._repeats(trace, values)), None)
+        if traced is None:
+            inner = self._inner()
+            traced = site.trace(inner, values)
+            if traced.refusal:  # inlined, it raises the same in the caller's terms
+                raise MustInline
+            known += [traced] * site.is_repeatable()
+            self._take_outputs(traced, inner)
+        return traced, (traced,)
+
+    def _take_outputs(self, traced: Trace, inner: CallOracle) -> None:
+        assert traced.outputs
+        self.evaluate.inputs += [*map(inner.evaluate, traced.outputs.exprs), None]
+
+    def _repeats(self, traced: Trace, values: Sequence[Number]) -> bool:
+        """Whether a callee would take the same path and binaries for these values. If so, its outputs are taken."""
+        inner, tracer = self._inner(), traced.tracer
+        inner.start(values, set())
+        calls = iter(tracer.nested)
+        for step in tracer.steps:
+            if step.guard.callee:
+                if not inner._repeats(next(calls).traces[0], list(map(inner.evaluate, step.guard.arguments))):
+                    return False
+            elif step.value is not None and bits_of(inner.evaluate(step.guard.expr)) != step.value:
+                return False
+        for request in tracer.requests:
+            launch = request.grid, request.operands, tracer.addresses
+            if inner.specializations(*launch) != tracer.oracle.specializations(*launch):
+                return False
+        self._take_outputs(traced, inner)
+        return True
 
     def specializations(
         self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]

@@ -7,7 +7,6 @@ import contextvars
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -22,7 +21,6 @@ from ..plan.values import (
     DEVICE_INPUTS,
     OWN_DEFAULT,
     Form,
-    Layout,
     TensorInfo,
     TensorResult,
     container_items,
@@ -31,37 +29,23 @@ from ..plan.values import (
 from .caller import Caller
 from .dtypes import expects_torch
 from .launches import Launched
+from .nesting import Nesting
 from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer, is_number, is_symbolic
-from .oracle import CallOracle, Oracle
+from .oracle import Oracle
 from .randomness import warning_of_draws
+from .record import Trace, returned_buffers
 from .recorder import untraceable
 from .state import snapshot_of
 from .tensor import SymTensor
-from .tracer import HostCode, Tracer, Trial, TrialEnded, tensors_in
+from .tracer import HostCode, Tracer, Trial, TrialEnded
 from .views import Memory
 
-# These say nothing about the arguments, so they are not recorded as refusals.
 _FAULTS = (Error, NameError, AttributeError, ImportError, MemoryError, RecursionError, OSError, Warning)
 
 
-@dataclass(frozen=True)
-class Trace:
-    root: Root
-    tracer: Tracer
-    layouts: list[Layout]  # of each memory, by `Memory.index`
-    result: Form | None = None  # its tensors number their memories in the same way
-    returned: dict[int, Layout] = field(default_factory=dict)  # how each returned buffer is to be allocated
-    refusal: Exception | None = None
-
-    def evaluate(self, expr: Expr) -> Any:
-        """For the trace of a call only."""
-        assert isinstance(self.tracer.oracle, CallOracle)
-        return self.tracer.oracle.evaluate(expr)
-
-    @property
-    def tuned(self) -> bool:
-        """Whether a tuning result had a say."""
-        return any(scope.preference and scope.preference.labels for scope in self.tracer.scopes)
+def is_fault(error: Exception) -> bool:
+    """Whether an error says nothing about the arguments, so that it is not recorded as a refusal."""
+    return isinstance(error, _FAULTS) and not isinstance(error, RefusedError)
 
 
 def _default_form(value: Any) -> Form | None:
@@ -219,9 +203,10 @@ def trace(
     trial: Trial | None = None,
     kind: type[Tracer] = Tracer,
     caller: Caller | None = None,
+    nesting: Nesting | None = None,
 ) -> Trace:
     """`values` has one entry for each parameter, with tensors as `TensorInfo`."""
-    tracer = kind(target, oracle, _tensor_type(), trial, caller or Caller())
+    tracer = kind(target, oracle, _tensor_type(), trial, caller or Caller(), nesting)
     tracer.definition = code.place
     reader = _Arguments(tracer, code)
     bound = code.signature.bind_partial()
@@ -234,28 +219,22 @@ def trace(
         raise ArgumentError(f"{code.name}: no argument is a tensor, so there is no device to run on")
     oracle.start(reader.inputs, reader.last_strides)
     root = Root(str(target), tuple(forms), DEVICE_INPUTS + len(reader.inputs), configuration)
-
-    def layouts() -> list[Layout]:
-        return [tensor.described() for tensor in tracer.tensors]
+    tracer.registers = root.inputs
 
     def run() -> Trace:
         with _recording(tracer, code):
             for member in reader.members:
                 tracer.pin(member)
             result = tracer.call(code, configuration, bound.args, bound.kwargs)
-            returned: dict[int, SymTensor] = {}
-            for tensor in sorted(map(tracer.own, tensors_in(result)), key=lambda tensor: not tensor.whole):
-                if (index := tensor.memory.index) >= len(tracer.addresses):
-                    returned.setdefault(index, tensor if tensor.whole else tracer.tensors[index])
-            form = _result_form(result, tracer, returned)
-        return Trace(root, tracer, layouts(), form, {index: tensor.described() for index, tensor in returned.items()})
+            returned = returned_buffers(tracer, result)
+            return Trace.of(root, tracer, _result_form(result, tracer, returned), returned)
 
     try:
         # In a context of its own, so that a KeyboardInterrupt at any moment leaves the thread as it was.
         return contextvars.copy_context().run(run)
     except TrialEnded:
-        return Trace(root, tracer, layouts())
+        return Trace.ended_by(None, root, tracer)
     except Exception as error:
-        if isinstance(error, _FAULTS) and not isinstance(error, RefusedError):
+        if is_fault(error):
             raise
-        return Trace(root, tracer, layouts(), refusal=error)
+        return Trace.ended_by(error, root, tracer)

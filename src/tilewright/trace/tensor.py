@@ -15,6 +15,7 @@ from . import layouts
 from .dtypes import dtype_for, frame_expects_torch
 from .layouts import axis, sizes_from
 from .numbers import Size, is_number
+from .packages import is_library
 from .recorder import current, untraceable
 from .views import NO_DATA, Strided
 
@@ -208,6 +209,7 @@ class SymTensor(Strided):
 
     def __getattr__(self, name: str) -> Any:
         is_open = not name.startswith("__") and self.memory.tracer is _native.recorder.get()
+        is_open &= not is_library(sys._getframe(1).f_globals.get("__name__"))
         if is_open and (value := current().attribute(self, name)) is not MISSING:
             return value
         if name.startswith("_"):

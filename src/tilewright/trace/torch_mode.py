@@ -77,7 +77,7 @@ def _tensors(values: Iterable[Any]) -> Iterator[Any]:
 
 def leave_abandoned_modes() -> None:
     """Pops the modes of traces that have ended. A KeyboardInterrupt can land before a mode has popped itself."""
-    while isinstance(mode := _get_current_function_mode(), Mode) and mode.tracer is not _native.recorder.get():
+    while isinstance(mode := _get_current_function_mode(), Mode) and not mode.is_running():
         mode.__exit__(None, None, None)
 
 
@@ -89,8 +89,11 @@ class Mode(TorchFunctionMode):  # type: ignore[misc]
         self.tracer = tracer
         self._constants: dict[int, Any] = {}  # the real tensors that the host code has made from numbers
 
+    def is_running(self) -> bool:
+        return getattr(_native.recorder.get(), "outermost", None) is self.tracer
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _native.recorder.get() is not self.tracer:  # it has been abandoned
+        if not self.is_running():
             return function(*args, **kwargs or {})
         name, options = getattr(function, "__name__", ""), dict(kwargs or {})
         if name.removesuffix("_like") in _FILLS:

@@ -9,14 +9,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._native import MISSING
 from ..backends.triton_compat.kernels import Autotuned
 from ..call import label_of
 from ..errors import ArgumentError, RefusedError
 from ..plan.binary import Target
-from ..plan.dtypes import DataType, find_dtype
+from ..plan.dtypes import DTYPES, DataType, find_dtype
 from ..plan.expr import ZERO, Expr, Input, build, constant, leaf
 from ..plan.tree import Guard, Step
 from ..plan.tuning import Labels, Subject, TuningKey, bucket_id, model_id
@@ -26,11 +26,15 @@ from . import calls, choices, layouts
 from .caller import Caller
 from .choices import Choice, Scope
 from .launches import Launched, Request, read_launch
-from .numbers import expr_of, is_integer, is_number, specialize
+from .numbers import SymInt, expr_of, is_integer, is_number, specialize
 from .oracle import Oracle
 from .recorder import Recorder, origin, untraceable
 from .tensor import SymTensor
 from .views import Memory
+
+if TYPE_CHECKING:
+    from .nesting import Nesting
+    from .record import NestedCall
 
 _MODEL = leaf(Input(DEVICE_MODEL, "the device model"))
 # Taken once, since a hook that counts or logs would give its kernel another identity in each trace.
@@ -106,10 +110,21 @@ def _signature(value: Any) -> str:
 
 class Tracer(Recorder):
     def __init__(
-        self, target: Target, oracle: Oracle, tensor_type: type[SymTensor], trial: Trial | None, caller: Caller
+        self,
+        target: Target,
+        oracle: Oracle,
+        tensor_type: type[SymTensor],
+        trial: Trial | None,
+        caller: Caller,
+        nesting: Nesting | None,
     ) -> None:
         super().__init__(target, oracle)
         self.caller = caller
+        self.nesting = nesting  # without it, every call is inlined
+        self.outermost = self
+        self.callers: tuple[HostCode, ...] = ()  # the functions that are running as call steps
+        self.nested: list[NestedCall] = []
+        self.registers = 0  # how many the arguments and the calls so far fill
         self.needs_gradients: list[bool] = []  # for each tensor argument
         self.tensor_type = tensor_type
         self.watches_torch = tensor_type is not SymTensor
@@ -124,6 +139,31 @@ class Tracer(Recorder):
         self._scope: Scope | None = None
         self._added: set[Step] = set()
         self._mentioned: set[object] = set()  # names that a configuration may set
+
+    # ---- Call steps (`nesting.py`)
+
+    @property
+    def in_operator(self) -> bool:
+        return bool(self._scope and self._scope.library)
+
+    def inherited_settings(self) -> dict[str, str] | None:
+        """Returns what `configured` has fixed for a function that is called now."""
+        return self._scope.fixed if self._scope else None
+
+    def start_within(self, caller: Tracer, code: HostCode) -> None:
+        """Makes this the trace of a function that another trace calls."""
+        self.outermost, self.definition, self._scope = caller.outermost, caller.definition, caller._scope
+        self.callers = (*caller.callers, code)
+
+    def allocate_workspace(self, name: str) -> SymTensor:
+        """Returns a temporary for those of the latest callee, whose size is in the last register."""
+        size = SymInt(leaf(Input(self.registers - 1, f"the workspace of {name}", natural=True)), self)
+        return self.allocate((size,), DTYPES["uint8"])
+
+    def learn_from(self, callee: Tracer) -> None:
+        self._mentioned |= callee._mentioned
+        for autotuner in callee.best_configs:  # no guard of this trace says which it was
+            self.best_configs.pop(autotuner, None)
 
     # ---- Tensors
 
@@ -141,6 +181,10 @@ class Tracer(Recorder):
         memory = Memory(len(self.tensors), f"the tensor made at {origin()}", self)
         self.tensors.append(self.tensor_type(memory, dtype, shape, strides or dense_strides(shape), 0, True))
         return self.tensors[-1]
+
+    def base_of(self, tensor: SymTensor) -> SymTensor:
+        """Returns the argument or the buffer that a tensor views."""
+        return self.tensors[self.own(tensor).memory.index]
 
     def requires_grad(self, tensor: SymTensor) -> bool:
         """Returns whether an argument requires gradients, and guards on the answer."""
@@ -167,14 +211,15 @@ class Tracer(Recorder):
         calls.implementation_of("fill_")(to, value)
 
     @contextlib.contextmanager
-    def without_guards(self) -> Iterator[None]:
-        """Takes every condition that is not known to hold as false, like PyTorch's `guard_or_false`.
+    def own_launches(self, guards: bool) -> Iterator[None]:
+        """Is for launches that the user did not write, such as a copy. The caller's `configured` is ignored.
 
-        It is for our own launches, where a condition only selects a fast path. The caller's `configured` is ignored.
+        Without `guards`, every condition that is not known to hold is taken as false, like PyTorch's `guard_or_false`.
+        That is right where a condition only selects a fast path.
         """
         saved = self.adds_guards, self._scope, self._mentioned
         try:
-            self.adds_guards, self._scope, self._mentioned = False, None, set()
+            self.adds_guards, self._scope, self._mentioned = guards, None, set()
             yield
         finally:
             self.adds_guards, self._scope, self._mentioned = saved
@@ -188,7 +233,7 @@ class Tracer(Recorder):
     def call(self, code: HostCode, configuration: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = code.values(args, kwargs)
         sizes = [size for tensor in tensors_in(given) for size in self.own(tensor).sizes]
-        fixed = choices.parse_configuration(configuration)
+        fixed, steps = choices.parse_configuration(configuration), len(self.requests) + len(self.nested)
         self._mentioned.update(code.function.__code__.co_consts)
 
         def subject() -> Subject:
@@ -198,7 +243,7 @@ class Tracer(Recorder):
             result = code.body(*args, **kwargs)
             scope.results = list(tensors_in(result))
         # A path that returns early, or takes another algorithm, may have had no reason to ask.
-        if (unknown := sorted(fixed.keys() - self._mentioned)) and len(self.requests) > scope.first_launch:
+        if (unknown := sorted(fixed.keys() - self._mentioned)) and len(self.requests) + len(self.nested) > steps:
             raise ArgumentError(f"{code.name} makes no choice named {unknown[0]!r}")
         return result
 

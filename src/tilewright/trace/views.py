@@ -132,7 +132,7 @@ class Strided:
                     "Slice it so that it starts where the view should.",
                 )
             view.offset = storage_offset * self.element.itemsize
-        base = current().tensors[current().own(self).memory.index]
+        base = current().base_of(self)
         low, high = layouts.reach(base.sizes, base.steps)
         end = view.offset + (layouts.reach(sizes, steps)[1] + 1) * self.element.itemsize
         inside = (view.offset >= low * base.element.itemsize) & (end <= (high + 1) * base.element.itemsize)

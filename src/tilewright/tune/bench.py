@@ -11,7 +11,7 @@ from ..plan.tuning import Labels, TuningKey, show_labels
 from ..plan.values import TensorInfo
 from ..trace.lower import Pending, compile_launches, finish_compiling, start_compiling
 from ..trace.numbers import last_known
-from ..trace.run import Trace
+from ..trace.record import Trace
 from ..trace.tracer import Trial
 from .compare import Comparer
 from .sandbox import Sandbox, Unsafe, tensor_at

@@ -13,7 +13,7 @@ from ..log import warn
 from ..plan.expr import next_power_of_2
 from ..plan.tuning import Subject, TuningResult, results_for, show_labels
 from ..trace.choices import Scope
-from ..trace.run import Trace
+from ..trace.record import Trace
 
 _LISTED = 4  # the most entries that one warning names
 

@@ -12,7 +12,7 @@ from ..plan.expr import ZERO, constant, signed
 from ..plan.tree import Declared, Interface, Launch, Operand, Path, Plan, Root
 from ..plan.values import DEVICE_INPUTS, Form, Layout, TensorInfo
 from ..store.bundle import Contents
-from ..trace.run import Trace
+from ..trace.record import Trace
 
 _TRIAL = Interface("trial", "", (Declared("memory", "positional_only", Form("default")),))
 _PAGE = 4096  # a copy's address equals its original's modulo this, so it is aligned alike

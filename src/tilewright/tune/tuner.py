@@ -17,7 +17,7 @@ from ..backends.compiler import WORKERS
 from ..backends.registry import backend_named
 from ..backends.triton_compat.hooks import set_best_config
 from ..environment import SWITCH_WORDS
-from ..errors import ArgumentError, CompileError, Error, OutOfMemoryError, TuningError
+from ..errors import ArgumentError, CompileError, Error, OutOfMemoryError, TraceError, TuningError
 from ..log import log, progress
 from ..plan.binary import Target
 from ..plan.tree import Path
@@ -25,9 +25,10 @@ from ..plan.tuning import Labels, Timing, TuningKey, TuningResult, show_labels
 from ..store import tuning as store
 from ..trace.choices import Scope
 from ..trace.lower import compiled
-from ..trace.oracle import CallOracle, Oracle
-from ..trace.run import Trace
-from ..trace.tracer import Trial
+from ..trace.nesting import Nesting
+from ..trace.oracle import CallOracle
+from ..trace.record import Trace, with_callees
+from ..trace.tracer import HostCode, Trial
 from .bench import REFUSED, DeviceBench
 from .sandbox import Sandbox, Unsafe
 from .search import Candidate, search, winner_of
@@ -75,12 +76,15 @@ def _reasons(failed: list[Candidate]) -> str:
 
 
 class Tuner:
-    """Tunes one call. `trace` runs its host code with an oracle, and for a candidate with a trial."""
+    """Tunes one call. `trace` runs its host code with an oracle, and for a candidate with a trial.
+
+    Without `code`, which is that host code, every nested call is inlined.
+    """
 
     def __init__(
-        self, session: _native.Session, target: Target, trace: Callable[[Oracle, Trial | None], Trace]
+        self, session: _native.Session, target: Target, trace: Callable[..., Trace], code: HostCode | None
     ) -> None:
-        self._session, self._target, self._trace = session, target, trace
+        self._session, self._target, self._trace, self._code = session, target, trace, code
         self.results: dict[TuningKey, TuningResult | None] = {}
         self._provisional = False
 
@@ -92,40 +96,55 @@ class Tuner:
             self.results[key] = store.stored(key, self._toolchain()) or _unstored.get(key)
         return result.winner if (result := self.results[key]) else None
 
-    def trace(self, trial: Trial | None = None, defaults: bool = False) -> Trace:
+    def trace(self, trial: Trial | None = None, defaults: bool = False, flat: bool = False) -> Trace:
         """Traces the call with the winners known so far, or with `defaults` as if nothing were tuned."""
-        session = self._session
-        oracle = CallOracle(session.index, session.model, session.multiprocessors, None if defaults else self._labels)
-        return self._trace(oracle, trial)
+        session, tuned = self._session, None if defaults else self._labels
 
-    def settle(self) -> tuple[Trace, Path]:
-        """Tunes what has no result, and returns the call's trace and its compiled path."""
-        traced, path = self._usable_path()
-        for kernel, config in traced.tracer.best_configs.items():
-            set_best_config(kernel, config)
-        return traced, path
+        def run(nesting: Nesting | None) -> Trace:
+            oracle = CallOracle(session.index, session.model, session.multiprocessors, tuned)
+            return self._trace(oracle, trial, nesting=nesting)
 
-    def _usable_path(self) -> tuple[Trace, Path]:
-        """Returns the trace and path with the winners, or with the defaults if the winners cannot serve this call."""
-        traced = self._tuned_trace()
-        failure = None
+        if trial or flat or not self._code:  # a sandbox runs launches, and no calls
+            return run(None)
+        nesting = Nesting(self._code, inlines_first=True)
         try:
-            path = compiled(traced, self._provisional)
-            if not (traced.refusal and traced.tuned):
-                return traced, path
+            return run(nesting)
+        except TraceError:
+            # A nested function may have left a tensor or a size in a variable, which works only if it is inlined.
+            if not nesting.has_functions:
+                raise
+        return run(Nesting(self._code, inlines_first=True, operators_only=True))
+
+    def settle(self) -> tuple[Trace, dict[Trace, Path]]:
+        """Tunes what has no result, and returns the call's trace, and the compiled paths of that and its callees."""
+        traced, paths = self._usable_paths(self._tuned_trace())
+        for made in paths:
+            for kernel, config in made.tracer.best_configs.items():
+                set_best_config(kernel, config)
+        return traced, paths
+
+    def _usable_paths(self, traced: Trace) -> tuple[Trace, dict[Trace, Path]]:
+        """Returns the trace and paths with the winners, or with the defaults if the winners cannot serve this call."""
+        failure, is_tuned = None, any(made.tuned for made in with_callees([traced]))
+        try:
+            paths = compiled(traced, self._provisional)
+            if not (traced.refusal and is_tuned):
+                return traced, paths
         except CompileError as error:
-            if not traced.tuned:
+            if not is_tuned:
                 raise
             failure = error
+        if traced.tracer.nested:  # the steps of two traces can be joined only if they have the same registers
+            return self._usable_paths(self.trace(flat=True))
         # A winner need not accept, or compile for, every call of its bucket. The others go on to the defaults.
-        untuned = self.trace(defaults=True)
+        untuned = self.trace(defaults=True, flat=True)
         if untuned.refusal and failure:
             raise failure
         if untuned.refusal:
-            return traced, path
-        path = compiled(untuned)
+            return traced, paths
+        path = compiled(untuned)[untuned]
         steps = (*traced.tracer.steps, *(step for step in path.steps if step.guard.kind != "preference"))
-        return untuned, replace(path, steps=steps)
+        return untuned, {untuned: replace(path, steps=steps)}
 
     def _tuned_trace(self) -> Trace:
         """Tunes one scope after another, and returns the trace with all their winners.
@@ -137,7 +156,7 @@ class Tuner:
             traced = self.trace()
             untuned = [
                 scope.preference.key
-                for scope in traced.tracer.scopes
+                for scope in traced.scopes()
                 if scope.preference and scope.preference.key and scope.preference.labels is None
                 # A refusal is worth tuning around only if a choice may have caused it.
                 if not (traced.refusal and scope.completed)
@@ -150,13 +169,17 @@ class Tuner:
             if (key := next((key for key in untuned if key not in failures), None)) is None:
                 raise failures[untuned[0]]
             try:
-                self.results[key] = self._result(key, traced, traced.tracer.first_with[key])
+                self.results[key] = self._result(key, traced)
                 failures.clear()  # they may have come from a default that is now replaced
             except Error as error:  # another choice of an enclosing scope may do without this one
                 failures[key] = error
 
-    def _result(self, key: TuningKey, traced: Trace, scope: Scope) -> TuningResult:
+    def _result(self, key: TuningKey, traced: Trace) -> TuningResult:
         """Returns a scope's result, tuned here or by another process. It has no winner if no trial can be made."""
+        if traced.tracer.nested:
+            traced = self.trace(Trial(key, ()))  # which inlines everything, and ends with the scope
+        if not (scope := traced.tracer.first_with.get(key)):
+            return TuningResult(key, ())
         requests = traced.tracer.requests[scope.first_launch : scope.end_launch]
         if scope.completed and requests and all(min(map(traced.evaluate, r.grid)) <= 0 for r in requests):
             return TuningResult(key, ())  # nothing would be compiled or compared, so any candidate could win

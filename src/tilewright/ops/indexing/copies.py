@@ -69,7 +69,7 @@ def _launching(parts: Sequence[SymTensor]) -> contextlib.AbstractContextManager[
     A guard on a slice of the output adds up the sizes of all parts. With a guard for each launch, the cost of a long
     list would grow with the square of its length, in the trace and in every call.
     """
-    return current().without_guards() if len(parts) > _MOST_GUARDED_PARTS else contextlib.nullcontext()
+    return current().own_launches(guards=False) if len(parts) > _MOST_GUARDED_PARTS else contextlib.nullcontext()
 
 
 def _cat_contiguous(parts: Sequence[SymTensor], dim: int, out: SymTensor) -> None:

@@ -20,9 +20,11 @@ from ...plan.dtypes import DTYPES, DataType, as_dtype, float32, float64, int64
 from ...plan.values import dense_strides
 from ...trace import calls, host
 from ...trace.layouts import all_of, statically_equal
+from ...trace.nesting import call_nested
 from ...trace.numbers import Scalar, Size, guard, is_integer
 from ...trace.recorder import current
 from ...trace.tensor import SymTensor
+from ...trace.tracer import HostCode
 from ..core import checks
 from ..core.broadcasting import broadcast_shapes, broadcast_to
 from ..core.checks import Operand, Tile
@@ -225,13 +227,21 @@ def copy_into(out: SymTensor, value: Operand) -> SymTensor:
     return out
 
 
-def copy_without_guards(out: SymTensor, value: Operand) -> None:
-    """Does `copy_into` in a form that serves every size and layout, so that it adds no plans to the caller's."""
-    with current().without_guards():
-        copy_into(out, value)
+_COPY = HostCode("copy_", copy_into, library=True)
 
 
-calls.TABLE.update(copy_=copy_without_guards, fill_=copy_without_guards)
+def _copy_in_host_code(out: SymTensor, value: Operand) -> None:
+    """Does `copy_into` so that it adds no plans to the caller's.
+
+    Where there are call steps, it is one more. Otherwise it takes a form that serves every size and layout.
+    """
+    tracer = current()
+    is_step = bool(tracer.nested) and tracer.adds_guards and not tracer.in_operator and isinstance(value, SymTensor)
+    with tracer.own_launches(guards=is_step):
+        call_nested(_COPY, "", (out, value), {}) if is_step else copy_into(out, value)
+
+
+calls.TABLE.update(copy_=_copy_in_host_code, fill_=_copy_in_host_code)
 
 
 def contiguous(x: SymTensor) -> SymTensor:

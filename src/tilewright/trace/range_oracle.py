@@ -1,0 +1,243 @@
+"""The oracle of `prepare`, which answers from ranges of arguments. `intervals.py` tells which answers are possible."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..errors import LimitError, TraceError
+from ..plan.binary import Property
+from ..plan.expr import ZERO, Expr, Number, build, constant, leaf, postorder
+from ..plan.tree import Guard, Operand
+from ..plan.tuning import Subject, TuningKey, results_for
+from ..plan.values import DEVICE_INPUTS
+from .intervals import Facts, Impossible, Range, Variable, assume, range_of, values_of
+from .nesting import Site
+from .oracle import MustInline, Needs, Oracle, Preference
+from .outcomes import Outcome, Question
+from .record import Trace
+
+if TYPE_CHECKING:
+    from .prepare import Explorer
+
+MAX_PATHS = 4096  # for one target and one combination of dtypes
+MAX_BRANCHES = 128  # on one path, that the ranges leave open
+_INT32 = Range(-(2**31), 2**31 - 1)
+_MULTIPROCESSORS = leaf(Variable("tw.multiprocessors()", Range(1, 2**16)))
+_WORKSPACE = leaf(Variable("a workspace", Range(0)))
+
+_VARIANTS = 5  # the most specializations of one launch
+
+# An answer to one question, and the facts after it once they have been worked out.
+Answer = tuple[Any, Facts | None]
+_T = TypeVar("_T")
+
+
+class RangeOracle(Oracle):
+    """Answers for one path through ranges of arguments.
+
+    It first repeats the answers in `script`. Past its end it takes the first possible answer to each question, and adds
+    to `alternatives` a script for each other one.
+    """
+
+    def __init__(self, explorer: Explorer, script: list[Answer], facts: Facts) -> None:
+        self._explorer, self._script, self._position, self._tuning = explorer, script, 0, explorer.tuning
+        self.facts = facts
+        self._substituted: dict[Expr, Expr] = {}
+        self._preferences: dict[tuple[Subject, tuple[Expr, ...]], Preference] = {}
+        self._branches = 0
+        self.model = ""  # whose tuning results this path takes, if any
+        self.probe: tuple[Hashable, Exception] | None = None  # a callee's refusal that it has raised, and where
+        self.alternatives: list[list[Answer]] = []
+        self.widest_guard = (0, "")  # the most values that one guard had, and its text
+
+    def start(self, inputs: Sequence[Number | Expr], last_strides: set[Expr]) -> None:
+        self._inputs = [_MULTIPROCESSORS, *[ZERO] * (DEVICE_INPUTS - 1)]
+        self._inputs += [value if isinstance(value, Expr) else constant(value) for value in inputs]
+        self._last_strides = last_strides
+
+    def substitute(self, root: Expr) -> Expr:
+        """Rewrites an expression over registers as one over the specs' variables."""
+        done = self._substituted
+        for expr in postorder((root,), done):
+            if expr.operands:
+                done[expr] = self._simplified(build(expr.op, *(done[operand] for operand in expr.operands)))
+            else:
+                done[expr] = expr if expr.op == "constant" else self._inputs[expr.value.register]
+        return done[root]
+
+    def _simplified(self, expr: Expr) -> Expr:
+        """Drops a `min`, `max` or `select` whose outcome is known, so that equal sizes are seen to be equal."""
+        if expr.op not in ("min", "max", "select"):
+            return expr
+        a, b = expr.operands[-2:]
+        first = (
+            {"min": build("lt", a, b), "max": build("lt", b, a)}[expr.op] if expr.op != "select" else expr.operands[0]
+        )
+        outcome = range_of(first, self.facts)
+        return expr if not outcome.single else a if outcome.low else b
+
+    def _range(self, expr: Expr) -> Range:
+        return range_of(self.substitute(expr), self.facts)
+
+    def is_single(self, expr: Expr) -> bool:
+        return self._range(expr).single
+
+    def _fork(self, options: Callable[[], list[_T]], learn: Callable[[_T], Facts]) -> _T:
+        """Answers the next question. `options` lists the possible answers; `learn` gives the facts after one."""
+        if self._position == len(self._script):
+            if not (answers := options()):
+                raise Impossible
+            if len(answers) > 1:
+                self._explorer.branch()
+            self.alternatives += [[*self._script, (other, None)] for other in answers[1:]]
+            self._script.append((answers[0], self.facts if len(answers) == 1 else None))
+        answer: _T
+        answer, facts = self._script[self._position]
+        self.facts = learn(answer) if facts is None else facts
+        self._script[self._position] = answer, self.facts
+        self._position += 1
+        return answer
+
+    def answer(self, guard: Guard) -> Number:
+        expr = self.substitute(guard.expr)
+
+        def options() -> list[Any]:
+            if guard.kind == "condition":
+                return self._possible_truths(guard, expr)
+            if (values := values_of(expr, self.facts, MAX_PATHS)) is None:
+                raise self._too_many_values(guard, expr)
+            self.widest_guard = max(self.widest_guard, (len(values), f"{guard.text} ({guard.origin})"))
+            return values
+
+        value: Number = self._fork(options, lambda answer: assume(self.facts, expr, Range.of(answer)))
+        return value
+
+    def _possible_truths(self, guard: Guard, expr: Expr) -> list[int]:
+        outcome = range_of(expr, self.facts)
+        self._branches += not outcome.single
+        if self._branches > MAX_BRANCHES:
+            names = " and ".join(part.value.label for part in postorder((expr,)) if part.op == "leaf")
+            raise LimitError(
+                f"{guard.origin}: the host code branches more than {MAX_BRANCHES} times on one path, last on "
+                f"{guard.text}. Narrow {names}, or move the loop into a kernel."
+            )
+        return [truth for truth in (1, 0) if outcome.admits(Range.of(truth))]
+
+    def _too_many_values(self, guard: Guard, expr: Expr) -> TraceError:
+        variables = [part for part in postorder((expr,)) if part.op == "leaf"]
+        unbounded = [part for part in variables if not range_of(part, self.facts).bounded]
+        names = " and ".join(part.value.label for part in unbounded or variables)
+        remedy = f"Bound {names} with max=" if unbounded else f"Narrow {names}"
+        if not all(part.value.label.startswith("Dim(") for part in unbounded or variables):
+            remedy = f"Give {names} as a fixed value, or an int as a bounded Dim"
+        if _MULTIPROCESSORS in variables:
+            remedy = "Bound it with tw.min"
+        return TraceError(
+            f"{guard.origin}: the host code needs the exact value of {guard.text}, as a constexpr, a count or in "
+            f"text, and it has more than {MAX_PATHS} here. {remedy}, or keep the value symbolic."
+        )
+
+    def prefer(self, subject: Subject, sizes: tuple[Expr, ...]) -> Preference:
+        if (subject, sizes) not in self._preferences:
+            self._preferences[subject, sizes] = self._preference(subject, sizes)
+        return self._preferences[subject, sizes]
+
+    def _preference(self, subject: Subject, sizes: tuple[Expr, ...]) -> Preference:
+        """Forks on the buckets that have a tuning result, and once on each path on the device model."""
+        powers = [build("next_power_of_2", self.substitute(size)) for size in sizes]
+        results = [result for result in results_for(subject, self._tuning) if len(result.key.bucket) == len(sizes)]
+
+        def within(bucket: tuple[int, ...] | None) -> Facts:
+            facts = self.facts
+            for power, value in zip(powers, bucket or (), strict=False):
+                facts = assume(facts, power, Range.of(value))
+            return facts
+
+        def buckets() -> list[Any]:
+            possible = []
+            for bucket in sorted({result.key.bucket for result in results}):
+                with contextlib.suppress(Impossible):
+                    within(bucket)
+                    possible.append(bucket)
+            # Some path must take the defaults throughout, for inputs that a winner refuses.
+            settled = self.model and all(range_of(power, self.facts).single for power in powers)
+            return possible if possible and settled else [None, *possible]
+
+        if (bucket := self._fork(buckets, within)) is None:
+            return Preference()
+        models = sorted({result.key.model for result in self._tuning if result.key.subject.target == subject.target})
+        self.model = self.model or self._fork(lambda: models, lambda _: self.facts)
+        matching = (result for result in results if result.key.bucket == bucket)
+        best = min(matching, key=lambda result: (result.key.model != self.model, result.key.model))
+        return Preference(TuningKey(subject, self.model, bucket), best.winner, best)
+
+    def call(self, site: Site) -> tuple[Trace, Sequence[Trace]]:
+        last_strides = [at for at, argument in enumerate(site.arguments) if argument in self._last_strides]
+        inputs = list(map(self.substitute, site.arguments))
+        question = Question(site, inputs, _MULTIPROCESSORS, self.facts, last_strides)
+        explored = self._explorer.callee(site, question)
+        # A callee's tree refuses a call by itself, which is right unless its caller would catch the exception. To find
+        # out, each kind is raised once at each place, on a path that is then dropped.
+        place = _stack() if explored.refusals else None
+        if place in self._explorer.caught:
+            raise MustInline
+
+        def options() -> list[Outcome | Exception]:
+            refusals = [error for error in explored.refusals if (place, type(error)) not in self._explorer.probed]
+            self._explorer.probed.update((place, type(error)) for error in refusals)
+            return [*explored.outcomes, *refusals]
+
+        outcome = self._fork(options, lambda _: self.facts)
+        if isinstance(outcome, Exception):
+            self.probe = place, outcome
+            raise outcome
+        outputs, ranges = explored.for_caller(outcome, question)
+        self.facts = self.facts | {variable: range_of(variable, self.facts).meet(r) for variable, r in ranges.items()}
+        self._inputs += [*outputs, _WORKSPACE]
+        return outcome.trace, explored.traces
+
+    def specializations(
+        self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]
+    ) -> list[Needs]:
+        if any(self._range(size).high <= 0 for size in grid):
+            return []
+        properties = [self._properties_by_variant(operand, addresses) for operand in operands]
+        wanted = [tuple(by_variant[variant] for by_variant in properties) for variant in range(_VARIANTS)]
+        return list(dict.fromkeys(wanted))
+
+    def _properties_by_variant(self, operand: Operand, addresses: Sequence[Expr]) -> list[Property]:
+        """Returns what each specialization of a launch assumes of one operand, from the fastest to the most general.
+
+        Three take 32-bit ints, and assume all that the ranges allow, only aligned pointers and unit strides, or only
+        what is certain. The last two are the first and the third with 64-bit ints.
+        """
+        if not operand.watched:
+            return [Property.NONE] * _VARIANTS
+        pointer = operand.kind == "pointer"
+        base = addresses[operand.memory] if pointer and operand.memory < len(addresses) else ZERO
+        values = self._range(build("add", operand.value, base))
+        one, fits = Property.ONE | Property.FITS_32_BITS, Property.FITS_32_BITS
+        certain = Property.of(values.low) if values.single else Property(values.multiple % 16 == 0)
+        certain |= fits * (_INT32.low <= values.low and values.high <= _INT32.high)
+        if operand.value in self._last_strides and values.admits(Range.of(1)) and operand.watched & Property.ONE:
+            best = usual = certain | one
+        else:
+            best = certain | Property(values.admits(Range(multiple=16)))
+            usual = best if pointer else certain
+        narrow = fits * values.admits(_INT32)
+        properties = (best | narrow, usual | narrow, certain | narrow, best, certain)
+        return [Property(assumed) & operand.watched for assumed in properties]
+
+
+def _stack() -> Hashable:
+    """Returns the instruction that each running function is at."""
+    frame: FrameType | None = sys._getframe(2)
+    places = []
+    while frame:
+        places.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(places)
