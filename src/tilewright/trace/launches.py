@@ -43,6 +43,7 @@ class Request:
     grid: tuple[Expr, ...]
     operands: tuple[Operand, ...]
     origin: str
+    dims: tuple[tuple[Expr, Expr], ...]  # the sizes and strides of the tensors that it is given as pointers
 
 
 class _ArgumentReader:
@@ -54,6 +55,7 @@ class _ArgumentReader:
     def __init__(self, kernel: JITFunction) -> None:
         self.kernel = kernel
         self.operands: list[Operand] = []
+        self.dims: list[tuple[Expr, Expr]] = []
 
     def _add(self, operand: Operand) -> int:
         self.operands.append(operand)
@@ -92,6 +94,7 @@ class _ArgumentReader:
             value = current().own(value.base).view(value.dtype)
         if isinstance(value, SymTensor) or hasattr(value, "__dlpack__") or hasattr(value, "data_ptr"):
             operand = self._pointer(value, watched & Property.MULTIPLE_OF_16)
+            self.dims += zip(map(expr_of, value.sizes), map(expr_of, value.steps), strict=True)
             return Scalar(name, declared if "*" in declared else f"*{'k' * const}{value.element.triton}", operand)
         if value is None or isinstance(value, str) or type(value).__module__.startswith("triton."):
             return self._constant(value)
@@ -149,7 +152,8 @@ def read_launch(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, An
     arguments = tuple(reader.parameter(parameter, bound[parameter.name]) for parameter in parameters)
     options = {name: specialize(value) for name, value in options.items() if value is not None}
     source = KernelSource(kernel, arguments, tuple(options.items()))
-    return Request(source, (*map(expr_of, grid), ONE, ONE)[:3], tuple(reader.operands), origin())
+    sizes = (*map(expr_of, grid), ONE, ONE)[:3]
+    return Request(source, sizes, tuple(reader.operands), origin(), tuple(reader.dims))
 
 
 class Launched:

@@ -28,7 +28,7 @@ Pending = list[tuple[Needs, Future[Binary]]]  # the specializations of one launc
 
 def start_compiling(tracer: Tracer, request: Request) -> Pending:
     """Submits each specialization of a launch that the oracle wants to the compiler's threads."""
-    wanted = tracer.oracle.specializations(request.grid, request.operands, tracer.addresses)
+    wanted = tracer.oracle.specializations(request, tracer.addresses)
     return [(needs, compiler.submit(request.source.specialized(needs), tracer.target)) for needs in wanted]
 
 

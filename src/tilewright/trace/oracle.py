@@ -16,6 +16,7 @@ from ..plan.tree import Guard, Operand
 from ..plan.tuning import Labels, Subject, TuningKey, TuningResult, model_id
 
 if TYPE_CHECKING:
+    from .launches import Request
     from .nesting import Site
     from .record import Trace
 
@@ -64,9 +65,7 @@ class Oracle(abc.ABC):
         """
 
     @abc.abstractmethod
-    def specializations(
-        self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]
-    ) -> list[Needs]:
+    def specializations(self, request: Request, addresses: Sequence[Expr]) -> list[Needs]:
         """Returns the specializations to compile a launch for. `addresses` are those of the tensor arguments."""
 
 
@@ -133,16 +132,14 @@ class CallOracle(Oracle):
             elif step.value is not None and bits_of(inner.evaluate(step.guard.expr)) != step.value:
                 return False
         for request in tracer.requests:
-            launch = request.grid, request.operands, tracer.addresses
+            launch = request, tracer.addresses
             if inner.specializations(*launch) != tracer.oracle.specializations(*launch):
                 return False
         self._take_outputs(traced, inner)
         return True
 
-    def specializations(
-        self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]
-    ) -> list[Needs]:
-        if min(map(self.evaluate, grid)) <= 0:
+    def specializations(self, request: Request, addresses: Sequence[Expr]) -> list[Needs]:
+        if min(map(self.evaluate, request.grid)) <= 0:
             return []
 
         def properties(operand: Operand) -> Property:
@@ -151,4 +148,4 @@ class CallOracle(Oracle):
                 value = signed(value + self.evaluate(addresses[operand.memory]))
             return Property.of(value) & operand.watched if operand.watched else Property.NONE
 
-        return [tuple(map(properties, operands))]
+        return [tuple(map(properties, request.operands))]

@@ -7,11 +7,16 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 from ..plan.expr import Expr, build, leaf, postorder
-from .intervals import Facts, Impossible, Range, Variable, range_of, union
+from .facts import Facts
+from .intervals import Impossible, Range, Variable, union
 from .nesting import Site
 from .record import Trace, with_callees
+
+if TYPE_CHECKING:
+    from .range_oracle import RangeOracle
 
 _ALIGNMENT = 16  # the most that is kept of what an offset is a multiple of
 
@@ -39,7 +44,7 @@ class Question:
         views = Counter(tensor.memory for tensor in site.packer.tensors)
         for position, memory in site.packer.offsets.items():
             if views[memory] == 1:
-                within = range_of(inputs[position], facts)
+                within = facts.range_of(inputs[position])
                 wider = Range(0 if within.low >= 0 else -math.inf, multiple=math.gcd(within.multiple, _ALIGNMENT))
                 self.inputs[position] = leaf(Variable(f"the offset of {memory.name}", wider, serial=object()))
                 meanings[self.inputs[position]] = inputs[position]
@@ -47,14 +52,14 @@ class Question:
         self.variables = _variables([device, *self.inputs])
         self.meanings = [meanings.get(variable, variable) for variable in self.variables]  # in the caller
         known = set(self.variables)
-        self.facts = {expr: within for expr, within in facts.items() if known.issuperset(_variables([expr]))}
+        self.facts = Facts({expr: it for expr, it in facts.given.items() if known.issuperset(_variables([expr]))})
         nameless = {
-            variable: leaf(Variable(str(number), range_of(variable, facts), variable.real))
+            variable: leaf(Variable(str(number), facts.range_of(variable), variable.real))
             for number, variable in enumerate(self.variables)
         }
-        compound = [expr for expr in self.facts if expr.operands]
+        compound = [expr for expr in self.facts.given if expr.operands]
         renamed = _substituted([*self.inputs, *compound], nameless)
-        about = frozenset(zip(renamed[len(inputs) :], map(facts.get, compound), strict=True))
+        about = frozenset(zip(renamed[len(inputs) :], map(facts.given.get, compound), strict=True))
         self.key: Hashable = site.callee, nameless[device], tuple(renamed[: len(inputs)]), about, self.last_strides
 
 
@@ -67,21 +72,20 @@ class Outcome:
     ranges: dict[Expr, Range]  # of each variable, over all the paths
 
 
+def _oracle(trace: Trace) -> RangeOracle:
+    return cast("RangeOracle", trace.tracer.oracle)
+
+
 def _outputs(trace: Trace) -> list[Expr]:
     assert trace.outputs
-    return list(map(trace.tracer.oracle.substitute, trace.outputs.exprs))  # type: ignore[attr-defined]
-
-
-def _facts(trace: Trace) -> Facts:
-    facts: Facts = trace.tracer.oracle.facts  # type: ignore[attr-defined]
-    return facts
+    return list(map(_oracle(trace).substitute, trace.outputs.exprs))
 
 
 def _are_equal(a: Expr, b: Expr, facts: Facts) -> bool:
     if a is b or a.real or b.real:
         return a is b
     try:
-        return bool(range_of(build("eq", a, b), facts).low)
+        return bool(facts.range_of(build("eq", a, b)).low)
     except Impossible:  # no input takes the path
         return True
 
@@ -95,12 +99,14 @@ def _outcomes(traces: Sequence[Trace], variables: Sequence[Expr]) -> list[Outcom
         for position in range(len(outputs[rest[0]])):
             candidates = dict.fromkeys(outputs[trace][position] for trace in members)
             agreeing = {
-                candidate: [t for t in members if _are_equal(candidate, outputs[t][position], _facts(t))]
+                candidate: [t for t in members if _are_equal(candidate, outputs[t][position], _oracle(t).facts)]
                 for candidate in candidates
             }
             chosen.append(max(agreeing, key=lambda candidate: len(agreeing[candidate])))
             members = agreeing[chosen[-1]]
-        ranges = {v: functools.reduce(union, (range_of(v, _facts(trace)) for trace in members)) for v in variables}
+        ranges = {
+            v: functools.reduce(union, (_oracle(trace).facts.range_of(v) for trace in members)) for v in variables
+        }
         found.append(Outcome(members[0], chosen, ranges))
         rest = [trace for trace in rest if trace not in members]
     return found

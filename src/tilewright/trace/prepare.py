@@ -14,12 +14,13 @@ from ..plan.binary import Target
 from ..plan.tree import Path
 from ..plan.tuning import TuningResult
 from .caller import Caller
-from .intervals import Facts, Impossible
+from .facts import Facts
+from .intervals import Impossible
 from .lower import Lowering, finish_compiling, start_compiling
 from .nesting import Nesting, Site
 from .oracle import MustInline
 from .outcomes import Explored, Question
-from .range_oracle import MAX_PATHS, Answer, RangeOracle
+from .range_oracle import MAX_PATHS, RangeOracle, Script
 from .record import Trace, with_callees
 from .run import is_fault, trace
 from .tracer import HostCode
@@ -64,7 +65,7 @@ class Explorer:
     def _paths(self, name: str, run: Callable[[RangeOracle], Trace], facts: Facts) -> list[Trace]:
         traces: list[Trace] = []
         # The shortest script first: it has the most branches left, so too many paths are found out soonest.
-        pending: list[list[Answer]] = [[]]
+        pending = [Script([], {})]
         widest_guard = (0, "")
         while pending:
             oracle = RangeOracle(self, pending.pop(0), facts)
@@ -81,7 +82,7 @@ class Explorer:
                 raise self._start_again()
             traces += [traced] if traced and not oracle.probe else []
             for script in oracle.alternatives:
-                bisect.insort(pending, script, key=len)
+                bisect.insort(pending, script, key=lambda script: len(script.answers))
             widest_guard = max(widest_guard, oracle.widest_guard)
             if len(traces) + len(pending) > MAX_PATHS:
                 cause = f" {widest_guard[1]} alone has {widest_guard[0]} values." if widest_guard[0] > 2 else ""
@@ -116,7 +117,7 @@ class Explorer:
 
         while True:
             try:
-                return self._paths(self.nesting.top.name, run_once, {})
+                return self._paths(self.nesting.top.name, run_once, Facts())
             except _StartAgain:
                 pass
             except TraceError:

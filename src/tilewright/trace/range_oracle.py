@@ -1,12 +1,12 @@
-"""The oracle of `prepare`, which answers from ranges of arguments. `intervals.py` tells which answers are possible."""
+"""The oracle of `prepare`, which answers from ranges of arguments. `facts.py` tells which answers are possible."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..errors import LimitError, TraceError
 from ..plan.binary import Property
@@ -14,7 +14,9 @@ from ..plan.expr import ZERO, Expr, Number, build, constant, leaf, postorder
 from ..plan.tree import Guard, Operand
 from ..plan.tuning import Subject, TuningKey, results_for
 from ..plan.values import DEVICE_INPUTS
-from .intervals import Facts, Impossible, Range, Variable, assume, range_of, values_of
+from .facts import Facts, values_of
+from .intervals import Impossible, Range, Variable
+from .launches import Request
 from .nesting import Site
 from .oracle import MustInline, Needs, Oracle, Preference
 from .outcomes import Outcome, Question
@@ -36,6 +38,13 @@ Answer = tuple[Any, Facts | None]
 _T = TypeVar("_T")
 
 
+class Script(NamedTuple):
+    """The start of a path, with the substitutions that were made along it."""
+
+    answers: list[Answer]
+    substituted: Mapping[Expr, Expr]
+
+
 class RangeOracle(Oracle):
     """Answers for one path through ranges of arguments.
 
@@ -43,15 +52,15 @@ class RangeOracle(Oracle):
     to `alternatives` a script for each other one.
     """
 
-    def __init__(self, explorer: Explorer, script: list[Answer], facts: Facts) -> None:
-        self._explorer, self._script, self._position, self._tuning = explorer, script, 0, explorer.tuning
+    def __init__(self, explorer: Explorer, script: Script, facts: Facts) -> None:
+        self._explorer, self._script, self._position, self._tuning = explorer, script.answers, 0, explorer.tuning
         self.facts = facts
-        self._substituted: dict[Expr, Expr] = {}
+        self._substituted = dict(script.substituted)
         self._preferences: dict[tuple[Subject, tuple[Expr, ...]], Preference] = {}
         self._branches = 0
         self.model = ""  # whose tuning results this path takes, if any
         self.probe: tuple[Hashable, Exception] | None = None  # a callee's refusal that it has raised, and where
-        self.alternatives: list[list[Answer]] = []
+        self.alternatives: list[Script] = []
         self.widest_guard = (0, "")  # the most values that one guard had, and its text
 
     def start(self, inputs: Sequence[Number | Expr], last_strides: set[Expr]) -> None:
@@ -64,24 +73,13 @@ class RangeOracle(Oracle):
         done = self._substituted
         for expr in postorder((root,), done):
             if expr.operands:
-                done[expr] = self._simplified(build(expr.op, *(done[operand] for operand in expr.operands)))
+                done[expr] = self.facts.simplified(build(expr.op, *(done[operand] for operand in expr.operands)))
             else:
                 done[expr] = expr if expr.op == "constant" else self._inputs[expr.value.register]
         return done[root]
 
-    def _simplified(self, expr: Expr) -> Expr:
-        """Drops a `min`, `max` or `select` whose outcome is known, so that equal sizes are seen to be equal."""
-        if expr.op not in ("min", "max", "select"):
-            return expr
-        a, b = expr.operands[-2:]
-        first = (
-            {"min": build("lt", a, b), "max": build("lt", b, a)}[expr.op] if expr.op != "select" else expr.operands[0]
-        )
-        outcome = range_of(first, self.facts)
-        return expr if not outcome.single else a if outcome.low else b
-
     def _range(self, expr: Expr) -> Range:
-        return range_of(self.substitute(expr), self.facts)
+        return self.facts.range_of(self.substitute(expr))
 
     def is_single(self, expr: Expr) -> bool:
         return self._range(expr).single
@@ -93,7 +91,8 @@ class RangeOracle(Oracle):
                 raise Impossible
             if len(answers) > 1:
                 self._explorer.branch()
-            self.alternatives += [[*self._script, (other, None)] for other in answers[1:]]
+                substituted = dict(self._substituted)
+                self.alternatives += [Script([*self._script, (other, None)], substituted) for other in answers[1:]]
             self._script.append((answers[0], self.facts if len(answers) == 1 else None))
         answer: _T
         answer, facts = self._script[self._position]
@@ -113,11 +112,11 @@ class RangeOracle(Oracle):
             self.widest_guard = max(self.widest_guard, (len(values), f"{guard.text} ({guard.origin})"))
             return values
 
-        value: Number = self._fork(options, lambda answer: assume(self.facts, expr, Range.of(answer)))
+        value: Number = self._fork(options, lambda answer: self.facts.assuming(expr, Range.of(answer)))
         return value
 
     def _possible_truths(self, guard: Guard, expr: Expr) -> list[int]:
-        outcome = range_of(expr, self.facts)
+        outcome = self.facts.range_of(expr)
         self._branches += not outcome.single
         if self._branches > MAX_BRANCHES:
             names = " and ".join(part.value.label for part in postorder((expr,)) if part.op == "leaf")
@@ -129,7 +128,7 @@ class RangeOracle(Oracle):
 
     def _too_many_values(self, guard: Guard, expr: Expr) -> TraceError:
         variables = [part for part in postorder((expr,)) if part.op == "leaf"]
-        unbounded = [part for part in variables if not range_of(part, self.facts).bounded]
+        unbounded = [part for part in variables if not self.facts.range_of(part).bounded]
         names = " and ".join(part.value.label for part in unbounded or variables)
         remedy = f"Bound {names} with max=" if unbounded else f"Narrow {names}"
         if not all(part.value.label.startswith("Dim(") for part in unbounded or variables):
@@ -154,7 +153,7 @@ class RangeOracle(Oracle):
         def within(bucket: tuple[int, ...] | None) -> Facts:
             facts = self.facts
             for power, value in zip(powers, bucket or (), strict=False):
-                facts = assume(facts, power, Range.of(value))
+                facts = facts.assuming(power, Range.of(value))
             return facts
 
         def buckets() -> list[Any]:
@@ -164,7 +163,7 @@ class RangeOracle(Oracle):
                     within(bucket)
                     possible.append(bucket)
             # Some path must take the defaults throughout, for inputs that a winner refuses.
-            settled = self.model and all(range_of(power, self.facts).single for power in powers)
+            settled = self.model and all(self.facts.range_of(power).single for power in powers)
             return possible if possible and settled else [None, *possible]
 
         if (bucket := self._fork(buckets, within)) is None:
@@ -196,24 +195,30 @@ class RangeOracle(Oracle):
             self.probe = place, outcome
             raise outcome
         outputs, ranges = explored.for_caller(outcome, question)
-        self.facts = self.facts | {variable: range_of(variable, self.facts).meet(r) for variable, r in ranges.items()}
+        for variable, within in ranges.items():
+            self.facts = self.facts.with_range(variable, self.facts.range_of(variable).meet(within))
         self._inputs += [*outputs, _WORKSPACE]
         return outcome.trace, explored.traces
 
-    def specializations(
-        self, grid: Sequence[Expr], operands: Sequence[Operand], addresses: Sequence[Expr]
-    ) -> list[Needs]:
-        if any(self._range(size).high <= 0 for size in grid):
+    def specializations(self, request: Request, addresses: Sequence[Expr]) -> list[Needs]:
+        if any(self._range(size).high <= 0 for size in request.grid):
             return []
-        properties = [self._properties_by_variant(operand, addresses) for operand in operands]
+        by_size = not self._rows_are_aligned(request)
+        properties = [self._properties_by_variant(operand, addresses, by_size) for operand in request.operands]
         wanted = [tuple(by_variant[variant] for by_variant in properties) for variant in range(_VARIANTS)]
         return list(dict.fromkeys(wanted))
 
-    def _properties_by_variant(self, operand: Operand, addresses: Sequence[Expr]) -> list[Property]:
+    def _rows_are_aligned(self, request: Request) -> bool:
+        """Whether a launch's rows are whole vectors in every call, so that it gains nothing from knowing more sizes."""
+        dims = ((self._range(size), self._range(stride)) for size, stride in request.dims)
+        return all(size.high <= 1 or (size if step == Range.of(1) else step).multiple % 16 == 0 for size, step in dims)
+
+    def _properties_by_variant(self, operand: Operand, addresses: Sequence[Expr], by_size: bool) -> list[Property]:
         """Returns what each specialization of a launch assumes of one operand, from the fastest to the most general.
 
         Three take 32-bit ints, and assume all that the ranges allow, only aligned pointers and unit strides, or only
-        what is certain. The last two are the first and the third with 64-bit ints.
+        what is certain. The last two are the first and the third with 64-bit ints. Without `by_size`, none assumes that
+        a size is a multiple of 16 unless it always is.
         """
         if not operand.watched:
             return [Property.NONE] * _VARIANTS
@@ -226,7 +231,7 @@ class RangeOracle(Oracle):
         if operand.value in self._last_strides and values.admits(Range.of(1)) and operand.watched & Property.ONE:
             best = usual = certain | one
         else:
-            best = certain | Property(values.admits(Range(multiple=16)))
+            best = certain | Property((pointer or by_size) and values.admits(Range(multiple=16)))
             usual = best if pointer else certain
         narrow = fits * values.admits(_INT32)
         properties = (best | narrow, usual | narrow, certain | narrow, best, certain)

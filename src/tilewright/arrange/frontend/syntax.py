@@ -132,14 +132,26 @@ def assigned_in(statements: list[ast.stmt], find: Callable[[str], object]) -> Co
     return Counter(node.id for node in (*direct, *_output_arguments(statements, find, ())))
 
 
+@functools.lru_cache(maxsize=1024)
+def _names(statement: ast.stmt) -> tuple[list[ast.Name], list[ast.Name], list[ast.Name]]:
+    """Returns the names that a statement assigns, those whose values it reads, and those that it updates in place."""
+    nodes = list(ast.walk(statement))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    described = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _DESCRIBING}
+    return (
+        [name for name in names if isinstance(name.ctx, ast.Store)],
+        [name for name in names if isinstance(name.ctx, ast.Load) and name not in described],
+        [node.target for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)],
+    )
+
+
 def outputs_of(helper: Helper, within: _Stack = ()) -> set[str]:
     """Returns the parameters that a helper assigns and never reads. Assigning one reaches the caller."""
-    nodes = [node for statement in helper.body for node in ast.walk(statement)]
-    excused: set[ast.AST] = set(_output_arguments(helper.body, helper.outer, (*within, helper.node)))
-    assigned = {n.id for n in nodes if isinstance(n, ast.Name) and (isinstance(n.ctx, ast.Store) or n in excused)}
-    excused |= {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _DESCRIBING}
-    read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load) and n not in excused}
-    read |= {node.target.id for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)}
+    passed = set(_output_arguments(helper.body, helper.outer, (*within, helper.node)))
+    assigned, read = {name.id for name in passed}, set[str]()
+    for stored, loaded, updated in map(_names, helper.body):
+        assigned.update(name.id for name in stored)
+        read.update(name.id for name in (*loaded, *updated) if name not in passed)
     return (assigned - read) & helper.signature.parameters.keys()
 
 

@@ -17,7 +17,8 @@ from ...backends.triton_compat.generated import jit_from_text
 from ...errors import CompileError, RefusedError
 from ...trace import host, layouts
 from ...trace.launches import Typed
-from ...trace.numbers import guard, is_symbolic, specialize
+from ...trace.numbers import expr_of, guard, is_symbolic, specialize
+from ...trace.recorder import current
 from ...trace.tensor import SymTensor
 from ..codegen.descriptors import Box, boxes_of
 from ..codegen.indexing import KernelParameter
@@ -68,6 +69,9 @@ class Launcher:
             schedule.greatest_indices(),
             schedule.mergeable(),
         )
+        in_loops, _, stops = self._slacks
+        self._costly_slacks = {*in_loops, *stops} if schedule.has_dot else set()
+        self._costly_slacks.update(*(box.slacks for box in self._boxes.values()))
         self.written = {use.access.argument.name for use in body.uses if use.writes}
         self.parameter_order = schedule.order
         self.unneeded = _unneeded(arguments, parameters, variables)
@@ -121,11 +125,16 @@ class Launcher:
 
     def _proven(self, call: CallValues) -> frozenset[Expr]:
         """Returns the slacks that are not negative in this call, whose mask terms can be dropped."""
+
+        def is_asked(slack: Expr, test: Any) -> bool:
+            """A mask that costs a GPU next to nothing is worth no second binary in `prepare`."""
+            return host.traits().is_cpu or slack in self._costly_slacks or current().oracle.is_single(expr_of(test))
+
         proven: set[Expr] = set()
         for group in self._slacks:
             tests = {slack: call(slack) >= 0 for slack in group}
             proven.update(slack for slack, test in tests.items() if test is True)
-            open_tests = {slack: test for slack, test in tests.items() if is_symbolic(test)}
+            open_tests = {slack: test for slack, test in tests.items() if is_symbolic(test) and is_asked(slack, test)}
             if guard(layouts.all_of(open_tests.values()), "the tiles divide the tensors evenly"):
                 proven.update(open_tests)
         return frozenset(proven)

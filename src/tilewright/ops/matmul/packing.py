@@ -47,6 +47,8 @@ def pack(matrix: SymTensor) -> SymTensor:
 def _pack_if_misaligned(matrix: SymTensor, worth_a_copy: Condition, reads: Size) -> SymTensor:
     # TMA is slow on lines that straddle the cache's 32-byte sectors, so a matrix that is often read is still copied.
     aligned = _is_aligned(matrix, 32) | (_is_aligned(matrix) & (reads < 2048))
+    # Few tensors start between two vectors. Copying even small ones spares a bundle a second set of kernels for them.
+    worth_a_copy = worth_a_copy | (matrix.data_ptr() % 16 != 0)
     if guard(aligned, f"TMA can read {matrix.memory.name}") or not worth_a_copy & has_no_repeats(matrix):
         return matrix
     return pack(matrix.mT).mT if matrix.stride(-2) == 1 else pack(matrix)

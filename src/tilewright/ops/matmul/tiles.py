@@ -8,7 +8,6 @@ from triton import cdiv
 
 from ...trace import host
 from ...trace.numbers import Size, guard
-from ..core.dimensions import block_size_for
 from ..core.tiles import TileConfig, fit_shared_memory, matmul_shared_memory
 from .product import Precision
 
@@ -90,9 +89,6 @@ def gpu_config(
     batch: Size, m: Size, n: Size, k: Size, itemsize: int, precision: Precision
 ) -> tuple[TileConfig, Size | None]:
     """Returns the tile sizes, and the number of parts that K is split into, or None if it is not split."""
-    # Specializing on a power of two settles the choices of all the products in a model at once, where a guard on M for
-    # each of them would multiply its plans.
-    m = block_size_for(m, 2**14, 16)
     speeds, few_rows = _candidates(itemsize, precision)
     smallest = few_rows if m <= few_rows.block_m else list(speeds)[-1]
     split_k = _split_k(smallest, batch, m, n, k)
