@@ -1,7 +1,6 @@
 """Compiles a model's functions into a bundle. It reads the checkpoint's config alone, and needs no GPU."""
 
 import argparse
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,23 +15,22 @@ MOST_TOKENS = 2**15  # in the cache
 def prepared(llama: Llama, targets: Sequence[str], most_sequences: int, longest_prompts: int) -> list[Any]:
     functions, vocabulary = llama.functions(), llama.config["vocab_size"]
     pages, rows = tw.Dim("pages", max=MOST_TOKENS // PAGE), tw.Dim("rows", max=MOST_TOKENS, multiple_of=PAGE)
-    spec = functools.partial(tw.Spec, own_memory=True)
-    model = {name: spec(shape, llama.dtype) for name, shape in llama.shapes(pages, rows).items()}
+    model = {name: tw.Spec(shape, llama.dtype) for name, shape in llama.shapes(pages, rows).items()}
 
     def ints(*shape: Any) -> tw.Spec:
-        return spec(shape, "int64")
+        return tw.Spec(shape, "int64")
 
     def prepare(name: str, *specs: Any) -> None:
         functions[name].prepare(*specs, targets=targets)
 
     prepare("allocate", ints(1), tw.Dim("tokens", max=MOST_TOKENS))
     for shape in {shape for group in (llama.others, *llama.layer.values()) for shape in group.values()}:
-        prepare("load", tw.Spec(shape, llama.dtype), spec(shape, ("float32", "float16", "bfloat16")))
+        prepare("load", tw.Spec(shape, llama.dtype), tw.Spec(shape, ("float32", "float16", "bfloat16")))
     batch = tw.Dim("batch", max=most_sequences)
     table, tokens = ints(batch, tw.Dim("table", max=MOST_TOKENS // PAGE)), ints(tw.Dim("tokens", max=longest_prompts))
     prepare("prefill", model, table, ints(batch), tokens, ints(tw.Dim("starts", min=2, max=most_sequences + 1)))
     prepare("decode", model, table, ints(batch), ints(batch))
-    prepare("pick", spec((batch, vocabulary), llama.dtype), ints(batch), ints(batch), float, int, float, int)
+    prepare("pick", tw.Spec((batch, vocabulary), llama.dtype), ints(batch), ints(batch), float, int, float, int)
     return list(functions.values())
 
 

@@ -88,6 +88,17 @@ NB_MODULE(_native, module) {
 
   nb::class_<tw_bundle>(module, "Bundle")
       .def_static("read", [](nb::bytes bundle) { return tw::read_bundle(view(bundle)).release(); })
+      .def("interfaces",
+           [](const tw_bundle& bundle) {
+             nb::list found;
+             for (const auto& interface : bundle.interfaces) {
+               nb::list parameters;
+               for (size_t at = 0; at < interface->parameters.size(); ++at)
+                 parameters.append(nb::make_tuple(interface->parameters[at], interface->kinds[at]));
+               found.append(nb::make_tuple(interface->name, interface->doc, parameters));
+             }
+             return found;
+           })
       .def("find", &tw_bundle::find, kBorrowed);
   module.def("read_container", [](nb::bytes path) {
     if (view(path).find('\0') != std::string_view::npos)

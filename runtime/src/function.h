@@ -13,9 +13,9 @@ namespace tw {
 constexpr size_t kMaxPlans = 1 << 14;  // in one function; refusals count too
 
 struct Interface {
-  std::string name;
-  std::vector<std::string> parameters;
-  std::vector<tw_value> defaults;  // TW_DEFAULT where there is none
+  std::string name, doc;
+  std::vector<std::string> parameters, kinds;  // only Python has a use for the doc and the kinds
+  std::vector<tw_value> defaults;              // TW_DEFAULT where there is none
   ValueStore store;
 };
 
@@ -95,4 +95,5 @@ struct TW_API tw_bundle {
   tw_bundle(const tw_bundle&) = delete;
   tw_function& find(const std::string& name);
   std::map<std::string, std::unique_ptr<tw_function>> functions;
+  std::vector<std::shared_ptr<const tw::Interface>> interfaces;  // in the order of the file
 };

@@ -45,8 +45,7 @@ tw_value read_value(const Json& json, ValueStore& store) {
 std::shared_ptr<const Interface> read_interface(const Json& json) {
   auto interface = std::make_shared<Interface>();
   interface->name = text_at(json, "name");
-  // Only Python reads the doc and the kinds, and it relies on this check.
-  text_at(json, "doc");
+  interface->doc = text_at(json, "doc");
   std::set<std::string> names;
   for (const Json& parameter : list_at(json, "parameters", kMaxParameters)) {
     one_of(parameter.at("kind"),
@@ -56,6 +55,7 @@ std::shared_ptr<const Interface> read_interface(const Json& json) {
     expect(name.size() <= kMaxNameBytes, "a parameter's name is longer than ", kMaxNameBytes, " bytes");
     expect(names.insert(name).second, "two parameters are named '", name, "'");
     interface->parameters.push_back(name);
+    interface->kinds.push_back(text_at(parameter, "kind"));
     interface->defaults.push_back(read_value(parameter.at("default"), interface->store));
   }
   expect(interface->store.tensors.empty(), "a default is a tensor");
@@ -203,7 +203,8 @@ std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes) {
     read(bytes, *callees, [&](const Json& entry) -> tw_function& {
       auto& function = bundle->functions[text_at(entry, "name")];
       expect(!function, "two functions are named '", text_at(entry, "name"), "'");
-      return *(function = std::make_unique<tw_function>(read_interface(entry), callees));
+      bundle->interfaces.push_back(read_interface(entry));
+      return *(function = std::make_unique<tw_function>(bundle->interfaces.back(), callees));
     });
   } catch (const Error& error) {
     // The checks that a call shares with the reader blame its arguments or a limit.

@@ -5,6 +5,7 @@ namespace {
 
 // No plan that Python writes comes near these. They bound what a damaged one can ask for.
 constexpr uint32_t kMaxCallDepth = 32, kMaxCalls = 1 << 20, kMaxTotalOperands = 1 << 26;
+constexpr size_t kMostWalksKept = 64;
 
 uint64_t properties_of(int64_t value) {
   return (value % 16 == 0) * kMultipleOf16 + (value == 1) * kOne + (value == int32_t(value)) * kFits32Bits;
@@ -152,7 +153,7 @@ inline const Plan* Selection::walk(const Tree& tree, const Frame& frame, uint32_
       if (node) {
         for (const Leaf* leaf = node->leaf.load(std::memory_order_acquire); leaf; leaf = leaf->older) {
           leaf->prefetch_plan();
-          if (leaf->plan && accept(*leaf->plan, frame, end)) return leaf->plan;
+          if (leaf->plan && accept(*leaf->plan, frame, end)) return reached_ = node, leaf->plan;
           if (!end.refusal) end.refusal = leaf->refusal;
         }
         question = node->question.load(std::memory_order_acquire);
@@ -192,6 +193,58 @@ inline const Plan* Selection::walk(const Tree& tree, const Frame& frame, uint32_
   }
 }
 
+// Whether a walk that reached the node would do so again, now that some inputs have changed. `spared` counts
+// the questions that did not have to be asked, less those that did.
+inline bool Selection::still_leads_to(const Node* node, uint64_t changed, const Frame& frame, int& spared) {
+  auto& all = arguments_.registers;
+  for (; const Question* question = node->above; node = question->node) {
+    ++spared;
+    if (!(question->reads & changed)) continue;
+    spared -= 2;
+    all.reserve(all.size() + question->program.size());
+    int64_t* registers = all.begin() + frame.first_register;
+    // An earlier question may be what keeps this one from dividing by zero, so a problem is no error here.
+    if (question->kind > Guard::kPreference || tw::evaluate(question->program, registers, question->inputs) ||
+        question->edge(registers[question->result]) != node)
+      return false;
+  }
+  return true;
+}
+
+// Does `walk`, but first tries where the tree's walk with the most similar inputs has ended.
+inline const Plan* Selection::walk_callee(const Tree& tree, const Frame& frame, uint32_t depth,
+                                          DeadEnd& end) {
+  const auto& all = arguments_.registers;
+  const size_t count = all.size() - frame.first_register;
+  if (count != tree.inputs) mismatch();
+  const Walked* nearest = nullptr;
+  uint64_t changed = 0;
+  size_t fewest = SIZE_MAX;
+  for (const Walked& walked : walked_) {
+    if (walked.tree != &tree) continue;
+    uint64_t bits = 0;
+    size_t differences = 0;
+    for (size_t input = 0; input < count; ++input)
+      if (all[frame.first_register + input] != walked_inputs_[walked.first_input + input])
+        bits |= input_bit(input), ++differences;
+    if (differences < fewest) nearest = &walked, changed = bits, fewest = differences;
+  }
+  int spared = 0;
+  const Plan* plan;
+  if (nearest && still_leads_to(nearest->node, changed, frame, spared) &&
+      accept(*nearest->plan, frame, end)) {
+    if (spared >= 0) return nearest->plan;
+    reached_ = nearest->node, plan = nearest->plan;
+  } else {
+    plan = walk(tree, frame, depth, end);
+  }
+  if (plan && plan->calls.empty() && walked_.size() < kMostWalksKept) {
+    walked_.push({&tree, reached_, plan, walked_inputs_.size()});
+    std::copy_n(all.begin() + frame.first_register, count, walked_inputs_.extend(count));
+  }
+  return plan;
+}
+
 // Selects a plan of the callee, appends the numbers of its results to the caller's registers, and returns the
 // caller's node for their form.
 [[gnu::noinline]] const Node* Selection::call(const Question& question, const Frame& frame, uint32_t depth,
@@ -211,7 +264,7 @@ inline const Plan* Selection::walk(const Tree& tree, const Frame& frame, uint32_
 
   DeadEnd inner_end;
   ++nesting_;
-  const Plan* plan = walk(*guard.callee, inner, depth + 1, inner_end);
+  const Plan* plan = walk_callee(*guard.callee, inner, depth + 1, inner_end);
   --nesting_;
   if (!plan) {
     if (!inner_end.question) inner_end.question = &question, inner_end.depth = depth;
@@ -231,6 +284,7 @@ inline const Plan* Selection::walk(const Tree& tree, const Frame& frame, uint32_
 
 const Plan* Selection::find(const Tree& tree, bool exact, DeadEnd& end) {
   exact_ = exact;
+  walked_.shrink(0), walked_inputs_.shrink(0);
   rewind({uint32_t(inputs_), 0, 0, 0});
   return walk(tree, {nullptr, 0, 0, 0}, 0, end);
 }

@@ -46,11 +46,20 @@ class Selection {
     const Plan* plan;
     uint32_t first_step, end_step, first_operand, end_operand;
   };
+  // Where a callee's walk has ended, and for which inputs. A model's later layers mostly end there too.
+  struct Walked {
+    const Tree* tree;
+    const Node* node;
+    const Plan* plan;
+    size_t first_input;
+  };
 
   Mark mark() const;
   void rewind(const Mark& to);
   int64_t* evaluate(const Program& program, size_t inputs, const Frame& frame);
   const Plan* walk(const Tree& tree, const Frame& frame, uint32_t depth, DeadEnd& end);
+  const Plan* walk_callee(const Tree& tree, const Frame& frame, uint32_t depth, DeadEnd& end);
+  bool still_leads_to(const Node* node, uint64_t changed, const Frame& frame, int& spared);
   const Node* call(const Question& question, const Frame& frame, uint32_t depth, DeadEnd& end);
   bool accept(const Plan& plan, const Frame& frame, DeadEnd& end);
   bool add_launch(const Launch& launch, const int64_t* registers, DeadEnd& end);
@@ -63,6 +72,9 @@ class Selection {
   bool exact_ = false;
   uint32_t nesting_ = 0, call_count_ = 0;
   Scratch<Called, 8> calls_;
+  const Node* reached_;  // by the latest walk that found a plan
+  Scratch<Walked, 16> walked_;
+  Scratch<int64_t, 1> walked_inputs_;
 };
 
 }  // namespace tw

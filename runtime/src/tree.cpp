@@ -3,6 +3,17 @@
 #include <utility>
 
 namespace tw {
+namespace {
+
+uint64_t inputs_read_by(const Guard& guard) {
+  const auto bit = [&](Register read) { return read < guard.inputs ? input_bit(read) : 0; };
+  uint64_t bits = bit(guard.result);
+  for (const Instruction& step : guard.program)
+    if (step.operation != Operation::constant) bits |= bit(step.a) | bit(step.b) | bit(step.c);
+  return bits;
+}
+
+}  // namespace
 
 void DeadEnd::take(const DeadEnd& other) {
   if (!refusal) refusal = other.refusal;
@@ -34,7 +45,7 @@ Question& Tree::question_at(Node& node, const Guard& guard) {
   if (const auto known = later_questions_.find({&node, &guard}); known != later_questions_.end())
     return *known->second;
   Question& fresh = questions_.emplace_back();
-  fresh.guard = &guard;
+  fresh.guard = &guard, fresh.node = &node, fresh.reads = inputs_read_by(guard);
   fresh.program = guard.program, fresh.inputs = guard.inputs, fresh.result = guard.result,
   fresh.kind = guard.kind;
   if (first) later_questions_[{&node, &guard}] = &fresh;
@@ -49,6 +60,7 @@ void Tree::graft(const Path& path, Arena& arena) {
     node = step.value ? question.edge(*step.value) : question.otherwise.load();
     if (node) continue;
     node = arena.make<Node>();
+    node->above = &question;
     if (step.value) {
       const auto value = uint64_t(*step.value);
       question.edges.insert(value, node);

@@ -61,7 +61,10 @@ struct Leaf {
 struct Node {
   std::atomic<const Leaf*> leaf{nullptr};
   std::atomic<Question*> question{nullptr};
+  const Question* above = nullptr;  // the question that leads here
 };
+
+inline uint64_t input_bit(size_t input) { return uint64_t(1) << std::min<size_t>(input, 63); }
 
 struct Question {
   Node* edge(int64_t value) const {
@@ -77,6 +80,8 @@ struct Question {
   std::atomic<Node*> otherwise{nullptr};
   Table<Node> edges;
   const Guard* guard;
+  const Node* node;       // where it is asked
+  uint64_t reads;         // the `input_bit` of each input that its answer depends on
   Question* last = this;  // of its node's questions, if it is the first
 };
 

@@ -29,6 +29,8 @@ class State:
 class Bundle:
     @staticmethod
     def read(bundle: bytes, /) -> Bundle: ...
+    def interfaces(self) -> list[tuple[str, str, list[tuple[str, str]]]]:
+        """Returns each function's name and doc, and the name and kind of each of its parameters."""
     def find(self, name: str, /) -> Function: ...
 
 class Callable:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import json
 import os
 import re
 import sys
@@ -120,10 +119,9 @@ class Bundle:
     def __init__(self, content: bytes) -> None:
         native = _native.Bundle.read(content)
         self._functions: dict[str, Callable] = {}
-        for entry in json.loads(_native.sections(content)[0])["functions"]:
-            parameters = [(parameter["name"], parameter["kind"]) for parameter in entry["parameters"]]
-            function = self._functions[entry["name"]] = Callable(native.find(entry["name"]), entry["name"], parameters)
-            function.__doc__ = entry["doc"]
+        for name, doc, parameters in native.interfaces():
+            self._functions[name] = Callable(native.find(name), name, parameters)
+            self._functions[name].__doc__ = doc
 
     def __getitem__(self, name: str) -> Callable:
         return self._functions[name]

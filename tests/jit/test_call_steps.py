@@ -71,6 +71,23 @@ def test_plans_of_independent_calls_add_in_the_jit():
     assert len(each.traces) <= 10 and plan_count(each) <= 10
 
 
+def by_length_and_address(x):
+    if x.shape[0] == 3:
+        return affine(x, 7, 0)
+    return affine(x, 2 if 12 // (x.shape[0] - 3) > 4 else 5, 1 if x.data_ptr() % 8 == 0 else 0)
+
+
+def test_calls_that_differ_a_little_from_an_earlier_one_take_their_own_paths(tmp_path):
+    inner, draw = tw.function(by_length_and_address), random.Random(0)
+    specs = [vector(f"n{i}", 8) for i in range(8)]
+    for each in both_ways(tmp_path, lambda vectors: [inner(x) for x in vectors], specs):
+        for _ in range(40):
+            inputs = [ramp(10)[draw.randrange(2) :][: draw.choice((3, 4, 4, 5, 8))] for _ in specs]
+            for found, x in zip(each(inputs), inputs, strict=True):
+                wanted = x * 7 if len(x) == 3 else x * (2 if len(x) < 6 else 5) + (x.ctypes.data % 8 == 0)
+                np.testing.assert_array_equal(found, wanted)
+
+
 def test_a_lone_call_needs_nothing_new_of_the_runtime(tmp_path):
     prepared = tw.function(lambda x: double(octave(x))).prepare(vector("n"), targets="cpu")
     assert "calls" not in manifest_of(tmp_path, prepared)["requires"]

@@ -123,7 +123,7 @@ def test_heuristics_become_guards_and_a_callable_grid_sees_them(device):
     assert len(mark.traces) == 2
 
 
-def test_nested_functions_are_inlined_into_one_plan(device, tmp_path):
+def test_nested_functions_take_tensors_and_sizes_from_their_caller(device, tmp_path):
     inner = tw.function(lambda x, shift=1: affine(x, 2, shift))
 
     @tw.function
@@ -131,7 +131,7 @@ def test_nested_functions_are_inlined_into_one_plan(device, tmp_path):
         return inner(inner(x), shift=x.shape[0])
 
     assert outer(device.put(ramp(3))).tolist() == [5, 9, 13]
-    assert [len(plan["launches"]) for plan in saved_plans(tmp_path, outer)] == [2]
+    assert len(saved_plans(tmp_path, outer)) == 1
     assert reloaded(tmp_path, outer)(device.put(ramp(2))).tolist() == [4, 8]
 
 
