@@ -141,23 +141,6 @@ def test_a_dtype_compares_with_names_too_in_a_module_that_imports_pytorch(randn)
 OUTSIDE = torch.ones(4)
 
 
-def reads_an_item(x):
-    return x[0].item()  # here
-
-
-def branches_on_data(x):
-    if x[0] > 0:  # here
-        return x
-
-
-def adds(x):
-    return x + x  # here
-
-
-def calls_framework_maths(x):
-    return torch.nn.functional.softmax(x, 0)  # here
-
-
 def launches_on_an_outside_tensor(x):
     add_kernel[(1,)](x, OUTSIDE, x, 4, 1024)  # here
 
@@ -167,18 +150,9 @@ def reads_an_outside_tensor(x):
     return affine(x, scale, 0)
 
 
-def indexes_by_a_tensor(x):
-    return x[x]  # here
-
-
 @pytest.mark.parametrize(
     ("body", "remedy"),
     [
-        (reads_an_item, "in a kernel"),
-        (branches_on_data, "in a kernel"),
-        (adds, "in a kernel"),
-        (calls_framework_maths, "in a kernel"),
-        (indexes_by_a_tensor, "in a kernel"),
         (launches_on_an_outside_tensor, "pass it as an argument"),
         (reads_an_outside_tensor, "pass it as an argument"),
     ],

@@ -185,7 +185,7 @@ class Unpacker:
             self.memories.append(tensor.memory)
         else:
             if is_new:
-                address = pattern.address and self.unpack(pattern.address, f"{name}.data_ptr()")
+                address = self.unpack(pattern.address, f"{name}.data_ptr()") if pattern.address else None
                 self.memories.append(Memory(pattern.memory, name, tracer, address, pattern.own))
                 tracer.addresses.append(ZERO if address is None else address._expr)
             offset = self.unpack(pattern.offset, f"the offset of {name}")

@@ -44,7 +44,11 @@ class Caller:
 
     def ask(self, getter: Callable[[], object]) -> Any:
         """Returns a setting of the process, such as PyTorch's default dtype."""
-        return self.checks.setdefault(getter, Check("call", getter, None, getter())).expected
+        return self.note(getter, getter())
+
+    def note(self, getter: Callable[[], object], value: object) -> Any:
+        """Holds later calls to a setting that was read before."""
+        return self.checks.setdefault(getter, Check("call", getter, None, value)).expected
 
     def attribute(self, index: int, name: str, tensor_name: str) -> object:
         """Returns an attribute that the user gave a tensor argument or its class, or MISSING."""

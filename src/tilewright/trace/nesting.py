@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,15 @@ class _State:
         return isinstance(other, _State) and self._tokens == other._tokens
 
 
+class _Watch:
+    """Notices a change to that state. It keeps all that was reached alive, so no plan may hold it."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self.state = snapshot, _State(snapshot)
+        self.holds = _native.State(tuple(snapshot.checks), (), None, False).holds
+        self.reached = set(map(id, snapshot.reached))
+
+
 @dataclass
 class Nesting:
     """Decides which of the calls under one function get a step. The calls that operators make never do."""
@@ -61,24 +70,21 @@ class Nesting:
     place: int = field(default=0, init=False)  # the number of the running call, or 0 outside them
     count: int = field(default=0, init=False)
     has_functions: bool = field(default=False, init=False)  # a function that is no operator has got a step
-    _snapshot: Snapshot | None = field(default=None, init=False)
+    _watch: _Watch | None = field(default=None, init=False)
     _callees: dict[Callee, Callee] = field(default_factory=dict, init=False)
 
     def state_holds(self) -> bool:
-        return bool(self._snapshot and self._checks.holds())
+        return bool(self._watch and self._watch.holds())
 
     def state_for(self, code: HostCode) -> _State | None:
         """Returns what a function's trace depends on besides its arguments."""
         if code.library:
             return None
-        if not self.state_holds():
-            self._snapshot = snapshot_of(self.top.body)
-            self._kept_checks = tuple(self._snapshot.checks)
-            self._checks = _native.State(self._kept_checks, (), None, False)
-            self._state, self._reached = _State(self._snapshot), set(map(id, self._snapshot.reached))
-        if id(code.body) not in self._reached:  # it was made during the trace, and may close over anything
+        if not (self._watch and self._watch.holds()):
+            self._watch = _Watch(snapshot_of(self.top.body))
+        if id(code.body) not in self._watch.reached:  # it was made during the trace, and may close over anything
             raise MustInline
-        return self._state
+        return self._watch.state
 
     def shared(self, callee: Callee) -> Callee:
         """Returns one object for equal callees, which spares comparing them."""
@@ -119,7 +125,7 @@ class Site:
         inherited = tracer.inherited_settings()
         # With the depth, no tree can lead back to itself.
         depth = None if code.library else len(tracer.callers)
-        key: Hashable = (code, configuration, inherited and tuple(inherited.items()), inherited is None, state, depth)
+        key = code, configuration, None if inherited is None else tuple(inherited.items()), state, depth
         inputs = DEVICE_INPUTS + len(self.arguments)
         self.callee = self.nesting.shared(
             Callee(code.name, str(tracer.target), inputs, (key, self._positional, self._named))
@@ -199,6 +205,7 @@ def call_nested(code: HostCode, configuration: str, args: Sequence[Any], kwargs:
     """Calls a function from host code, as a call step if it can be one."""
     tracer: Tracer = current()
     nesting = tracer.nesting
+    args, kwargs = tracer.adopt((args, kwargs)) if code.library else (args, kwargs)
     if not nesting or tracer.in_operator or not tracer.adds_guards:
         return tracer.call(code, configuration, args, kwargs)
     nesting.count += 1

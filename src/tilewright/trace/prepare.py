@@ -41,8 +41,8 @@ class Explorer:
     def __init__(self, code: HostCode, tuning: Sequence[TuningResult]) -> None:
         self.tuning = tuning
         self.nesting = Nesting(code, flat=True, on_call=self._count_call)
-        self.probed: set[Hashable] = set()  # the places where a callee's refusal has been raised in its caller
-        self.caught: set[Hashable] = set()  # those of them where the caller handled it
+        self.probed: set[tuple[Hashable, type]] = set()  # where a callee's refusal was raised in its caller
+        self.caught: set[Hashable] = set()  # the places where the caller handled it
         self._branching: set[int] = set()  # the calls in which paths have parted
         self._callees: dict[Hashable, Explored | None] = {}  # None for one that must be inlined
 

@@ -19,6 +19,7 @@ _LIBRARIES = (
     "tilewright.arrange.",
     "tilewright.jit.",
     "tilewright.ops.pointwise.engine.",
+    "tilewright.torch.lowering.",
     "triton.",
     "torch.",
     "numpy.",

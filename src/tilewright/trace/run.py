@@ -179,8 +179,9 @@ def _recording(tracer: Tracer, code: HostCode) -> Iterator[None]:
         set_target(tracer.target)
         _native.recorder.set(tracer)
         if tracer.watches_torch:
-            from .torch_mode import Mode
+            from .torch_mode import Mode, autocast_modes
 
+            tracer.modes_at_start = autocast_modes(tracer.target)
             stack.enter_context(Mode(tracer))
         yield
 

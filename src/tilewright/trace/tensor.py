@@ -1,23 +1,25 @@
-"""The tensors that host code is given. It can allocate, copy and fill them, but cannot read them."""
+"""The tensors that host code is given. They allocate and copy here, and compute through the table in `calls.py`."""
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from .._native import MISSING
+from ..errors import RefusedError
 from ..plan.dtypes import as_dtype, find_dtype
 from ..plan.values import dense_strides
-from . import layouts
+from . import calls, layouts
 from .dtypes import dtype_for, frame_expects_torch
 from .layouts import axis, sizes_from
 from .numbers import Size, is_number
 from .packages import is_library
 from .recorder import current, untraceable
-from .views import NO_DATA, Strided
+from .views import Strided, is_basic_index
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -77,10 +79,10 @@ class SymTensor(Strided):
 
     @property
     def device(self) -> Any:
-        backend = current().target.backend
-        if not frame_expects_torch(sys._getframe(1)):
-            return Device(backend)
-        name = "cpu" if backend == "cpu" else f"cuda:{current().oracle.device_index or 0}"
+        return self.torch_device() if frame_expects_torch(sys._getframe(1)) else Device(current().target.backend)
+
+    def torch_device(self) -> Any:
+        name = "cpu" if self.is_cpu else f"cuda:{current().oracle.device_index or 0}"
         return sys.modules["torch"].device(name)
 
     @property
@@ -194,18 +196,32 @@ class SymTensor(Strided):
         return self
 
     def fill_(self, value: Any) -> SymTensor:
-        if not is_number(value):
-            raise untraceable(f"a tensor is filled with a number, not a {type(value).__name__}", "Use copy_().")
-        current().fill(self, value)
+        if is_number(value):
+            current().fill(self, value)
+        elif (value := current().own(value)).ndim:
+            raise RefusedError(f"a tensor is filled with a number or a 0-D tensor, not one of shape {value.shape}")
+        else:
+            self.copy_(value)
         return self
 
     def zero_(self) -> SymTensor:
         return self.fill_(0)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self[index].fill_(value) if is_number(value) else self[index].copy_(value)
+    def __getitem__(self, index: Any) -> Self:
+        found: Self = super().__getitem__(index) if is_basic_index(index) else calls.call("__getitem__", self, index)
+        return found
 
-    # ---- What a plan cannot hold
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not is_basic_index(index):
+            calls.call("__setitem__", self, index, value)
+        elif is_number(value):
+            self[index].fill_(value)
+        else:
+            to, value = self[index], current().own(value)
+            if not to.is_same_view(value):  # as after `x[1:] += y`
+                to.copy_(value.squeeze(tuple(range(value.ndim - to.ndim))))
+
+    # ---- Other methods
 
     def __getattr__(self, name: str) -> Any:
         is_open = not name.startswith("__") and self.memory.tracer is _native.recorder.get()
@@ -214,17 +230,51 @@ class SymTensor(Strided):
             return value
         if name.startswith("_"):
             raise AttributeError(name)
-        error = untraceable(f"a traced tensor has no .{name}", _IN_PLACE_OF.get(name, NO_DATA))
+        if name in _IN_PLACE_OF:
+            error = untraceable(f"a traced tensor has no .{name}", _IN_PLACE_OF[name])
+        elif calls.find(name):
+            return functools.partial(calls.call_method, self, name)
+        else:
+            error = calls.no_rule(f"a tensor's .{name}", name)
         raise type("TraceError", (type(error), AttributeError), {})(*error.args)  # hasattr() must still work
 
+    def __array_ufunc__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        raise calls.no_rule(f"NumPy's {function.__name__}", function.__name__)
+
+    __array_function__ = __array_ufunc__
+
     def _needs_data(self, *args: Any, **kwargs: Any) -> Any:
-        raise untraceable(f"this would read or compute with the elements of {self.memory.name}", NO_DATA)
+        raise untraceable(f"this would read the elements of {self.memory.name}", "Do it outside the function.")
 
     __hash__ = object.__hash__
 
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
-_CONVERSIONS = ("bool", "int", "float", "index", "array", "array_ufunc", "array_function", "dlpack")
-_OTHERS = ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge")
-for _name in (*_CONVERSIONS, *_OTHERS, *(prefix + name for name in _ARITHMETIC for prefix in ("", "r", "i"))):
-    setattr(SymTensor, f"__{_name}__", SymTensor._needs_data)
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: SymTensor, *others: Any) -> Any:
+        if not all(is_number(other) or hasattr(type(other), "__dlpack__") for other in others):
+            return NotImplemented
+        return calls.call(name, *others, self) if reflected else calls.call(name, self, *others)
+
+    return method
+
+
+# From Python's operators to PyTorch's.
+_BINARY = {name: name for name in ("add", "sub", "mul", "pow", "matmul")} | {
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
+_OTHERS = {name: name for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")}
+for _python, _name in (_BINARY | _OTHERS | {"invert": "bitwise_not", "pos": "positive"}).items():
+    setattr(SymTensor, f"__{_python}__", _operator(_name))
+for _python, _name in _BINARY.items():
+    setattr(SymTensor, f"__r{_python}__", _operator(_name, reflected=True))
+    # As in PyTorch, `x @= y` makes a new tensor.
+    setattr(SymTensor, f"__i{_python}__", _operator(_name if _name == "matmul" else f"{_name}_"))
+for _python in ("bool", "int", "float", "index", "array", "dlpack"):
+    setattr(SymTensor, f"__{_python}__", SymTensor._needs_data)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,7 @@ from .choices import Choice, Scope
 from .launches import Launched, Request, read_launch
 from .numbers import SymInt, expr_of, is_integer, is_number, specialize
 from .oracle import Oracle
+from .outside import Outside, is_real_array
 from .recorder import Recorder, origin, untraceable
 from .tensor import SymTensor
 from .views import Memory
@@ -120,6 +122,8 @@ class Tracer(Recorder):
     ) -> None:
         super().__init__(target, oracle)
         self.caller = caller
+        self.outside = Outside()
+        self.modes_at_start: list[tuple[Callable[[], object], object]] = []
         self.nesting = nesting  # without it, every call is inlined
         self.outermost = self
         self.callers: tuple[HostCode, ...] = ()  # the functions that are running as call steps
@@ -168,12 +172,26 @@ class Tracer(Recorder):
     # ---- Tensors
 
     def own(self, tensor: Any) -> SymTensor:
-        if not isinstance(tensor, SymTensor) or tensor.memory.tracer is not self:
+        """Returns the traced tensor that stands for one that host code holds."""
+        if not isinstance(tensor, SymTensor):
+            tensor = self.outside.traced(tensor)
+        if tensor is None or tensor.memory.tracer is not self:
             raise untraceable(
-                f"this {type(tensor).__name__} is neither an argument nor allocated by the host code",
+                "this tensor is neither an argument nor allocated by the host code",
                 "A plan cannot hold a tensor from outside: pass it as an argument.",
             )
-        return tensor
+        found: SymTensor = tensor
+        return found
+
+    def adopt(self, value: Any) -> Any:
+        """Returns the value with `own` applied to each real array in it, in tuples, lists and dicts too."""
+        if type(value) in (tuple, list):
+            items = list(map(self.adopt, value))
+            return value if all(map(operator.is_, items, value)) else type(value)(items)
+        if type(value) is dict:
+            items = self.adopt(given := list(value.values()))
+            return value if items is given else dict(zip(value, items, strict=True))
+        return self.own(value) if is_real_array(value) else value
 
     def allocate(self, shape: layouts.Shape, dtype: DataType, strides: layouts.Shape | None = None) -> SymTensor:
         if not layouts.all_of(size >= 0 for size in shape):
@@ -205,10 +223,10 @@ class Tracer(Recorder):
             raise untraceable("a plan has no tensors on the host", "Pass device=x.device, for an argument x.")
 
     def copy(self, to: SymTensor, source: SymTensor) -> None:
-        calls.implementation_of("copy_")(to, source)
+        calls.writer("copy_")(to, source)
 
     def fill(self, to: SymTensor, value: Any) -> None:
-        calls.implementation_of("fill_")(to, value)
+        calls.writer("fill_")(to, value)
 
     @contextlib.contextmanager
     def own_launches(self, guards: bool) -> Iterator[None]:

@@ -21,7 +21,11 @@ from .recorder import Recorder, current, untraceable
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-NO_DATA = "Host code sees sizes and strides only: do this in a kernel, or outside the function."
+
+def is_basic_index(index: Any) -> bool:
+    """Whether an index gives a view: it has only ints, slices, None and an ellipsis."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(p is None or p is ... or type(p) is slice or (is_integer(p) and not isinstance(p, bool)) for p in parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +59,13 @@ class Strided:
     def described(self) -> Layout:
         """Returns the dtype, shape and strides as a plan holds them."""
         return Layout(self.element, tuple(map(last_known, self.sizes)), tuple(map(last_known, self.steps)))
+
+    def is_same_view(self, other: Strided) -> bool:
+        """Whether the two have the same elements in the same places, whatever the call."""
+        if (self.memory, self.element, self.ndim) != (other.memory, other.element, other.ndim):
+            return False
+        numbers = ((view.offset, *view.sizes, *view.steps) for view in (self, other))
+        return all(map(layouts.statically_equal, *numbers))
 
     @property
     def shape(self) -> Shape:
@@ -196,10 +207,6 @@ class Strided:
     def __getitem__(self, index: Any) -> Self:
         """Returns a view by basic indexing: ints, slices, None and an ellipsis."""
         parts = list(index) if isinstance(index, tuple) else [index]
-        if not all(
-            p is None or p is ... or type(p) is slice or (is_integer(p) and not isinstance(p, bool)) for p in parts
-        ):
-            raise untraceable("only ints, slices, None and ... can index a tensor here", NO_DATA)
         ellipses = [at for at, part in enumerate(parts) if part is ...] or [len(parts)]
         rest = self.ndim - sum(part is not None and part is not ... for part in parts)
         if rest < 0 or len(ellipses) > 1:

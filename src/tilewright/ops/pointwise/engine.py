@@ -241,7 +241,7 @@ def _copy_in_host_code(out: SymTensor, value: Operand) -> None:
         call_nested(_COPY, "", (out, value), {}) if is_step else copy_into(out, value)
 
 
-calls.TABLE.update(copy_=_copy_in_host_code, fill_=_copy_in_host_code)
+calls.WRITES.update(copy_=_copy_in_host_code, fill_=_copy_in_host_code)
 
 
 def contiguous(x: SymTensor) -> SymTensor:
