@@ -122,12 +122,17 @@ def test_compiled_code_can_make_a_first_call_and_see_a_change(device):
         assert compiled(torch.ones(2, device=device.name)).tolist() == [2 * factors[0] + 1] * 2
 
 
-@pytest.mark.filterwarnings("error:Dynamo does not know")
-def test_dynamo_does_not_compile_the_code_that_makes_a_call_s_results(device):
-    graphs, function = [], tw.function(lambda x: affine(x, 2, 0)[1:])
-    compiled = torch.compile(lambda x: function(x), backend=lambda graph, _: graphs.append(graph) or graph)
-    assert compiled(torch.ones(3, device=device.name)).tolist() == [2, 2]
-    assert not graphs
+def test_dynamo_compiles_none_of_our_code_even_in_a_process_s_first_call(device, tmp_path):
+    source = """
+        import sys, warnings, torch, tilewright as tw
+        from tracing import affine
+
+        warnings.filterwarnings("error", "Dynamo does not know")
+        graphs, function = [], tw.function(lambda x, dtype: affine(x.to(dtype), 2, 0)[1:])
+        compiled = torch.compile(lambda x: function(x, x.dtype), backend=lambda graph, _: graphs.append(graph) or graph)
+        print(compiled(torch.ones(3, device=sys.argv[1])).tolist(), graphs)
+    """
+    assert run_python(tmp_path / "first.py", source, device.name)[0] == "[2.0, 2.0] []\n"
 
 
 @pytest.mark.parametrize("make", [np.ones, torch.ones])

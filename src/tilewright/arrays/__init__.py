@@ -13,6 +13,7 @@ import sys
 from typing import Any
 
 from .. import _native
+from ..dynamo import outside_dynamo
 from ..log import warn
 from ..plan.dtypes import find_dtype, unpack_dtype
 from ..plan.values import TensorInfo, dense_strides
@@ -51,6 +52,7 @@ def load_drivers() -> None:
             warn(f"the driver {entry.name} cannot be loaded: {error}")
 
 
+@outside_dynamo
 def adapter_for(kind: type) -> Adapter[Any] | None:
     """Returns the adapter for a type, or None if a kernel cannot be given its memory."""
     load_drivers()
