@@ -1,6 +1,6 @@
 """The table's rows for the reductions and scans. `ops/test_table.py` runs them."""
 
-from ops.table import EVERY_DTYPE, FLOATS, INTEGERS, LONG, Row, S, T, call, exact, torch
+from ops.table import EVERY_DTYPE, FLOATS, INTEGERS, LONG, Row, S, T, assert_matches, call, exact, torch
 
 REDUCTIONS = [call(T(37, 61), dim) for dim in (0, -1)] + [call(S(7, 3, 33), 1, True), call(S(3, 4), 0), call(T(), 0)]
 REDUCTIONS += [call(T(2, LONG), 1), call(T(3000, 20), 0), call(T(0, 3), 0), call(T(0, 3), 1), call(T(4, 1), 1)]
@@ -15,10 +15,26 @@ def bincount(x, weights=None, *, length):
     return counts if weights is None else counts.to(weights.dtype)
 
 
+def within_rounding(slack):
+    """Where 1e4 and -1e4 cancel, a float32 sum keeps their rounding error, in some orders of addition."""
+
+    def check(found, expected, args, kwargs):
+        cancels = expected.dtype == torch.float32 and (args[0] == -1e4).any()
+        assert_matches(found, expected, 100 if cancels else slack)
+
+    return check
+
+
 # PyTorch has samples of its own for these.
 WITH_SAMPLES = [
-    Row("sum", [*OVER_SEVERAL, call(T(9, 9)), call(T(9, 9), 1, dtype=torch.float64)], EVERY_DTYPE, slack=10, count=3),
-    Row("mean", [*OVER_SEVERAL, call(T(9, 9))], FLOATS),
+    Row(
+        "sum",
+        [*OVER_SEVERAL, call(T(9, 9)), call(T(9, 9), 1, dtype=torch.float64)],
+        EVERY_DTYPE,
+        check=within_rounding(10),
+        count=3,
+    ),
+    Row("mean", [*OVER_SEVERAL, call(T(9, 9))], FLOATS, check=within_rounding(1)),
     Row("logsumexp", OVER_SEVERAL, EVERY_DTYPE, count=3),
     Row("cumsum", [call(*args[:2]) for args, _ in REDUCTIONS], EVERY_DTYPE, slack=30, count=3),
     *(exact(name, OVER_SEVERAL) for name in ("amax", "amin")),
