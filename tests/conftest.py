@@ -25,6 +25,7 @@ def pytest_configure(config):
     os.environ["TILEWRIGHT_CACHE_DIR"] = os.environ["TILEWRIGHT_TEST_CACHE"]
     for name in ("TILEWRIGHT_TUNE", "TILEWRIGHT_LOG", "TILEWRIGHT_CACHE_LIMIT"):
         os.environ.pop(name, None)
+    os.environ["TILEWRIGHT_PROGRESS"] = "off"  # or what a test finds on stderr would depend on the machine's speed
 
 
 def pytest_report_header():

@@ -80,6 +80,10 @@ NB_MODULE(_native, module) {
       .def(
           "forward_to", [](tw_function& self, tw_function* holder) { self.current = holder; },
           nb::arg().none())
+      .def("take_specs_from", [](tw_function& self, const tw_function& front) { self.front = &front; })
+      .def_prop_rw(
+          "is_tuned_ahead", [](const tw_function& self) { return self.is_tuned_ahead.load(); },
+          [](tw_function& self, bool value) { self.is_tuned_ahead = value; })
       .def("describe_call", describe_call)
       .def_ro("configuration", &tw_function::configuration)
       .def("advance", [](tw_function& self) { ++self.generation; })

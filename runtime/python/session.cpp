@@ -7,6 +7,7 @@
 
 #include "call.h"
 #include "module.h"
+#include "reader.h"
 
 namespace tw::python {
 namespace {
@@ -75,6 +76,17 @@ void add_session(nb::module_& module) {
       .def(nb::init<int, int, uintptr_t>())
       .def_prop_ro("index", [](Self self) { return self.device.location.device_id; })
       .def_prop_ro("target", [](Self self) { return *self.device.targets[0]; })
+      .def("runs",
+           [](Self self, const std::string& target) {
+             const auto& known = self.device.targets;
+             return std::any_of(known.begin(), known.end(), [&](auto* name) { return *name == target; });
+           })
+      .def("load",
+           [](Self self, nb::bytes bundle) {
+             const std::string_view bytes(bundle.c_str(), bundle.size());
+             const WithoutGil released;
+             load_binaries(bytes, self.device, self.stream);
+           })
       .def_prop_ro("model", [](Self self) { return std::string(self.device.info.model); })
       .def_prop_ro("multiprocessors", [](Self self) { return self.device.info.multiprocessors; })
       .def_prop_ro("cache_bytes", [](Self self) { return self.device.info.cache_bytes; })

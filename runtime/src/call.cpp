@@ -43,9 +43,10 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
                 std::string(end.refusal->type));
   std::set<std::string> targets, signatures;
   function.trees.for_each([&](uint64_t, const Tree* tree) {
-    targets.insert(*tree->target);
+    if (tree->target != any_target()) targets.insert(*tree->target);
     for (const std::string* target : device.targets)
-      if (target == tree->target) signatures.insert("(" + tree->description + ")");
+      if (target == tree->target && !end.unsuited && !end.question)
+        signatures.insert("(" + Arguments(arguments.names, tree->example).describe(false) + ")");
   });
   std::string cause;
   if (end.unsuited) {
@@ -54,7 +55,7 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
   } else if (end.question) {
     cause = join("The nearest plan needs ", wanted_by(*end.question, end.value), ".");
   } else if (!signatures.empty()) {
-    const std::string difference = difference_from_prepared(function, arguments, device);
+    const std::string difference = difference_from_prepared(function, arguments, device.targets);
     cause =
         join(difference, difference.empty() ? "" : ". ", "It has plans for ", listing(signatures, ", "), ".");
   } else if (!targets.empty()) {
@@ -69,8 +70,9 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
 
 void dispatch_again(tw_function& function, const tw_value* values, const Host& host, tw_results* results);
 
+// `is_first` is false for the second attempt at one call, whose specs have been checked.
 void dispatch(tw_function& function, const tw_value* values, size_t count, const Host& host,
-              tw_results* results) {
+              tw_results* results, bool is_first = true) {
   Scratch<tw_value, 16> completed;
   Arguments arguments(function.interface->parameters,
                       with_defaults(*function.interface, values, count, completed));
@@ -89,7 +91,11 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
     Execution(plan, selection, arguments, device).run(host, results);
   };
 
-  while (const MissHandler handler = function.owner ? miss_handler() : nullptr) {
+  // In a range that was tuned ahead, the JIT takes any plan that a bundle would.
+  const bool has_checks = is_first && (function.front->is_strict || holder->is_tuned_ahead);
+  const bool is_settled = has_checks && check_specs(*function.front, arguments) && holder->is_tuned_ahead;
+
+  while (const MissHandler handler = function.owner && !is_settled ? miss_handler() : nullptr) {
     const uint64_t generation = holder->generation.load(std::memory_order_acquire);
     if (const Plan* plan = search(device.targets[0], true)) return run(*plan);
     handler({*holder, arguments, device, host, generation});
@@ -101,15 +107,16 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
     for (const std::string* target : device.targets)
       if (const Plan* plan = search(target, false)) return run(*plan);
   } while (!end.refusal && arguments.normalise_strides());
+  if (is_settled) return dispatch_again(function, arguments.values, host, results);
   ValueStore store;
-  if (const tw_value* reordered = with_keys_as_prepared(*holder, arguments, device, store))
+  if (const tw_value* reordered = with_keys_as_prepared(*holder, arguments, device.targets, store))
     return dispatch_again(*holder, reordered, host, results);
   explain_miss(*holder, arguments, device, end);
 }
 
 [[gnu::cold, gnu::noinline]] void dispatch_again(tw_function& function, const tw_value* values,
                                                  const Host& host, tw_results* results) {
-  dispatch(function, values, function.interface->parameters.size(), host, results);
+  dispatch(function, values, function.interface->parameters.size(), host, results, false);
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 namespace tw {
 namespace {
 
+constexpr size_t kMaxEqualHashes = 16;
+
 std::atomic<MissHandler> installed_handler{nullptr};
 
 std::string trim(const std::string& text) {
@@ -56,11 +58,14 @@ void tw_function::graft(const std::string& target, const tw::Arguments& like, tw
     tw::fail(TW_ERROR_LIMIT, interface->name, " has reached the limit of ", tw::kMaxPlans, " plans");
   auto* tree = const_cast<tw::Tree*>(find(name, like));
   if (!tree) {
+    // No seed parts equal keys, and only a crafted bundle has many.
+    size_t alike = 0;
+    trees.find(key_of(name, like), [&](const tw::Tree&) { return ++alike, false; });
+    if (alike > tw::kMaxEqualHashes) tw::fail(TW_ERROR_LIMIT, "too many signatures have one hash");
     tree = &owned_trees_.emplace_back();
     tree->target = name;
     tree->inputs = uint32_t(like.registers.size());
     for (const auto& tensor : like.tensors) tree->addresses.push_back(tw::Register(tensor.first_register));
-    tree->description = like.describe(false);
     tree->example = like.values;
     tree->example_store = std::move(store);
     tree->signature = {arena_.copy(like.signature.begin(), like.signature.size()), like.signature.size()};

@@ -77,6 +77,10 @@ struct TW_API tw_function {
     tw_function* other = current.load(std::memory_order_acquire);
     return other ? *other : *this;
   }
+  // The function that has the specs. For those that hold a Python function's plans, it is that one's handle.
+  const tw_function* front = this;
+  std::atomic<bool> is_strict{false};       // of the front: a call must fit the specs
+  std::atomic<bool> is_tuned_ahead{false};  // of a holder: it has the plans of the front's tuned ranges
 
  private:
   static uint64_t key_of(const std::string* target, const tw::Arguments& arguments) {

@@ -69,8 +69,10 @@ struct Binary {
   std::vector<uint32_t> writes;  // operands
   int64_t scratch_bytes;         // for each block
   int64_t least_driver;
-  int64_t work;  // roughly the operations of one program; 0 if there is no known bound
-  std::string target;
+  int64_t work;               // roughly the operations of one program; 0 if there is no known bound
+  const std::string* target;  // interned
+  // The kind that it needs of each operand, as a bit at that kind's place. A launch may have more operands.
+  std::vector<uint8_t> operand_kinds;
 };
 
 struct Variant {

@@ -62,10 +62,10 @@ uint32_t read_parameter(const Json& json, Binary& binary) {
   return type->bytes;
 }
 
-void check_fit(const Binary& binary, Span<Operand> operands) {
+void note_operand_kinds(Binary& binary) {
   const auto need = [&](size_t index, Operand::Kind kind) {
-    expect(index < operands.size() && operands[index].kind == kind, "a parameter of ",
-           binary.image->info().symbol, " does not match its operand");
+    if (index >= binary.operand_kinds.size()) binary.operand_kinds.resize(index + 1);
+    binary.operand_kinds[index] |= uint8_t(1 << kind);
   };
   for (uint32_t written : binary.writes) need(written, Operand::kPointer);
   for (const Parameter& parameter : binary.parameters) {
@@ -77,6 +77,14 @@ void check_fit(const Binary& binary, Span<Operand> operands) {
     for (uint32_t next = 1; map && next <= 2 * binary.descriptors[parameter.map].map.rank; ++next)
       need(parameter.operand + next, Operand::kInteger);
   }
+}
+
+// It takes a step for each operand, as reading the variant's needs does, however many parameters there are.
+void check_fit(const Binary& binary, Span<Operand> operands) {
+  bool fits = binary.operand_kinds.size() <= operands.size();
+  for (size_t index = 0; fits && index < binary.operand_kinds.size(); ++index)
+    fits = !(binary.operand_kinds[index] & ~(1 << operands[index].kind));
+  expect(fits, "a parameter of ", binary.image->info().symbol, " does not match its operand");
 }
 
 struct PlanReader {
@@ -109,8 +117,8 @@ struct PlanReader {
   Variant variant(const Json& json, const Launch& launch) const {
     const auto binary = binaries.find(text(json.at("binary"), "a binary's id"));
     expect(binary != binaries.end(), "a launch of ", launch.kernel, " names a binary that is not there");
-    expect(binary->second->target == *tree.target, "a plan for ", *tree.target, " has a binary for ",
-           binary->second->target);
+    expect(binary->second->target == tree.target, "a plan for ", *tree.target, " has a binary for ",
+           *binary->second->target);
     check_fit(*binary->second, launch.operands);
     const Json& needs = list_at(json, "needs");
     expect(needs.size == launch.operands.size(), "a variant's needs do not match its operands");
@@ -190,7 +198,7 @@ std::string_view Section::code_of(const Json& binary) {
 
 Binary read_binary(const Json& json, Section& section) {
   Binary binary{};
-  binary.target = text_at(json, "target");
+  binary.target = &intern(text_at(json, "target"));
   binary.scratch_bytes = integer_at(json, "scratch_bytes", 0, INT32_MAX);
   binary.least_driver = integer_at(json, "least_driver", 0, INT32_MAX);
   binary.work = integer_at(json, "work", 0, INT32_MAX);
@@ -199,6 +207,7 @@ Binary read_binary(const Json& json, Section& section) {
     parameter_bytes.push_back(read_parameter(parameter, binary));
   for (const Json& operand : list_at(json, "writes", kMaxOperands))
     binary.writes.push_back(index_below(operand, "an operand", kMaxOperands));
+  note_operand_kinds(binary);
 
   tw_kernel_info info{};
   info.threads = integer_at(json, "threads", 1, 1 << 16);
@@ -207,7 +216,7 @@ Binary read_binary(const Json& json, Section& section) {
   info.cooperative = flag_at(json, "cooperative");
   info.dependent = flag_at(json, "dependent");
   binary.image =
-      &Image::share(binary.target, section.code_of(json), text_at(json, "symbol"), info, parameter_bytes);
+      &Image::share(*binary.target, section.code_of(json), text_at(json, "symbol"), info, parameter_bytes);
   return binary;
 }
 

@@ -7,12 +7,13 @@
 #include "intern.h"
 #include "manifest.h"
 #include "read_plan.h"
+#include "read_specs.h"
 
 namespace tw {
 namespace {
 
 constexpr std::string_view kCapabilities[] = {"calls",         "clusters", "cooperative", "dependent",
-                                              "requires-grad", "scratch",  "tensor-maps"};
+                                              "requires-grad", "scratch",  "strict",      "tensor-maps"};
 constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10, kMaxNameBytes = 1 << 10;
 constexpr uint32_t kMaxInputs = 1 << 22;
 
@@ -51,7 +52,7 @@ std::shared_ptr<const Interface> read_interface(const Json& json) {
     one_of(parameter.at("kind"),
            {"positional_only", "positional_or_keyword", "var_positional", "keyword_only", "var_keyword"});
     const std::string name = text_at(parameter, "name");
-    // Each tree's description repeats the names.
+    // Messages repeat the names for each tree.
     expect(name.size() <= kMaxNameBytes, "a parameter's name is longer than ", kMaxNameBytes, " bytes");
     expect(names.insert(name).second, "two parameters are named '", name, "'");
     interface->parameters.push_back(name);
@@ -60,6 +61,21 @@ std::shared_ptr<const Interface> read_interface(const Json& json) {
   }
   expect(interface->store.tensors.empty(), "a default is a tensor");
   return interface;
+}
+
+// Has `add` add to the function's tree for a target, and for the configuration and signature of an entry.
+tw_function& graft_entry(const Json& json, tw_function& whole, const std::string& target, size_t paths,
+                         const std::function<void(Tree&, Arena&)>& add) {
+  tw_function& function = whole.configured(text_at(json, "configuration"), true);
+  ValueStore store;
+  std::vector<tw_value> examples;
+  for (const Json& value : list_at(json, "signature", kMaxParameters))
+    examples.push_back(read_value(value, store));
+  expect(examples.size() == function.interface->parameters.size(),
+         "a signature does not match its parameters");
+  const Arguments like(function.interface->parameters, store.keep(std::move(examples)));
+  function.graft(target, like, store, paths, add);
+  return function;
 }
 
 // The caller holds the mutex of `callees`.
@@ -129,16 +145,17 @@ struct TreeReader {
     paths(json, tree, callees.arena);
   }
 
-  void function_tree(const Json& json, tw_function& function) const {
-    ValueStore store;
-    std::vector<tw_value> examples;
-    for (const Json& value : list_at(json, "signature", kMaxParameters))
-      examples.push_back(read_value(value, store));
-    expect(examples.size() == function.interface->parameters.size(),
-           "a signature does not match its parameters");
-    const Arguments like(function.interface->parameters, store.keep(std::move(examples)));
-    function.graft(text_at(json, "target"), like, store, list_at(json, "paths", kMaxPlans).size,
-                   [&](Tree& tree, Arena& arena) { paths(json, tree, arena); });
+  void function(const Json& json, tw_function& function) const {
+    for (const Json& entry : list_at(json, "trees"))
+      graft_entry(entry, function, text_at(entry, "target"), list_at(entry, "paths", kMaxPlans).size,
+                  [&](Tree& tree, Arena& arena) { paths(entry, tree, arena); });
+    if (!json.find("ranges")) return;
+    for (const Json& entry : list_at(json, "ranges")) {
+      tw_function& configured = graft_entry(entry, function, *any_target(), 0, [&](Tree& tree, Arena& arena) {
+        read_range(entry, tree, function.interface->parameters.size(), arena);
+      });
+      if (flag_at(entry, "strict")) configured.is_strict = true;
+    }
   }
 };
 
@@ -164,6 +181,16 @@ const Binary* shared_binary(const Json& json, Section& section) {
   return &known.try_emplace(std::move(key), std::move(binary)).first->second;
 }
 
+Binaries read_binaries(const Json& manifest, std::string_view bytes) {
+  Binaries binaries;
+  Section section(bytes);
+  const Json& entries = manifest.at("binaries");
+  expect(entries.kind == Json::kObject, "binaries is not an object");
+  for (const Json* field = entries.begin(); field != entries.end(); field += 2)
+    binaries[text(field[0], "an id")] = shared_binary(field[1], section);
+  return binaries;
+}
+
 // `choose` says which function an entry of the manifest adds to.
 template <class Choose>
 void read(std::string_view bytes, Callees& callees, Choose choose) {
@@ -176,22 +203,13 @@ void read(std::string_view bytes, Callees& callees, Choose choose) {
       fail(TW_ERROR_BUNDLE, "the bundle needs the capability '", name,
            "', which this runtime lacks. Use a newer Tilewright.");
   }
-  Binaries binaries;
-  Section section(sections.binaries);
-  const Json& entries = manifest.at("binaries");
-  expect(entries.kind == Json::kObject, "binaries is not an object");
-  for (const Json* field = entries.begin(); field != entries.end(); field += 2)
-    binaries[text(field[0], "an id")] = shared_binary(field[1], section);
+  const Binaries binaries = read_binaries(manifest, sections.binaries);
   const std::lock_guard lock(callees.mutex);
   const TreeReader reader{binaries, callees};
   if (manifest.find("callees"))
     for (const Json& entry : list_at(manifest, "callees"))
       reader.callee(text(entry.at("id"), "an id"), entry);
-  for (const Json& entry : list_at(manifest, "functions")) {
-    tw_function& function = choose(entry);
-    for (const Json& tree : list_at(entry, "trees"))
-      reader.function_tree(tree, function.configured(text_at(tree, "configuration"), true));
-  }
+  for (const Json& entry : list_at(manifest, "functions")) reader.function(entry, choose(entry));
 }
 
 }  // namespace
@@ -227,6 +245,19 @@ std::unique_ptr<tw_function> declare_function(std::string_view bytes, void* owne
   expect(bundle->functions.size() == 1, "there must be one function");
   const tw_function& declared = *bundle->functions.begin()->second;
   return std::make_unique<tw_function>(declared.interface, declared.callees, owner);
+}
+
+void load_binaries(std::string_view bytes, const Device& device, void* stream) {
+  const Sections sections = open_container(bytes);
+  const Manifest parsed(sections.manifest);
+  const Scope scope(device, stream);
+  for (const auto& [name, binary] : read_binaries(parsed.root(), sections.binaries)) {
+    if (!std::count(device.targets.begin(), device.targets.end(), binary->target)) continue;
+    try {
+      binary->image->handle(scope);
+    } catch (const Error&) {  // a call that needs this one will report it
+    }
+  }
 }
 
 void extend_function(tw_function& function, std::string_view bytes) {

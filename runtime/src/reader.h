@@ -13,5 +13,7 @@ TW_API std::unique_ptr<tw_bundle> open_bundle(const char* path);
 TW_API std::unique_ptr<tw_function> declare_function(std::string_view bytes, void* owner);
 // Grafts all the paths in a bundle on to the function.
 TW_API void extend_function(tw_function& function, std::string_view bytes);
+// Loads those of a bundle's binaries that a device runs, so that no call has to.
+TW_API void load_binaries(std::string_view bytes, const Device& device, void* stream);
 
 }  // namespace tw

@@ -62,14 +62,13 @@ struct Nearest {
 };
 
 // Finds nothing if the arguments have a tree as they are.
-Nearest nearest_signature(const tw_function& function, const Arguments& arguments, const Device& device,
+Nearest nearest_signature(const tw_function& function, const Arguments& arguments, const Targets& targets,
                           ValueStore& store) {
   Nearest nearest;
-  for (const std::string* target : device.targets)
+  for (const std::string* target : targets)
     if (function.find(target, arguments)) return nearest;
   function.trees.for_each([&](uint64_t, const Tree* tree) {
-    if (!nearest.differences || !std::count(device.targets.begin(), device.targets.end(), tree->target))
-      return;
+    if (!nearest.differences || !std::count(targets.begin(), targets.end(), tree->target)) return;
     ValueStore own;
     Comparison comparison{own};
     std::vector<tw_value> values;
@@ -88,20 +87,21 @@ Nearest nearest_signature(const tw_function& function, const Arguments& argument
 
 [[gnu::cold, gnu::noinline]] const tw_value* with_keys_as_prepared(const tw_function& function,
                                                                    const Arguments& arguments,
-                                                                   const Device& device, ValueStore& store) {
-  const Nearest nearest = nearest_signature(function, arguments, device, store);
+                                                                   const Targets& targets,
+                                                                   ValueStore& store) {
+  const Nearest nearest = nearest_signature(function, arguments, targets, store);
   if (nearest.differences) return nullptr;
   // Equal texts need not be equal signatures, and a second search must not come here again.
   const Arguments reordered(arguments.names, nearest.values);
-  for (const std::string* target : device.targets)
+  for (const std::string* target : targets)
     if (function.find(target, reordered)) return nearest.values;
   return nullptr;
 }
 
 std::string difference_from_prepared(const tw_function& function, const Arguments& arguments,
-                                     const Device& device) {
+                                     const Targets& targets) {
   ValueStore store;
-  return nearest_signature(function, arguments, device, store).first;
+  return nearest_signature(function, arguments, targets, store).first;
 }
 
 }  // namespace tw

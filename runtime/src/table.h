@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 
@@ -12,6 +13,9 @@ constexpr uint64_t mix(uint64_t hash, uint64_t word) {
 }
 
 // A hash table that only grows. Readers take no lock; writers need one between themselves.
+//
+// Its order is the same in every process, until keys crowd together, as those of a crafted bundle can. It
+// then takes a seed that nobody could foresee.
 template <class T>
 class Table {
  public:
@@ -19,7 +23,7 @@ class Table {
   T* find(uint64_t key, Accept accept) const {
     const Block* block = current_.load(std::memory_order_acquire);
     if (!block) return nullptr;
-    for (uint64_t index = mix(0, key);; ++index) {
+    for (uint64_t index = block->home_of(key);; ++index) {
       const Slot& slot = block->slots[index & block->mask];
       T* value = slot.value.load(std::memory_order_acquire);
       if (!value || (slot.key == key && accept(*value))) return value;
@@ -31,9 +35,14 @@ class Table {
   }
 
   void insert(uint64_t key, T* value) {
-    if (!owned_ || 2 * (count_ + 1) > owned_->mask + 1) grow();
+    if (!owned_) rebuild(1, 0);
+    if (2 * (count_ + 1) > owned_->mask + 1) rebuild(2 * owned_->mask + 1, owned_->seed);
     place(*owned_, key, value);
     ++count_;
+    if (owned_->is_crowded && !owned_->seed) {
+      const auto now = uint64_t(std::chrono::steady_clock::now().time_since_epoch().count());
+      rebuild(owned_->mask, mix(now, reinterpret_cast<uintptr_t>(this)) | 1);
+    }
   }
 
   template <class Visit>
@@ -46,30 +55,38 @@ class Table {
   }
 
  private:
+  static constexpr uint64_t kLongestProbe = 64;
+
   struct Slot {
     uint64_t key = 0;
     std::atomic<T*> value{nullptr};
   };
   struct Block {
+    // One round leaves the low bits blind to the highest of the key.
+    uint64_t home_of(uint64_t key) const { return seed ? mix(mix(mix(seed, key), 0), seed) : mix(0, key); }
     size_t mask;
+    uint64_t seed;
     std::unique_ptr<Slot[]> slots;
     std::unique_ptr<Block> older;  // a reader may still be in it
+    bool is_crowded = false;
   };
 
   static void place(Block& block, uint64_t key, T* value) {
-    uint64_t index = mix(0, key);
+    const uint64_t home = block.home_of(key);
+    uint64_t index = home;
     while (block.slots[index & block.mask].value.load(std::memory_order_relaxed)) ++index;
+    block.is_crowded |= index - home > kLongestProbe;
     block.slots[index & block.mask].key = key;
     block.slots[index & block.mask].value.store(value, std::memory_order_release);
   }
 
-  void grow() {
-    auto larger = std::make_unique<Block>();
-    larger->mask = owned_ ? 2 * owned_->mask + 1 : 1;
-    larger->slots = std::make_unique<Slot[]>(larger->mask + 1);
-    for_each([&](uint64_t key, T* value) { place(*larger, key, value); });
-    larger->older = std::move(owned_);
-    owned_ = std::move(larger);
+  void rebuild(size_t mask, uint64_t seed) {
+    auto fresh = std::make_unique<Block>();
+    fresh->mask = mask, fresh->seed = seed;
+    fresh->slots = std::make_unique<Slot[]>(mask + 1);
+    for_each([&](uint64_t key, T* value) { place(*fresh, key, value); });
+    fresh->older = std::move(owned_);
+    owned_ = std::move(fresh);
     current_.store(owned_.get(), std::memory_order_release);
   }
 

@@ -8,6 +8,7 @@
 
 #include "arguments.h"
 #include "plan.h"
+#include "specs.h"
 #include "table.h"
 #include "value_store.h"
 
@@ -109,11 +110,11 @@ class Tree {
   const std::string* target;        // interned
   uint32_t inputs;                  // the registers that the device and the arguments fill
   std::vector<Register> addresses;  // of each memory that it is given; 0 for a buffer of its caller
-  // These four are not set for a nested function.
+  // These are not set for a nested function.
   Span<uint64_t> signature;
-  std::string description;
   const tw_value* example;  // a value with that signature for each parameter
   ValueStore example_store;
+  std::atomic<const PreparedRange*> ranges{nullptr};  // the latest first; only for `any_target`
 
  private:
   Question& question_at(Node& node, const Guard& guard);

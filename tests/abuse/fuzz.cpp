@@ -114,7 +114,7 @@ void walk(const tw_value& value) {
     walk(value.as.items[index]);
 }
 
-// The arguments have the released bundle's signatures. Now and then a number is extreme, or a field is wrong.
+// The arguments have the signatures of the seeds. Now and then a number is extreme, or a field is wrong.
 void call(tw_function* function, const std::string& name, Random& random) {
   const auto number = [&](int64_t usual) { return random() % 8 ? usual : pick(random, kEdges); };
   const bool half = name == "tiles", matrix = half || name == "describe";
@@ -144,7 +144,9 @@ void call(tw_function* function, const std::string& name, Random& random) {
   tw_results* results = nullptr;
   const tw_status status =
       tw_call(function, values.data(), values.size(), nullptr, nullptr, random() % 4 ? &results : nullptr);
-  CHECK(status != TW_ERROR_INTERNAL && status != TW_ERROR_BUNDLE && !(status && results));
+  // Only a walk can tell that a plan does not fit the calls on its path.
+  CHECK(status != TW_ERROR_BUNDLE || std::strstr(tw_last_error(), "does not fit the function that it calls"));
+  CHECK(status != TW_ERROR_INTERNAL && !(status && results));
   seen.called += !status;
   if (results) walk(*tw_results_value(results));
   tw_results_release(results);
@@ -210,7 +212,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (status) return 0;
   ++seen.read;
   Random random(tw::crc32(manifest));
-  for (Text name : {"add_into", "add_many", "describe", "tuned", "tiles"}) {
+  for (Text name : {"add_into", "add_many", "describe", "tuned", "tiles", "nested"}) {
     tw_function* function;
     if (tw_bundle_find(bundle, name, &function)) continue;
     for (int turn = 0; turn < 12; ++turn) {

@@ -3,12 +3,18 @@
 FOLDER keeps the corpus and any failing input. CI runs the same harness on `seeds`, with the default compiler.
 """
 
+import json
 import os
 import sys
 from pathlib import Path
 
 from abuse.manifests import Manifest
 from abuse.sanitizers import CHECKS, HERE, Build, launcher
+from tracing import affine
+
+import tilewright as tw
+from tilewright import _native
+from tilewright.jit.function import pack
 
 HARNESS = HERE / "fuzz.cpp"
 UNARY = "next_power_of_2 bit_length to_float floor ceil".split()
@@ -27,10 +33,43 @@ def _alone(name):
     return manifest
 
 
+@tw.function
+def inner(x):
+    tw.require(x.shape[0] != 3, "not three")
+    return (affine(x, 2, 0)[1:], x.shape[0]) if x.shape[0] > 16 else (x, 0)
+
+
+@tw.function
+def middle(x, y):
+    return inner(affine(inner(x)[0], 1, 1))[0], affine(y, 1, 1)
+
+
+def nested(x, y, z):
+    """It has call steps two deep, with launches among them, and results of several forms."""
+    first, second = middle(x, y)
+    return affine(second, 1, inner(z)[1]), first
+
+
+def describe(x, count, options, scale):
+    return affine(x, scale, count + options["size"])
+
+
+def _prepared(body, *specs, **options):
+    """What the released bundle lacks. The harness knows a function's arguments by its name."""
+    manifest = Manifest()
+    manifest |= json.loads(_native.sections(pack([tw.function(body).prepare(*specs, targets="cuda:90", **options)]))[0])
+    for n, entry in enumerate(manifest["binaries"].values()):
+        entry |= {"offset": 64 * n, "size": 64}
+    return manifest
+
+
 def seeds(folder):
     manifests = {function["name"]: _alone(function["name"]) for function in Manifest()["functions"]}
     code = manifests.setdefault("operations", _alone("describe")).plan("describe")["code"]
     code += [*([name, 1] for name in UNARY), *([name, 7, 3] for name in BINARY), ["select", 7, 8, 9]]
+    manifests["calls"] = _prepared(nested, *(tw.Spec((tw.Dim(name, max=2**20),), "float32") for name in "xyz"))
+    matrix = tw.Spec((tw.Dim("n", 0, 2**20, 2), "n"), "float32", ("pitch", 1), own_memory=True)
+    manifests["strict"] = _prepared(describe, matrix, tw.Dim("count"), {"flag": True, "size": int}, 0.5, strict=True)
     folder.mkdir(parents=True, exist_ok=True)
     for name, manifest in manifests.items():
         (folder / f"{name}.json").write_bytes(manifest.text())

@@ -5,10 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+from abuse import crafted
 from abuse.manifests import BINARIES, RELEASED, TEXT, Manifest
 from programs import run
 
 import tilewright as tw
+from tilewright import _native
 from tilewright.cli import main
 from tilewright.store.bundle import seal
 
@@ -35,6 +37,7 @@ def nested(form, depth):
     return nested({"kind": "list", "items": [form]}, depth - 1) if depth else form
 
 
+CPU = _native.Session(1, 0, 0).target
 NONE = {"kind": "none"}
 LIMITS = {
     "parameters": (lambda m: m.function("add_into")["parameters"], 1024),
@@ -106,6 +109,38 @@ def test_a_vast_name_is_not_copied_into_every_tree(tmp_path):
     function["parameters"][0]["name"] = "x" * 2**20
     function["trees"] = [function["trees"][0] | {"target": f"t{n}"} for n in range(1000)]
     assert "name is longer than 1024 bytes" in capped(manifest.write(tmp_path / "name.twb"))
+
+
+@pytest.mark.parametrize("make", crafted.CRAFTED)
+def test_manifests_that_are_made_to_be_slow_are_read_and_shown(make, tmp_path, capsys):
+    path = make(2000).write(tmp_path / "crafted.twb")
+    assert len(list(tw.load(path))) == 1
+    assert main(["inspect", str(path), "--guards"]) == 0 and "1 function" in capsys.readouterr().out
+
+
+def test_a_guard_whose_values_collide_in_its_table_still_finds_each(tmp_path):
+    keys = [crafted.key_with_hash(n << 32) for n in range(300)]
+    tree = (manifest := Manifest()).tree("tuned")
+    tree["target"], tree["signature"] = CPU, [{"kind": "tuple", "items": [{"kind": "int"}, *tree["signature"]]}]
+    tree["guards"] = [{"kind": "int", "text": "", "origin": "", "code": [], "result": 2}]
+    tree["paths"] = [{"steps": [[0, key]], "refusal": {"type": "ValueError", "message": f"<{key}>"}} for key in keys]
+    function = tw.load(manifest.write(tmp_path / "colliding.twb")).tuned
+    for key in keys:
+        with pytest.raises(tw.RefusedError, match=f"<{key}>"):
+            function((key, np.zeros(1, "float32")))
+
+
+def test_a_callee_that_calls_itself_ends_in_an_error(tmp_path, capsys):
+    manifest = crafted.chain_of_callees(1)
+    tree = manifest.tree("tuned")
+    for entry in (tree, *manifest["callees"]):
+        entry["target"] = CPU
+    manifest["callees"][1]["id"] = "0"
+    tree |= {key: manifest["callees"][1][key] for key in ("guards", "paths")}
+    path = manifest.write(tmp_path / "cycle.twb")
+    with pytest.raises(tw.LimitError, match="too many or too deep"):
+        tw.load(path).tuned(np.zeros(1, "float32"))
+    assert main(["inspect", str(path)]) == 0 and "calls f, as above" in capsys.readouterr().out
 
 
 def test_arguments_that_repeat_one_list_are_refused_before_they_are_expanded():

@@ -208,7 +208,11 @@ def counts_up(x):
 @pytest.mark.parametrize(
     ("body", "bound", "message"),
     [
-        (lambda x: [len(row) for row in (x, x.T)], 3000, r"more than 4096 plans. x.shape\[\d\] .* has 3000 values"),
+        (
+            lambda x: [len(row) for row in (x, x.T)],
+            3000,
+            r"4096 plans.*\n  test_prepare.py:\d+: .* Dim\('n'\).* 3000 values",
+        ),
         (lambda x: len(x), 5000, r"more than 4096 here. Narrow Dim\('n'\)"),
         (counts_up, None, r"test_prepare.py:\d+: .* more than 128 times.*Narrow Dim\('n'\)"),
     ],
@@ -221,7 +225,7 @@ def test_too_many_plans_are_refused_within_a_few_traces(body, bound, message):
 
 
 def test_branches_that_multiply_are_refused_long_before_each_is_traced(monkeypatch):
-    monkeypatch.setattr("tilewright.trace.prepare.MAX_PATHS", 200)
+    monkeypatch.setattr("tilewright.trace.growth.MAX_PATHS", 200)
     function = counted(lambda x, numbers: [bool(number) for number in numbers])
     with pytest.raises(tw.LimitError, match="more than 200 plans"):
         function.prepare(ANY, [int] * 20, targets="cpu")

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import replace
 
 from ..plan.binary import Target
 from ..plan.traits import Traits
+from ..store import images
 from .gpu import GpuBackend
 from .miscompiles import overwrites_an_operand, repeats_part_of_a_product
 from .triton_compat import settings
 from .triton_compat.pipeline import Compiled
-
-_REGISTER_COUNT = b"\x04\x2f\x08\x00"  # starts that attribute in a cubin's .nv.info section
 
 # Shared memory is a block's limit in the CUDA programming guide. Multiprocessors are those of a T4, A100, RTX A6000,
 # AGX Orin, RTX 4090, H100 SXM, B200, RTX 5090 and GB10.
@@ -45,14 +43,6 @@ _TRAITS = {
 _ALIKE = {88: 86, **dict.fromkeys(range(101, 120), 100), **dict.fromkeys(range(122, 130), 120)}
 
 
-def _section(cubin: bytes, wanted: bytes) -> bytes:
-    """Returns the ELF section of that name, or nothing."""
-    (table,), (entry_size, count, names) = struct.unpack_from("<Q", cubin, 40), struct.unpack_from("<3H", cubin, 58)
-    headers = [struct.unpack_from("<I20xQQ", cubin, table + index * entry_size) for index in range(count)]
-    matches = (header for header in headers if cubin.startswith(wanted + b"\0", headers[names][1] + header[0]))
-    return next((cubin[offset : offset + size] for _, offset, size in matches), b"")
-
-
 def _ptxas_major(target: Target) -> int:
     return int(settings.ptxas_version(target).partition(".")[0])
 
@@ -74,9 +64,7 @@ class _Cuda(GpuBackend):
         return 1000 * max(12, _ptxas_major(target))  # any driver of the assembler's major version runs its code
 
     def registers(self, compiled: Compiled) -> int:
-        info = _section(compiled.image, b".nv.info")
-        start = info.find(_REGISTER_COUNT)
-        return int(struct.unpack_from("<I", info, start + 8)[0]) if start >= 0 else 0
+        return images.cubin_attribute(compiled.image, images.REGISTER_COUNT) or 0
 
     def check(self, target: Target, compiled: Compiled) -> None:
         if repeats_part_of_a_product(compiled.stages["ttgir"]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from argparse import Namespace
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import ArgumentError
+from ..log import silenced
 from ..store.bundle import Contents, merge
 from ..store.files import write_together
 from ..store.header import header
@@ -27,7 +29,7 @@ def register(commands: Commands) -> None:
         _build,
         """compile a Python file or module into a bundle and a C header
 
-        Runs SOURCE as an import would, and saves each function whose prepare() it calls. It needs no GPU.
+        Runs SOURCE as an import would, and saves each function whose prepare() it calls. Only --tune needs a GPU.
 
           tilewright build kernels.py -t cuda:90 -t cpu     writes kernels.twb and kernels.h""",
     )
@@ -39,6 +41,8 @@ def register(commands: Commands) -> None:
         (("--tuning",), "FILE", "use these results of `tilewright cache export`"),
     ):
         build.add_argument(*flags, metavar=metavar, action="append", default=[], help=f"{text}; may be repeated")
+    build.add_argument("--tune", action="store_true", help="tune each prepared range on the device of its example=")
+    build.add_argument("--budget", metavar="SECONDS", type=float, help="for all that tuning together (default: 300)")
     joined = command(
         commands,
         "merge",
@@ -97,7 +101,7 @@ def _write(options: Namespace, content: bytes, bundle: Path, c_header: Path | No
 def _prepared(options: Namespace) -> list[Function]:
     """Runs the source with the command line's targets and tuning files, and returns what it prepared."""
     from ..backends.registry import parse_target
-    from ..jit.function import build_settings
+    from ..jit.preparing import BuildSettings, budget_of, build_settings
     from ..store.tuning import read_file
 
     # A mistake on the command line is reported as such, not at the first `prepare`.
@@ -112,16 +116,19 @@ def _prepared(options: Namespace) -> list[Function]:
         if not options.quiet:
             say(f"[{time.perf_counter() - start:5.1f} s] prepared {function.__name__}")
 
-    build_settings.targets, build_settings.tuning = targets, list(map(os.path.abspath, options.tuning))
-    build_settings.on_prepared = note
+    budget = budget_of(options.tune if options.budget is None else options.budget)
+    vars(build_settings).update(vars(BuildSettings(targets, list(map(os.path.abspath, options.tuning)), budget, note)))
     try:
-        source.run(options.source)
+        with silenced(options.quiet):
+            source.run(options.source)
     finally:
-        build_settings.targets, build_settings.tuning, build_settings.on_prepared = (), (), None
+        vars(build_settings).update(vars(BuildSettings()))
     return prepared
 
 
 def _build(options: Namespace) -> None:
+    if options.budget is not None and not (options.tune and 0 <= options.budget < math.inf):
+        options.parser.error("--budget takes a number of seconds, and needs --tune")
     inputs = [*options.tuning, *[options.source] * source.is_file(options.source)]
     bundle, c_header = _destinations(options, options.output or f"{source.stem_of(options.source)}.twb", inputs)
     here = os.getcwd()

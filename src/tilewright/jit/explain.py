@@ -5,8 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Mapping
 
-from ..backends.source import Constant
-from ..backends.triton_compat.kernels import parameters
+from ..backends.compiler import settings_of
 from ..plan.expr import Evaluator
 from ..plan.tree import Launch, Path, Plan, Step
 from ..plan.tuning import TuningKey, TuningResult, show_labels
@@ -24,15 +23,7 @@ def _step(step: Step) -> str:
 
 
 def _launch(request: Request, launch: Launch, trace: Trace) -> Iterator[str]:
-    kernel = request.source.kernel
-    settings = [
-        (p.name, a.value)
-        for p, a in zip(parameters(kernel), request.source.arguments, strict=True)
-        if p.is_constexpr and isinstance(a, Constant)
-    ]
-    shown = ", ".join(
-        f"{name}={getattr(value, '__name__', value)}" for name, value in (*settings, *request.source.options)
-    )
+    shown = settings_of(request.source)
     yield f"  {launch.kernel}[{tuple(map(trace.evaluate, launch.grid))}]({shown})  ({request.origin})"
     for variant in launch.variants:
         metadata = variant.binary.metadata

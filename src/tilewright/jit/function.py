@@ -9,30 +9,28 @@ import sys
 import time
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .. import _native, call, forking
 from ..backends.registry import parse_target
 from ..dynamo import outside_dynamo
-from ..errors import ArgumentError, LimitError
+from ..errors import ArgumentError
 from ..log import log, progress
 from ..plan.binary import Target
 from ..plan.tree import Interface, Path, Plan
-from ..plan.tuning import TuningResult
-from ..store import tuning as tuning_store
 from ..store.bundle import Contents
 from ..store.files import write_whole
 from ..trace.caller import Caller, Member
 from ..trace.lower import compiled
 from ..trace.nesting import call_nested
-from ..trace.prepare import compile_all, explore
-from ..trace.record import Trace
+from ..trace.prepare import compile_all
 from ..trace.run import bind_specs, interface_of, trace
-from ..trace.specs import described_arguments
 from ..trace.tracer import HostCode
-from ..tune.imported import trace_with_results
+from ..tune.examples import Inputs
 from ..tune.tuner import Tuner
 from .explain import describe
+from .preparing import Job, Options, build_settings
 from .versions import State, Version, Versions
 
 Place = tuple[int, int, int]  # a DLPack device type, the device's index, and a stream
@@ -103,16 +101,18 @@ class Function(call.Callable):
     def _inline(self, /, *args: Any, **kwargs: Any) -> Any:
         return call_nested(self._code, self._function.configuration, args, kwargs)
 
-    def _tuner(self, configuration: str, values: Sequence[object], place: Place, caller: Caller) -> Tuner:
-        session = _native.Session(*place)
-        target, completed = parse_target(session.target), caller.completed(values)
-        run = functools.partial(trace, self._code, configuration, completed, target, caller=caller)
-        return Tuner(session, target, run, None if self._is_flat else self._code)
+    def _inputs(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Inputs:
+        values, place, members, arrays = self._function.describe_call(self._bind(*args, **kwargs))
+        return Inputs(values, _native.Session(*place), Caller(members, arrays))
+
+    def _tuner(self, configuration: str, inputs: Inputs) -> Tuner:
+        target, completed = parse_target(inputs.session.target), inputs.caller.completed(inputs.values)
+        run = functools.partial(trace, self._code, configuration, completed, target, caller=inputs.caller)
+        return Tuner(inputs.session, target, run, None if self._is_flat else self._code)
 
     def _tuner_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Tuner:
         """Returns the tuner that a call with these arguments would have."""
-        values, place, members, arrays = self._function.describe_call(self._bind(*args, **kwargs))
-        return self._tuner(self._function.configuration, values, place, Caller(members, arrays))
+        return self._tuner(self._function.configuration, self._inputs(args, kwargs))
 
     def _accept(self, path: Path) -> None:
         """May refuse a new plan, by raising."""
@@ -141,7 +141,8 @@ class Function(call.Callable):
                 return  # the runtime walks again
             caller = Caller(version.members, arrays)
             try:
-                self._trace(versions, version, self._tuner(configuration, values, place, caller), caller, not state)
+                tuner = self._tuner(configuration, Inputs(values, _native.Session(*place), caller))
+                self._trace(versions, version, tuner, caller, not state)
             finally:
                 caller.arrays = ()
 
@@ -186,33 +187,32 @@ class Function(call.Callable):
         """Compiles for every call that the specs allow, with no need of a device.
 
         Pass a `Spec` for a tensor; `int`, `float` or a `Dim` for a number that varies; and anything else as it is.
-        `tuning` names files from `tilewright cache export`. No other results are used.
+        `tuning` names files from `tilewright cache export`. Three more options go by keyword:
+
+        - `tune=True`, or a budget in seconds, tunes the whole range now. No call in it then traces, compiles or tunes.
+        - `example` gives the inputs for that: a tuple or dict of arguments, or a function from the Dims to one.
+        - `strict=True` refuses every call that does not fit the specs.
+
+        If the function itself takes such a keyword, it gets it, and the option is `tune_`, `example_` or `strict_`.
         """
-        has_own_tuning = bool(tuning)
-        targets, tuning = build_settings.get(targets, tuning)
-        results = [result for path in tuning for result in tuning_store.read_file(path)]
+        options = Options.of(self._interface, targets, tuning, kwargs)
         given = bind_specs(self._code, self._interface, self._bind(*args, **kwargs))
         configuration, caller = self._function.configuration, Caller()
         versions = self._versions_of(configuration)
         version = versions.select(caller).version
-
-        def explore_all(results: Sequence[TuningResult]) -> list[Trace]:
-            return [
-                traced
-                for target in dict.fromkeys(map(parse_target, targets))
-                for values in described_arguments(given)
-                for traced in explore(self._code, configuration, values, target, results, caller)
-            ]
-
-        with progress(f"preparing {self.__name__}") as report:
-            traces = trace_with_results(results, explore_all, expected=has_own_tuning)
-            if len(traces) > _native.MAX_PLANS:
-                raise LimitError(f"{self.__name__}: {len(traces)} plans are more than the limit of {_native.MAX_PLANS}")
-            fresh = compile_all(traces, report)
+        with forking.working(), progress(f"preparing {self.__name__}") as report:
+            job = Job(self._code, configuration, options, caller, report)
+            paths = compile_all(job.traces(given, self._inputs), report)
+            fresh, ranges = list(paths.values()), job.ranges(paths)
+            job.load(self._interface, fresh)
         with versions.lock:
             versions.traced(version, caller, reusable=True)
             version.graft(fresh, prepared=True)
             versions.front.forward_to(version.plans)
+            added = tuple(made for made in ranges if made not in versions.ranges)
+            self._root.extend(Contents.of([(replace(self._interface, ranges=added), [])]).pack())
+            versions.ranges += added
+            version.plans.is_tuned_ahead |= bool(options.budget)
         log(f"prepare {self.__name__}: {len(fresh)} paths")
         if build_settings.on_prepared:
             build_settings.on_prepared(self)
@@ -222,27 +222,8 @@ class Function(call.Callable):
         found = [path for _, versions in sorted(self._versions.items()) for path in versions.for_bundle()]
         if not any(isinstance(path.leaf, Plan) and not path.root.callee for path in found):
             raise ArgumentError(f"{self.__name__} has no plans to save. Call it or prepare it first.")
-        return self._interface, found
-
-
-class _BuildSettings:
-    """What `tilewright build` was told, for the calls of `prepare` in the file that it runs."""
-
-    targets: Sequence[str] = ()
-    tuning: Sequence[str] = ()
-    on_prepared: Callable[[Function], None] | None = None
-
-    def get(self, targets: Any, tuning: Any) -> tuple[list[Any], list[Any]]:
-        if targets is None and not self.targets:
-            raise ArgumentError("prepare needs targets, as in targets=['cuda:90', 'cpu']; tw.targets() lists them")
-        given: Any = [targets] if isinstance(targets, str | Target) else targets
-        chosen = list(self.targets or given)
-        if not chosen:
-            raise ArgumentError("prepare needs at least one target; tw.targets() lists them")
-        return chosen, [*([tuning] if isinstance(tuning, str | os.PathLike) else tuning), *self.tuning]
-
-
-build_settings = _BuildSettings()
+        ranges = tuple(made for _, versions in sorted(self._versions.items()) for made in versions.ranges)
+        return replace(self._interface, ranges=ranges), found
 
 
 def function(body: Callable[..., Any]) -> Function:

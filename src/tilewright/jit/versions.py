@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from .. import _native
 from ..log import warn
+from ..plan.ranges import PreparedRange
 from ..plan.tree import Callee, Interface, Path
 from ..store.bundle import Contents
 from ..trace.caller import Caller, attribute_of
@@ -50,6 +51,7 @@ class Version:
         self.asked: dict[object, Check] = {}  # what traces have asked of their `Caller`
         self.root = versions.declare()
         self.plans = self.root.configured(versions.front.configuration)
+        self.plans.take_specs_from(versions.front)
         self.paths = Paths(versions.interface)
         self.prepared: list[Path] = []
         self.grafted = 0
@@ -90,6 +92,7 @@ class Versions:
         self.lock = threading.RLock()
         self.states: list[State] = []  # the extension reads this list, and keeps the most recently used first
         self.has_c_callers = False
+        self.ranges: list[PreparedRange] = []  # the runtime has them in `front`, for every version
         self._body = body
         self._retired: list[_native.Function] = []
         self._latest: Version | None = None
@@ -157,7 +160,7 @@ class Versions:
         """Replaces a version by one with only its prepared plans once it is nearly full, so that a service goes on."""
         if full.grafted >= _native.MAX_PLANS - _SPARE_PLANS > len(full.prepared) and full in self._versions():
             fresh = Version(self, full.snapshot, Caller(full.members))
-            fresh.asked = full.asked
+            fresh.asked, fresh.plans.is_tuned_ahead = full.asked, full.plans.is_tuned_ahead
             fresh.graft(full.prepared, prepared=True)
             self._release(full)
             self._publish(fresh)

@@ -79,6 +79,7 @@ class KernelMetadata:
     least_driver: int = 0  # the oldest version of the driver that loads it
     registers: int = 0  # 0 where unknown
     work: int = 0  # on a CPU, roughly the operations of one program; 0 if there is no known bound
+    settings: str = ""  # its constexprs and options, such as "BLOCK=64, num_warps=4"; only shown
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from .binary import Binary, Property
 from .expr import Expr
+from .ranges import PreparedRange
 from .values import Form, Layout
 
 
@@ -173,8 +174,9 @@ class Declared:
 
 @dataclass(frozen=True, slots=True)
 class Interface:
-    """A function's name, docstring and parameters, which is what binding a call needs."""
+    """A function's name, docstring and parameters, which binding a call needs, and what it is prepared for."""
 
     name: str
     doc: str
     parameters: tuple[Declared, ...]
+    ranges: tuple[PreparedRange, ...] = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
 import zlib
@@ -17,7 +18,7 @@ from .manifest import Callees, Json, binary_from_json, binary_json, function_jso
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIIIQ")
 _ALIGNMENT = 64
-_FUNCTION_FIELDS = ("name", "doc", "parameters", "trees")
+_FUNCTION_FIELDS = ("name", "doc", "parameters", "trees", "ranges")
 
 
 def seal(manifest: bytes, binaries: bytes) -> bytes:
@@ -65,11 +66,12 @@ class Contents:
         text, section = _native.sections(bundle)
         try:
             manifest = json.loads(text)
+            image_at = functools.cache(lambda offset, size: section[offset : offset + size])
             binaries = {
-                name: binary_from_json(entry, section[entry["offset"] : entry["offset"] + entry["size"]])
+                name: binary_from_json(entry, image_at(entry["offset"], entry["size"]))
                 for name, entry in manifest["binaries"].items()
             }
-            functions = [{key: entry[key] for key in _FUNCTION_FIELDS} for entry in manifest["functions"]]
+            functions = [{key: f[key] for key in _FUNCTION_FIELDS if key in f} for f in manifest["functions"]]
             callees = {entry["id"]: entry for entry in manifest.get("callees", ())}
         except (KeyError, TypeError, ValueError) as error:  # in a field that the runtime does not read
             raise BundleError(f"invalid manifest: {error!r}") from None
@@ -79,6 +81,7 @@ class Contents:
         guards = (guard for function in self.functions for tree in function["trees"] for guard in tree["guards"])
         asked = {"requires-grad" for guard in guards if guard["kind"] == "requires_grad"}
         asked |= {"calls"} if self.callees else set()
+        asked |= {"strict" for function in self.functions for made in function.get("ranges", ()) if made["strict"]}
         return sorted(asked.union(*map(_capabilities, self.binaries.values())))
 
     def pack(self) -> bytes:
@@ -109,5 +112,6 @@ def merge(parts: Iterable[Contents]) -> Contents:
             known = functions.setdefault(function["name"], function | {"trees": []})
             if known["parameters"] != function["parameters"]:
                 raise ArgumentError(f"two functions are named {function['name']} but have different parameters")
-            known["trees"] = [tree for tree in known["trees"] if tree not in function["trees"]] + function["trees"]
+            for key in function.keys() & {"trees", "ranges"}:
+                known[key] = [entry for entry in known.get(key, ()) if entry not in function[key]] + function[key]
     return Contents(list(functions.values()), binaries, callees)

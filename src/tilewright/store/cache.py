@@ -77,6 +77,11 @@ def read(kind: str, key: str) -> bytes | None:
     return entry[32:]
 
 
+def has(kind: str, key: str) -> bool:
+    """Returns whether there seems to be an entry, without checking it."""
+    return os.path.exists(folder() / kind / key)
+
+
 def _write(kind: str, key: str, content: bytes) -> None:
     root, limit = folder(), size_limit()
     try:

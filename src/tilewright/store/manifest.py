@@ -10,6 +10,7 @@ from typing import Any
 
 from ..plan.binary import Binary, KernelMetadata, Parameter, TensorMap
 from ..plan.expr import Expr, bits_of, postorder
+from ..plan.ranges import NumberSpec, PreparedRange
 from ..plan.tree import Callee, Guard, Interface, Launch, Path, Plan, Root, Step
 from ..plan.values import Form, Layout
 
@@ -155,6 +156,18 @@ class Callees:
         return self._ids[callee]
 
 
+def _range(prepared: PreparedRange) -> Json:
+    return {
+        "configuration": prepared.configuration,
+        "signature": [_form(form) for form in prepared.signature],
+        "dims": list(map(dataclasses.asdict, prepared.dims)),
+        "specs": [{} if spec == NumberSpec(None) else dataclasses.asdict(spec) for spec in prepared.specs],
+        "strict": prepared.strict,
+        "tuned": prepared.tuned,
+        "workspace": prepared.workspace,
+    }
+
+
 def function_json(interface: Interface, paths: Iterable[Path], callees: Callees) -> Json:
     trees: dict[Root, list[Path]] = {}
     for path in paths:
@@ -173,13 +186,13 @@ def function_json(interface: Interface, paths: Iterable[Path], callees: Callees)
             }
             for root, members in trees.items()
         ],
-    }
+    } | ({"ranges": list(map(_range, interface.ranges))} if interface.ranges else {})
 
 
 def binary_json(binary: Binary) -> Json:
     json = dataclasses.asdict(binary.metadata)
     json["parameters"] = [{k: v for k, v in entry.items() if v not in (None, "")} for entry in json["parameters"]]
-    return {"target": binary.target, **json}
+    return {"target": binary.target} | {key: value for key, value in json.items() if (key, value) != ("settings", "")}
 
 
 def _known(kind: type, json: Json) -> Json:
@@ -197,6 +210,7 @@ def _parameter(json: Json) -> Parameter:
 
 
 def binary_from_json(json: Json, image: bytes) -> Binary:
+    json = json | {"settings": str(json.get("settings", ""))}  # the first release did not write it
     fields = {field.name: json[field.name] for field in dataclasses.fields(KernelMetadata)}
     fields |= {"parameters": tuple(map(_parameter, json["parameters"])), "writes": tuple(json["writes"])}
     return Binary(json["target"], image, KernelMetadata(**fields))

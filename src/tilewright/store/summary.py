@@ -7,7 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from ..plan.values import OWN_DEFAULT
 from .bundle import FORMAT_VERSION, Contents
+from .images import spilled_bytes
 from .manifest import Json
+
+_HAS_A_SPEC = ("tensor", "int", "uint", "float")
 
 
 def _real(bits: int) -> float:
@@ -38,12 +41,39 @@ def show_form(form: Json) -> str:
     return str(form["value"]) if kind == "dtype" else repr(_real(form["value"]) if kind == "float" else form["value"])
 
 
-def _tensor_names(form: Json, name: str) -> Iterator[str]:
-    if form["kind"] == "tensor":
-        yield name
-    items = form.get("items", [])
-    for at, item in enumerate(items):
-        yield from _tensor_names(item, f"{name}[{show_form(items[at - 1]) if form['kind'] == 'dict' else at}]")
+def _leaves(form: Json, name: str) -> Iterator[tuple[str, Json]]:
+    """Yields the name and the form of each value in a parameter, but for containers and the keys of dicts."""
+    if form["kind"] not in ("tuple", "list", "dict"):
+        yield name, form
+        return
+    items, is_dict = form["items"], form["kind"] == "dict"
+    for at in range(is_dict, len(items), 1 + is_dict):
+        yield from _leaves(items[at], f"{name}[{show_form(items[at - 1]) if is_dict else at}]")
+
+
+def _show_spec(form: Json, spec: Json) -> str:
+    """Returns a spec as in "float16[batch, 768]"."""
+    if form["kind"] != "tensor":
+        value = spec.get("value", form["kind"])
+        return str(value if isinstance(value, str) else _real(value) if form["kind"] == "float" else value)
+    strides = spec["strides"]
+    notes = [f"strides ({', '.join(map(str, strides))})"] if isinstance(strides, list) else []
+    notes += ["any strides"] * (strides == "any") + ["own memory"] * spec["own_memory"]
+    return ", ".join([f"{form['dtype']}[{', '.join(map(str, spec['shape']))}]", *notes])
+
+
+def _range(prepared: Json, names: list[str]) -> Json:
+    specs, workspace = iter(prepared["specs"]), prepared.get("workspace")
+    arguments = {
+        name: _show_spec(form, next(specs)) if form["kind"] in _HAS_A_SPEC else show_form(form)
+        for parameter, whole in zip(names, prepared["signature"], strict=True)
+        for name, form in _leaves(whole, parameter)
+    }
+    return {key: prepared[key] for key in ("configuration", "strict", "tuned")} | {
+        "dims": {dim["name"]: {key: dim[key] for key in ("min", "max", "multiple_of")} for dim in prepared["dims"]},
+        "arguments": arguments,
+        "workspace_bytes": workspace if type(workspace) is int else None,
+    }
 
 
 def _show_result(form: Json, tensors: list[str], buffers: list[Json]) -> str:
@@ -82,11 +112,16 @@ def _written(tree: Json, contents: Contents, known: dict[str, set[int]]) -> set[
     return found
 
 
+def _calls(tree: Json) -> list[str]:
+    """Returns the ids of the callees that a tree calls itself."""
+    return _unique(guard["callee"] for guard in tree["guards"] if guard["kind"] == "call")
+
+
 def _reached(tree: Json, contents: Contents) -> list[Json]:
     """Returns a tree, and those of all the callees under it."""
     trees, seen = [tree], set()
     for found in trees:
-        fresh = _unique(g["callee"] for g in found["guards"] if g["kind"] == "call" and g["callee"] not in seen)
+        fresh = [name for name in _calls(found) if name not in seen]
         seen.update(fresh)
         trees += [contents.callees[name] for name in fresh]
     return trees
@@ -98,9 +133,21 @@ def _variants(tree: Json) -> list[tuple[Json, str]]:
     return [(launch, variant["binary"]) for launch in launches for variant in launch["variants"]]
 
 
+def _branches(tree: Json) -> Json:
+    """Returns what the tree of a function and that of a callee both show."""
+    return {
+        "plans": sum("plan" in path for path in tree["paths"]),
+        "guards": _guards(tree),
+        "refusals": _unique(path["refusal"]["message"] for path in tree["paths"] if "plan" not in path),
+        "calls": _calls(tree),
+    }
+
+
 def _tree(tree: Json, names: list[str], contents: Contents, callee_writes: dict[str, set[int]]) -> Json:
     forms = dict(zip(names, tree["signature"], strict=True))
-    tensors = [found for name, form in forms.items() for found in _tensor_names(form, name)]
+    tensors = [
+        found for name, whole in forms.items() for found, form in _leaves(whole, name) if form["kind"] == "tensor"
+    ]
     plans = [path["plan"] for path in tree["paths"] if "plan" in path]
     used = [variant for reached in _reached(tree, contents) for variant in _variants(reached)]
     written = _written(tree, contents, callee_writes)
@@ -108,9 +155,7 @@ def _tree(tree: Json, names: list[str], contents: Contents, callee_writes: dict[
         "target": tree["target"],
         "configuration": tree["configuration"],
         "signature": {name: show_form(form) for name, form in forms.items()},
-        "plans": len(plans),
-        "guards": _guards(tree),
-        "refusals": _unique(path["refusal"]["message"] for path in tree["paths"] if "plan" not in path),
+        **_branches(tree),
         "returns": _unique(_show_result(plan["result"], tensors, plan["buffers"]) for plan in plans),
         "writes": [name for memory, name in enumerate(tensors) if memory in written],
         "binaries": _unique(name for _, name in used),
@@ -132,23 +177,29 @@ def summarise(contents: Contents) -> Json:
                 "doc": function["doc"],
                 "parameters": [{"name": n, "default": default} for n, default in zip(names, defaults, strict=True)],
                 "trees": [_tree(tree, names, contents, callee_writes) for tree in function["trees"]],
+                "ranges": [_range(prepared, names) for prepared in function.get("ranges", ())],
             }
         )
     trees = [tree for function in contents.functions for tree in function["trees"]]
     kernels = {
         name: launch["kernel"] for tree in (*trees, *contents.callees.values()) for launch, name in _variants(tree)
     }
-    shown = ("threads", "registers", "shared_bytes", "scratch_bytes", "least_driver")
+    shown = ("threads", "registers", "shared_bytes", "scratch_bytes", "least_driver", "settings")
     return {
         "format": FORMAT_VERSION,
         "requires": contents.capabilities(),
         "targets": sorted({tree["target"] for function in contents.functions for tree in function["trees"]}),
         "functions": functions,
+        "callees": {
+            name: {"name": str(callee.get("name", name)), "target": callee["target"], **_branches(callee)}
+            for name, callee in contents.callees.items()
+        },
         "binaries": {
             name: {
                 "kernel": kernels.get(name, binary.metadata.symbol),
                 "target": binary.target,
                 "bytes": len(binary.image),
+                "spilled_bytes": spilled_bytes(binary),
             }
             | {field: getattr(binary.metadata, field) for field in shown}
             for name, binary in contents.binaries.items()

@@ -7,20 +7,24 @@ function is explored in the same way, once for all the calls that give it equal 
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 
-from ..errors import CompileError, LimitError, TraceError
+from ..backends import compiler
+from ..errors import CompileError, TraceError
+from ..log import Report
 from ..plan.binary import Target
 from ..plan.tree import Path
 from ..plan.tuning import TuningResult
 from .caller import Caller
 from .facts import Facts
+from .growth import Growth
 from .intervals import Impossible
 from .lower import Lowering, finish_compiling, start_compiling
 from .nesting import Nesting, Site
 from .oracle import MustInline
 from .outcomes import Explored, Question
-from .range_oracle import MAX_PATHS, RangeOracle, Script
+from .range_oracle import RangeOracle, Script
 from .record import Trace, with_callees
 from .run import is_fault, trace
 from .tracer import HostCode
@@ -38,8 +42,8 @@ class Explorer:
     It inlines every call for as long as plans cannot multiply, since such a bundle needs nothing of the runtime.
     """
 
-    def __init__(self, code: HostCode, tuning: Sequence[TuningResult]) -> None:
-        self.tuning = tuning
+    def __init__(self, code: HostCode, tuning: Sequence[TuningResult], report: Report) -> None:
+        self.tuning, self._report = tuning, report
         self.nesting = Nesting(code, flat=True, on_call=self._count_call)
         self.probed: set[tuple[Hashable, type]] = set()  # where a callee's refusal was raised in its caller
         self.caught: set[Hashable] = set()  # the places where the caller handled it
@@ -65,10 +69,9 @@ class Explorer:
     def _paths(self, name: str, run: Callable[[RangeOracle], Trace], facts: Facts) -> list[Trace]:
         traces: list[Trace] = []
         # The shortest script first: it has the most branches left, so too many paths are found out soonest.
-        pending = [Script([], {})]
-        widest_guard = (0, "")
+        pending, growth = [Script([], {})], Growth(name, self._report)
         while pending:
-            oracle = RangeOracle(self, pending.pop(0), facts)
+            oracle = RangeOracle(self, pending.pop(0), facts, growth)
             traced = None
             try:
                 traced = run(oracle)
@@ -83,10 +86,7 @@ class Explorer:
             traces += [traced] if traced and not oracle.probe else []
             for script in oracle.alternatives:
                 bisect.insort(pending, script, key=lambda script: len(script.answers))
-            widest_guard = max(widest_guard, oracle.widest_guard)
-            if len(traces) + len(pending) > MAX_PATHS:
-                cause = f" {widest_guard[1]} alone has {widest_guard[0]} values." if widest_guard[0] > 2 else ""
-                raise LimitError(f"{name}: these ranges need more than {MAX_PATHS} plans.{cause} Narrow the Dims.")
+            growth.check(len(traces), len(pending))
         return traces
 
     def callee(self, site: Site, question: Question) -> Explored:
@@ -134,12 +134,13 @@ def explore(
     target: Target,
     tuning: Sequence[TuningResult],
     caller: Caller,
+    report: Report,
 ) -> list[Trace]:
     """Returns a trace for each path that the ranges in `values` allow, after those of the functions that they call.
 
     If every path refuses, it raises that error.
     """
-    traces = Explorer(code, tuning).function(
+    traces = Explorer(code, tuning, report).function(
         lambda oracle, nesting: trace(code, configuration, values, target, oracle, caller=caller, nesting=nesting)
     )
     if refusal := all(made.refusal for made in traces) and traces[0].refusal:
@@ -147,15 +148,21 @@ def explore(
     return with_callees(traces)
 
 
-def compile_all(traces: Sequence[Trace], report: Callable[[str], None]) -> list[Path]:
+def compile_all(traces: Sequence[Trace], report: Report) -> dict[Trace, Path]:
     """Compiles the launches of all the traces in parallel, and returns their paths. Callees come first in both."""
-    work = [[(r, start_compiling(t.tracer, r)) for r in t.tracer.requests if not t.refusal] for t in traces]
+    report(f"listing the binaries of {len(traces):,} paths")
+    with compiler.batch():
+        work = [[(r, start_compiling(t.tracer, r)) for r in t.tracer.requests if not t.refusal] for t in traces]
+    futures = {future for launches in work for _, pending in launches for _, future in pending}
+    finished = itertools.count(1)
+    report(f"compiling {len(futures):,} binaries")
+    for future in futures:
+        future.add_done_callback(lambda _: report(f"compiled {next(finished):,} of {len(futures):,} binaries"))
     lowering = Lowering()
-    for number, (traced, launches) in enumerate(zip(traces, work, strict=True), 1):
-        report(f"plan {number} of {len(traces)}")
+    for traced, launches in zip(traces, work, strict=True):
         try:
             lowering.add(traced, [finish_compiling(*launch, prepared=True) for launch in launches])
         except CompileError:
             if not traced.tuned:  # the path with the defaults serves these inputs
                 raise
-    return list(lowering.paths.values())
+    return lowering.paths

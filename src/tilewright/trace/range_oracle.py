@@ -15,6 +15,7 @@ from ..plan.tree import Guard, Operand
 from ..plan.tuning import Subject, TuningKey, results_for
 from ..plan.values import DEVICE_INPUTS
 from .facts import Facts, values_of
+from .growth import MAX_PATHS, Growth
 from .intervals import Impossible, Range, Variable
 from .launches import Request
 from .nesting import Site
@@ -25,7 +26,6 @@ from .record import Trace
 if TYPE_CHECKING:
     from .prepare import Explorer
 
-MAX_PATHS = 4096  # for one target and one combination of dtypes
 MAX_BRANCHES = 128  # on one path, that the ranges leave open
 _INT32 = Range(-(2**31), 2**31 - 1)
 _MULTIPROCESSORS = leaf(Variable("tw.multiprocessors()", Range(1, 2**16)))
@@ -52,7 +52,7 @@ class RangeOracle(Oracle):
     to `alternatives` a script for each other one.
     """
 
-    def __init__(self, explorer: Explorer, script: Script, facts: Facts) -> None:
+    def __init__(self, explorer: Explorer, script: Script, facts: Facts, growth: Growth) -> None:
         self._explorer, self._script, self._position, self._tuning = explorer, script.answers, 0, explorer.tuning
         self.facts = facts
         self._substituted = dict(script.substituted)
@@ -61,7 +61,7 @@ class RangeOracle(Oracle):
         self.model = ""  # whose tuning results this path takes, if any
         self.probe: tuple[Hashable, Exception] | None = None  # a callee's refusal that it has raised, and where
         self.alternatives: list[Script] = []
-        self.widest_guard = (0, "")  # the most values that one guard had, and its text
+        self._growth = growth
 
     def start(self, inputs: Sequence[Number | Expr], last_strides: set[Expr]) -> None:
         self._inputs = [_MULTIPROCESSORS, *[ZERO] * (DEVICE_INPUTS - 1)]
@@ -84,12 +84,13 @@ class RangeOracle(Oracle):
     def is_single(self, expr: Expr) -> bool:
         return self._range(expr).single
 
-    def _fork(self, options: Callable[[], list[_T]], learn: Callable[[_T], Facts]) -> _T:
+    def _fork(self, options: Callable[[], list[_T]], learn: Callable[[_T], Facts], text: str, *about: Expr) -> _T:
         """Answers the next question. `options` lists the possible answers; `learn` gives the facts after one."""
         if self._position == len(self._script):
             if not (answers := options()):
                 raise Impossible
             if len(answers) > 1:
+                self._growth.note(len(answers), text, about)
                 self._explorer.branch()
                 substituted = dict(self._substituted)
                 self.alternatives += [Script([*self._script, (other, None)], substituted) for other in answers[1:]]
@@ -109,10 +110,9 @@ class RangeOracle(Oracle):
                 return self._possible_truths(guard, expr)
             if (values := values_of(expr, self.facts, MAX_PATHS)) is None:
                 raise self._too_many_values(guard, expr)
-            self.widest_guard = max(self.widest_guard, (len(values), f"{guard.text} ({guard.origin})"))
             return values
 
-        value: Number = self._fork(options, lambda answer: self.facts.assuming(expr, Range.of(answer)))
+        value: Number = self._fork(options, lambda found: self.facts.assuming(expr, Range.of(found)), guard.text, expr)
         return value
 
     def _possible_truths(self, guard: Guard, expr: Expr) -> list[int]:
@@ -166,10 +166,10 @@ class RangeOracle(Oracle):
             settled = self.model and all(self.facts.range_of(power).single for power in powers)
             return possible if possible and settled else [None, *possible]
 
-        if (bucket := self._fork(buckets, within)) is None:
+        if (bucket := self._fork(buckets, within, f"the tuned bucket of {subject.name}", *powers)) is None:
             return Preference()
         models = sorted({result.key.model for result in self._tuning if result.key.subject.target == subject.target})
-        self.model = self.model or self._fork(lambda: models, lambda _: self.facts)
+        self.model = self.model or self._fork(lambda: models, lambda _: self.facts, "the device model")
         matching = (result for result in results if result.key.bucket == bucket)
         best = min(matching, key=lambda result: (result.key.model != self.model, result.key.model))
         return Preference(TuningKey(subject, self.model, bucket), best.winner, best)
@@ -190,7 +190,7 @@ class RangeOracle(Oracle):
             self._explorer.probed.update((place, type(error)) for error in refusals)
             return [*explored.outcomes, *refusals]
 
-        outcome = self._fork(options, lambda _: self.facts)
+        outcome = self._fork(options, lambda _: self.facts, f"the form of {site.code.name}(...)", *inputs)
         if isinstance(outcome, Exception):
             self.probe = place, outcome
             raise outcome

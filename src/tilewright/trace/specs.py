@@ -15,7 +15,8 @@ from typing import Any
 from ..arrays import simplify
 from ..errors import ArgumentError
 from ..plan.dtypes import DataType, DTypeLike, as_dtype, unpack_dtype
-from ..plan.expr import INT64_MAX, INT64_MIN, ONE, Expr, build, constant, leaf
+from ..plan.expr import INT64_MAX, INT64_MIN, ONE, Expr, bits_of, build, constant, leaf
+from ..plan.ranges import Bounds, Extent, NumberSpec, TensorSpec
 from ..plan.values import MAX_RANK, TensorInfo, container_items
 from .intervals import INFINITY, Range, Variable
 
@@ -94,24 +95,51 @@ def _leaves(value: object) -> Iterator[object]:
         yield value
 
 
+@dataclass(frozen=True)
+class Described:
+    """The arguments of `prepare`, for one combination of dtypes."""
+
+    values: dict[str, Any]  # for each parameter, as the tracer takes it
+    sizes: dict[Expr, str]  # the variable and the name of each Dim, but for those that are only strides
+    dims: tuple[Bounds, ...]
+    specs: tuple[TensorSpec | NumberSpec, ...]
+
+
+def _extent(entry: _Extent) -> Extent:
+    return entry.name if isinstance(entry, Dim) else entry
+
+
 class _SpecReader:
     """Turns specs into the tracer's arguments. `picks` has the dtype to take from each tuple of dtypes."""
 
     def __init__(self, dims: dict[str, Dim], picks: dict[tuple[DataType, ...], DataType]) -> None:
         self._dims, self._picks = dims, picks
+        self.used: dict[str, Dim] = {}
+        self.sizes: dict[Expr, str] = {}
+        self.specs: list[TensorSpec | NumberSpec] = []
 
-    def _number(self, entry: _Extent) -> Expr:
+    def _number(self, entry: _Extent, is_stride: bool = False) -> Expr:
         if isinstance(entry, int):
             return constant(entry)
         dim = entry if isinstance(entry, Dim) else self._dims.get(entry) or Dim(entry)
-        return leaf(Variable(f"Dim({dim.name!r})", _range(dim).meet(Range())))
+        variable = leaf(Variable(f"Dim({dim.name!r})", _range(dim).meet(Range())))
+        self.used[dim.name] = dim
+        self.sizes |= {} if is_stride else {variable: dim.name}
+        return variable
+
+    def _fixed(self, value: Any) -> Any:
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            self.specs.append(NumberSpec(bits_of(value)))
+        return value
 
     def read(self, value: object, name: str) -> Any:
         if isinstance(value, Spec):
             return self._tensor(value, name)
         if isinstance(value, Dim):
+            self.specs.append(NumberSpec(value.name))
             return self._number(value)
         if value is int or value is float:
+            self.specs.append(NumberSpec(None))
             return leaf(Variable(name, Range(), real=value is float))
         if isinstance(value, dict):
             return {key: self.read(item, f"{name}[{key!r}]") for key, item in value.items()}
@@ -123,12 +151,12 @@ class _SpecReader:
             or isinstance(value, str | bool)
             or (isinstance(value, Enum) and isinstance(value, int | float))
         ):
-            return value
+            return self._fixed(value)
         simple = simplify(value)
         if isinstance(simple, str):
             remedy = "is a tensor; describe it with tw.Spec." if hasattr(value, "__dlpack__") else simple
             raise ArgumentError(f"{name} {remedy}")
-        return unpack_dtype(simple[0]) if isinstance(simple, tuple) else simple
+        return unpack_dtype(simple[0]) if isinstance(simple, tuple) else self._fixed(simple)
 
     def _tensor(self, spec: Spec, name: str) -> TensorInfo:
         dtype, shape = self._picks[spec.dtypes], tuple(map(self._number, spec.shape))
@@ -138,13 +166,15 @@ class _SpecReader:
             products = itertools.accumulate(shape[:0:-1], lambda stride, size: build("mul", size, stride), initial=ONE)
             strides = tuple(products)[: len(shape)][::-1]
         else:
-            strides = tuple(map(self._number, spec.strides))
+            strides = tuple(self._number(stride, is_stride=True) for stride in spec.strides)
+        listed = spec.strides if isinstance(spec.strides, str) else tuple(map(_extent, spec.strides))
+        self.specs.append(TensorSpec(tuple(map(_extent, spec.shape)), listed, spec.own_memory))
         address = leaf(Variable(f"{name}.data_ptr()", Range(0, multiple=16 if spec.own_memory else dtype.itemsize)))
         return TensorInfo(dtype, shape, strides, address, spec.own_memory)
 
 
-def described_arguments(given: dict[str, object]) -> Iterator[list[Any]]:
-    """Yields the arguments as the tracer takes them, once for each combination of dtypes."""
+def described_arguments(given: dict[str, object]) -> Iterator[Described]:
+    """Yields the arguments once for each combination of dtypes."""
     leaves = list(_leaves(given))
     specs = [value for value in leaves if isinstance(value, Spec)]
     dims: dict[str, Dim] = {}
@@ -154,4 +184,6 @@ def described_arguments(given: dict[str, object]) -> Iterator[list[Any]]:
     groups = list(dict.fromkeys(spec.dtypes for spec in specs))
     for picks in itertools.product(*groups):
         reader = _SpecReader(dims, dict(zip(groups, picks, strict=True)))
-        yield [reader.read(value, name) for name, value in given.items()]
+        values = {name: reader.read(value, name) for name, value in given.items()}
+        bounds = tuple(Bounds(dim.name, dim.min, dim.max, dim.multiple_of) for dim in reader.used.values())
+        yield Described(values, reader.sizes, bounds, tuple(reader.specs))

@@ -52,6 +52,10 @@ class _AllRefused(Exception):
     """The host code refuses the call under every candidate, so there is nothing to store."""
 
 
+class OutOfTime(Exception):
+    """The deadline of a whole job has passed. The search that it cut short has stored nothing."""
+
+
 def budget() -> float:
     """Returns the seconds that TILEWRIGHT_TUNE allows for one function and bucket. 0 turns tuning off."""
     text = os.environ.get("TILEWRIGHT_TUNE", "").strip().lower() or "on"
@@ -86,14 +90,17 @@ class Tuner:
     ) -> None:
         self._session, self._target, self._trace, self._code = session, target, trace, code
         self.results: dict[TuningKey, TuningResult | None] = {}
-        self._provisional = False
+        self._provisional, self._deadline = False, math.inf
 
     def _toolchain(self) -> str:
         return backend_named(self._target.backend).toolchain(self._target)
 
+    def stored(self, key: TuningKey) -> TuningResult | None:
+        return store.stored(key, self._toolchain()) or _unstored.get(key)
+
     def _labels(self, key: TuningKey) -> Labels | None:
         if key not in self.results:
-            self.results[key] = store.stored(key, self._toolchain()) or _unstored.get(key)
+            self.results[key] = self.stored(key)
         return result.winner if (result := self.results[key]) else None
 
     def trace(self, trial: Trial | None = None, defaults: bool = False, flat: bool = False) -> Trace:
@@ -114,6 +121,11 @@ class Tuner:
             if not nesting.has_functions:
                 raise
         return run(Nesting(self._code, inlines_first=True, operators_only=True))
+
+    def tune(self, deadline: float) -> None:
+        """Fills `results`, and compiles nothing but candidates. `deadline` is a time of `time.monotonic`."""
+        self._deadline = deadline
+        self._tuned_trace()
 
     def settle(self) -> tuple[Trace, dict[Trace, Path]]:
         """Tunes what has no result, and returns the call's trace, and the compiled paths of that and its callees."""
@@ -201,9 +213,13 @@ class Tuner:
 
     def _tune(self, key: TuningKey, traced: Trace, scope: Scope) -> TuningResult:
         name, start = key.subject.name, time.perf_counter()
-        with Sandbox(self._session, traced, scope.first_memory) as sandbox, progress(f"tuning {name}") as report:
+        showing = progress(f"tuning {name}", in_logs=False)
+        with Sandbox(self._session, traced, scope.first_memory) as sandbox, showing as report:
             bench = DeviceBench(sandbox, key, self.trace, traced, scope.first_launch)
-            tried = search(bench, budget(), max(8, 3 * WORKERS), lambda done: report(f"{len(done)} candidates"))
+            seconds = min(budget(), self._deadline - time.monotonic())
+            tried = search(bench, seconds, max(8, 3 * WORKERS), lambda done: report(f"{len(done)} candidates"))
+        if time.monotonic() >= self._deadline:
+            raise OutOfTime("the time is up")
         winner = winner_of(tried)
         if all(candidate.problem.startswith(REFUSED) for candidate in tried):
             raise _AllRefused

@@ -97,7 +97,7 @@ def test_a_range_of_sizes_needs_few_plans(monkeypatch):
     monkeypatch.setattr(
         importlib.import_module("tilewright.jit.function"),
         "compile_all",
-        lambda traces, report: counts.append(len(traces)) or [],
+        lambda traces, report: counts.append(len(traces)) or {},
     )
     width = tw.Dim("width", max=2**17)
     x = tw.Spec((tw.Dim("rows", max=2**12), width), "bfloat16")

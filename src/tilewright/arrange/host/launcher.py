@@ -49,6 +49,16 @@ def _unneeded(arguments: Sequence[Argument], parameters: Sequence[Parameter], ne
     return {a.name for a in arguments if a not in kept and missing.isdisjoint(variables_in(*a.declared.shape))}
 
 
+def _tile_shapes(parameters: Sequence[Parameter]) -> tuple[tuple[str, str], ...]:
+    """Returns each distinct shape of tile with the first parameter that has it, as in ("a", "128x64"), to be shown."""
+    shapes = ((p.name, p.map.shapes[-1]) for p in parameters if len(p.map.shapes) > 1)
+    owners: dict[str, str] = {}
+    for name, shape in shapes:
+        if shape and all(map(is_constexpr, shape)):
+            owners.setdefault("x".join(map(str, shape)), name)
+    return tuple((name, text) for text, name in owners.items())
+
+
 class Launcher:
     """Launches one body. `general` is its text with no assumptions, which `kernel.source` shows."""
 
@@ -73,7 +83,7 @@ class Launcher:
         self._costly_slacks = {*in_loops, *stops} if schedule.has_dot else set()
         self._costly_slacks.update(*(box.slacks for box in self._boxes.values()))
         self.written = {use.access.argument.name for use in body.uses if use.writes}
-        self.parameter_order = schedule.order
+        self.parameter_order, self._tiles = schedule.order, _tile_shapes(parameters)
         self.unneeded = _unneeded(arguments, parameters, variables)
         # The arguments that a call may leave untouched, for which a meta tensor will do.
         touched = (use for use in body.uses if body.static_branches.isdisjoint(use.inside))
@@ -102,8 +112,8 @@ class Launcher:
 
     def _define(self, variant: Variant) -> tuple[triton.JITFunction, PrintedKernel]:
         printed = self._print(variant)
-        kernel = jit_from_text(printed.text, printed.scope, origins=printed.origins, waits_first=variant.dependent)
-        return kernel, printed
+        notes = {"origins": printed.origins, "waits_first": variant.dependent, "tiles": self._tiles}
+        return jit_from_text(printed.text, printed.scope, **notes), printed
 
     def _is_spare(self, call: CallValues, agreement: Agreement) -> bool:
         """Whether the right side is too long only along a dimension that is broadcast and never written.
