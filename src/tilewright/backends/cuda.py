@@ -12,8 +12,7 @@ from .miscompiles import overwrites_an_operand, repeats_part_of_a_product
 from .triton_compat import settings
 from .triton_compat.pipeline import Compiled
 
-# Shared memory is a block's limit in the CUDA programming guide. Multiprocessors are those of a T4, A100, RTX A6000,
-# AGX Orin, RTX 4090, H100 SXM, B200, RTX 5090 and GB10.
+# Shared memory is a block's limit in the CUDA programming guide. Multiprocessors are those of the usual device.
 _TURING = Traits(shared_memory=64 * 1024, multiprocessors=40)  # Triton does not use its tensor cores
 _AMPERE = Traits(
     shared_memory=163 * 1024,
@@ -28,16 +27,17 @@ _ADA = replace(
     tensor_core_dtypes=_AMPERE.tensor_core_dtypes | {"float8_e4m3fn", "float8_e5m2"},
 )
 _WITH_TMA = replace(_ADA, tma=True, dependent_launch=True)
+_BLACKWELL = replace(_WITH_TMA, shared_memory=227 * 1024, tensor_memory_columns=512)
 _TRAITS = {
-    75: _TURING,
-    80: _AMPERE,
-    86: replace(_AMPERE, shared_memory=99 * 1024, multiprocessors=84),
-    87: replace(_AMPERE, multiprocessors=16),
-    89: _ADA,
-    90: replace(_WITH_TMA, shared_memory=227 * 1024, multiprocessors=132, wgmma=True),
-    100: replace(_WITH_TMA, shared_memory=227 * 1024, multiprocessors=148, tensor_memory_columns=512),
-    120: replace(_WITH_TMA, multiprocessors=170),
-    121: replace(_WITH_TMA, multiprocessors=48),
+    75: replace(_TURING, usual_device="Tesla T4"),
+    80: replace(_AMPERE, usual_device="NVIDIA A100"),
+    86: replace(_AMPERE, shared_memory=99 * 1024, multiprocessors=84, usual_device="NVIDIA RTX A6000"),
+    87: replace(_AMPERE, multiprocessors=16, usual_device="Orin"),
+    89: replace(_ADA, usual_device="NVIDIA GeForce RTX 4090"),
+    90: replace(_WITH_TMA, shared_memory=227 * 1024, multiprocessors=132, wgmma=True, usual_device="NVIDIA H100"),
+    100: replace(_BLACKWELL, multiprocessors=148, usual_device="NVIDIA B200"),
+    120: replace(_WITH_TMA, multiprocessors=170, usual_device="NVIDIA GeForce RTX 5090"),
+    121: replace(_WITH_TMA, multiprocessors=48, usual_device="NVIDIA GB10"),
 }
 # Other architectures that Triton may compile for, each with the one above that it is like.
 _ALIKE = {88: 86, **dict.fromkeys(range(101, 120), 100), **dict.fromkeys(range(122, 130), 120)}

@@ -14,10 +14,16 @@ _HIP_6 = 60_000_000
 _MATRIX_CORES = frozenset(("float16", "bfloat16", "int8"))
 # Shared memory (LDS) and compute units are those of the MI300X and the MI355X in ROCm's table of specifications.
 _TRAITS = {
-    "gfx942": Traits(shared_memory=64 * 1024, multiprocessors=304, tensor_core_dtypes=_MATRIX_CORES | {"tf32"}),
+    "gfx942": Traits(
+        shared_memory=64 * 1024,
+        multiprocessors=304,
+        usual_device="AMD Instinct MI300X",
+        tensor_core_dtypes=_MATRIX_CORES | {"tf32"},
+    ),
     "gfx950": Traits(
         shared_memory=160 * 1024,
         multiprocessors=256,
+        usual_device="AMD Instinct MI355X",
         tensor_core_dtypes=_MATRIX_CORES | {"float8_e4m3fn", "float8_e5m2"},
     ),
 }

@@ -5,7 +5,7 @@ Each backend keeps the records of its own targets: see `backends/cuda.py`, `back
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,6 +18,7 @@ class Traits:
     shared_memory: int = 48 * 1024
     # Of the usual device, for choosing tiles. `tw.multiprocessors()` is the exact count, which only a call knows.
     multiprocessors: int = 1
+    usual_device: str = field(default="", compare=False)  # its name, for host code that asks `torch.cuda`
     # The names of the dtypes that `tl.dot` multiplies on tensor cores, with "tf32" for rounded float32.
     tensor_core_dtypes: frozenset[str] = frozenset()
     async_copy: bool = False  # loads go straight to shared memory, so deep software pipelines pay

@@ -26,7 +26,9 @@ from ..plan.values import (
     container_items,
     static_form,
 )
+from . import caches
 from .caller import Caller
+from .device import driver_for_host_code
 from .dtypes import expects_torch
 from .launches import Launched
 from .nesting import Nesting
@@ -176,11 +178,14 @@ def _result_form(value: Any, tracer: Tracer, returned: dict[int, SymTensor]) -> 
 def _recording(tracer: Tracer, code: HostCode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warning_of_draws(f"{code.place}: {code.name}", code.function))
-        set_target(tracer.target)
+        stack.enter_context(caches.kept_apart())
+        set_target(tracer.target, driver_for_host_code)
         _native.recorder.set(tracer)
         if tracer.watches_torch:
+            from .torch_device import answer_for
             from .torch_mode import Mode, autocast_modes
 
+            answer_for(tracer.target)
             tracer.modes_at_start = autocast_modes(tracer.target)
             stack.enter_context(Mode(tracer))
         yield

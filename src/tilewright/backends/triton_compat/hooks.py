@@ -23,6 +23,9 @@ from ...errors import TraceError
 from ...plan.binary import Target
 
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
+# Is given a way to get the real driver. It returns what answers host code, or None for a question from elsewhere.
+HostDriver = Callable[[Callable[[], object]], object]
+_host_driver: ContextVar[HostDriver | None] = ContextVar("host driver", default=None)
 INTERPRETED = (
     "TRITON_INTERPRET was set when Triton or a kernel was imported, and such kernels cannot be compiled. Unset it: "
     "a call with tensors on the CPU needs no GPU."
@@ -33,9 +36,10 @@ def triton_target(target: Target) -> GPUTarget:
     return GPUTarget(target.backend, target.architecture, target.warp_size)
 
 
-def set_target(target: Target) -> None:
-    """Is `targeting` for the rest of the current `contextvars` context."""
+def set_target(target: Target, host_driver: HostDriver) -> None:
+    """Is `targeting` for the rest of the current `contextvars` context, in which host code runs."""
     _watch_the_interpreter()
+    _host_driver.set(host_driver)
     _target.set(target)
 
 
@@ -43,10 +47,11 @@ def set_target(target: Target) -> None:
 def targeting(target: Target) -> Iterator[None]:
     """Within it, Triton answers questions about the current target with this one."""
     _watch_the_interpreter()
-    token = _target.set(target)
+    token, host_token = _target.set(target), _host_driver.set(None)
     try:
         yield
     finally:
+        _host_driver.reset(host_token)
         _target.reset(token)
 
 
@@ -121,8 +126,13 @@ _parse = JITCallable.parse
 
 
 def _active_driver(config: object) -> object:
-    target = _target.get()
-    return _Driver(target, lambda: _real_driver(config)) if target else _real_driver(config)
+    if not (target := _target.get()):
+        return _real_driver(config)
+    real = functools.partial(_real_driver, config)
+    if not (host_driver := _host_driver.get()):
+        return _Driver(target, real)
+    answering = host_driver(real)
+    return _Driver(target, lambda: answering) if answering else real()
 
 
 def _start_generator_without_folder(

@@ -14,6 +14,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .. import caches
 from ..bytecode import Reads
 from ..packages import is_library, package_of
 from ..snapshot import Snapshot
@@ -46,14 +47,24 @@ def _visit(walk: Walk, value: Any, text: str, name: str | None) -> None:
     elif kind.__module__.startswith("triton."):
         guard_triton_object(walk, value, text)
     else:
+        if kind is caches.Cache:
+            _note_cache(value)
         guard_contents(walk, value, text, name)
         if kind not in CONTAINERS and not is_tensor(value):
             guard_instance(walk, value, text, name)
 
 
-def _walk(start: Callable[[Walk], None], modules: Iterable[object]) -> Snapshot:
+def _note_cache(cache: Any) -> None:
+    """Tells `caches.py` of a `functools.cache`, and of the names that its function can read, through helpers too."""
+    if caches.is_new(cache):
+        reads, function = Reads(), cache.__wrapped__
+        _walk(lambda walk: walk.follow(function, "the function"), [getattr(function, "__module__", None)], reads)
+        caches.note_names(cache, {getattr(function, "__name__", ""), *reads.attributes, *reads.globals})
+
+
+def _walk(start: Callable[[Walk], None], modules: Iterable[object], reads: Reads | None = None) -> Snapshot:
     """Walks until no new code turns up: a function met late may name attributes of an object that was met early."""
-    reads, known_code = Reads(), set[types.CodeType]()
+    reads, known_code = reads or Reads(), set[types.CodeType]()
     homes = {package_of(module) for module in modules if not is_library(module)}
     while True:
         count, walk = len(known_code), Walk(reads, known_code, homes)
