@@ -7,9 +7,7 @@ import ctypes
 import itertools
 import multiprocessing
 import os
-import shlex
 import sys
-import tempfile
 import types
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -20,8 +18,7 @@ import torch
 import triton
 import triton.language as tl
 from report import OURS, Report, command_line, destination
-from timing import device_sampler, host_sampler, interleaved, output_of
-from triton.backends.nvidia import driver as nvidia
+from timing import c_library, device_sampler, host_sampler, interleaved, output_of
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
@@ -130,28 +127,11 @@ class Job(ctypes.Structure):
     )
 
 
-def build_c_part():
-    source = Path(__file__).with_suffix(".c")
-    flags = shlex.split(output_of([sys.executable, "-m", "tilewright", "paths", "--cflags", "--libs"]))
-    with tempfile.TemporaryDirectory() as folder:
-        output_of(
-            [
-                *(os.environ.get("CC", "cc"), "-O2", "-shared", "-fPIC", "-pthread", source, "-o", f"{folder}/c.so"),
-                *(f"-I{path}" for path in nvidia.include_dirs),
-                *(f"-L{path}" for path in nvidia.libcuda_dirs()),
-                *(*flags, "-l:libcuda.so.1"),
-            ]
-        )
-        library = ctypes.CDLL(f"{folder}/c.so")
-    library.run.restype = ctypes.c_double
-    return library
-
-
 class Adders:
     """Samplers of one float32 add. Each sample starts from a poisoned output, which is checked afterwards."""
 
     def __init__(self):
-        self.library = build_c_part()
+        self.library = c_library(Path(__file__).with_suffix(".c"), run=ctypes.c_double)
         self.inputs = torch.randn(2, ROOM, device="cuda")
         self.outputs = torch.empty(THREADS, ROOM, device="cuda")
         self.expected = (self.inputs[0].cpu() + self.inputs[1].cpu()).cuda()

@@ -1,12 +1,17 @@
 """How the benchmarks take times. Contenders are always timed in turn, so that a drifting machine affects all alike."""
 
+import ctypes
 import functools
 import os
 import random
+import shlex
 import statistics
 import subprocess
+import sys
+import tempfile
 import timeit
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -88,3 +93,18 @@ def output_of(command: Sequence[Any], **environment: object) -> str:
     """Runs a fresh process, which must succeed."""
     settings = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.run(list(map(str, command)), env=settings, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def c_library(source: Path, **results: type) -> ctypes.CDLL:
+    """Builds C code against Tilewright and the CUDA driver. `results` has the result types that are not int."""
+    from triton.backends.nvidia import driver as nvidia
+
+    flags = shlex.split(output_of([sys.executable, "-m", "tilewright", "paths", "--cflags", "--libs"]))
+    flags += [*(f"-I{path}" for path in nvidia.include_dirs), *(f"-L{path}" for path in nvidia.libcuda_dirs())]
+    with tempfile.TemporaryDirectory() as folder:
+        compiler = os.environ.get("CC", "cc"), "-O2", "-shared", "-fPIC", "-pthread"
+        output_of([*compiler, source, "-o", f"{folder}/c.so", *flags, "-l:libcuda.so.1"])
+        library = ctypes.CDLL(f"{folder}/c.so")
+    for name, kind in results.items():
+        getattr(library, name).restype = kind
+    return library
