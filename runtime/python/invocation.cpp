@@ -14,7 +14,11 @@ namespace {
 struct Invocation {
   ~Invocation() {
     if (blocked) take_gil(blocked);
+    release_workspace();
+  }
+  void release_workspace() {
     if (workspace && workspace->deleter) workspace->deleter(workspace);
+    workspace = nullptr;
   }
   Importer importer;
   nb::object state;  // keeps the plans alive, should another thread evict them
@@ -87,7 +91,18 @@ int allocate(void* context, const DLTensor* wanted, int is_result, void*, void**
   return 1;
 }
 
-void release_gil(void* context) { static_cast<Invocation*>(context)->blocked = PyEval_SaveThread(); }
+void release_gil(void* context) {
+  PyThreadState*& blocked = static_cast<Invocation*>(context)->blocked;
+  if (!blocked) blocked = PyEval_SaveThread();
+}
+
+// The rest of the call may yet be refused, so the writes so far are counted now.
+void after_read(void* context) {
+  Invocation& invocation = *static_cast<Invocation*>(context);
+  take_gil(std::exchange(invocation.blocked, nullptr));
+  invocation.release_workspace();
+  invocation.importer.count_writes();
+}
 
 void mark_written(const DLTensor* tensor) { reinterpret_cast<const Array*>(tensor)->written = true; }
 
@@ -185,7 +200,7 @@ nb::object invoke(tw_function& function, PyObject* owner, PyObject* states, PyOb
   const bool wait =
       has_other_streams(invocation.importer) && wait_for_other_streams(invocation.importer, stream);
   tw_results results;
-  call(*plans, values.begin(), count, {stream, &allocator, release_gil, mark_written}, &results);
+  call(*plans, values.begin(), count, {stream, &allocator, release_gil, after_read, mark_written}, &results);
   if (invocation.blocked) take_gil(std::exchange(invocation.blocked, nullptr));
   invocation.importer.count_writes();
   if (wait) synchronize(invocation.importer.first()->tensor.device, stream);

@@ -29,7 +29,8 @@ void handle_miss(const Miss& miss) {
                 called_from_python(miss.host) ? state_and_arrays(miss.host) : nb::none(), values,
                 nb::make_tuple(int(device.device_type), device.device_id,
                                reinterpret_cast<uintptr_t>(miss.host.stream)),
-                nb::make_tuple(reinterpret_cast<uintptr_t>(&miss.function), miss.generation));
+                nb::make_tuple(reinterpret_cast<uintptr_t>(&miss.function), miss.generation),
+                to_tuple(miss.read.begin(), int32_t(miss.read.size())));
   } catch (nb::python_error& error) {
     const std::string text = join(text_of(error.type().attr("__name__")), ": ", text_of(error.value()));
     const bool refused = nb::hasattr(error.value(), "_tilewright_refusal");

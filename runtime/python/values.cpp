@@ -1,5 +1,7 @@
 #include "values.h"
 
+#include <utility>
+
 #include "arguments.h"
 
 namespace tw::python {
@@ -84,7 +86,8 @@ nb::list Importer::member_list() const {
 void Importer::count_writes() const {
   for (size_t index = 0; index < count_; ++index) {
     const Array& array = *at(index);
-    if (array.written && array.library->count_write && !array.library->shortcut.count_write(array.object))
+    if (std::exchange(array.written, false) && array.library->count_write &&
+        !array.library->shortcut.count_write(array.object))
       call_python(array.library->count_write, array.object);
   }
 }

@@ -68,6 +68,33 @@ std::string listing(const std::set<std::string>& entries, const char* separator)
        " Prepare it for these arguments and save it again.");
 }
 
+// Runs a plan that reads values, and then each that follows from them. What has run cannot be taken back, so
+// the call keeps to the plans of one `holder`.
+[[gnu::noinline]] void run_with_reads(const Plan* plan, Selection& selection, tw_function& holder,
+                                      const Arguments& arguments, const Device& device, const Host& host,
+                                      tw_results* kept) {
+  tw_results discarded;
+  tw_results& results = kept ? *kept : discarded;
+  Scratch<int64_t, 16> read;
+  while (plan->read_count) {
+    int64_t* values = read.extend(plan->read_count);
+    Execution(*plan, selection, arguments, device).run_and_read(host, results, values);
+    selection.add_values(*plan, {values, plan->read_count});
+    DeadEnd end;
+    plan = nullptr;
+    while (const MissHandler handler = holder.owner ? miss_handler() : nullptr) {
+      const uint64_t generation = holder.generation.load(std::memory_order_acquire);
+      if ((plan = selection.find_next(true, end))) break;
+      handler({holder, arguments, device, host, generation, {read.begin(), read.size()}});
+      if (holder.generation == generation) break;
+    }
+    if (!plan && !(plan = selection.find_next(false, end = {}))) explain_miss(holder, arguments, device, end);
+    if (plan->buffers.size() < results.buffers.size())
+      fail(TW_ERROR_BUNDLE, "the bundle is damaged: a plan lacks the buffers of the one before it");
+  }
+  Execution(*plan, selection, arguments, device).run(host, &results);
+}
+
 void dispatch_again(tw_function& function, const tw_value* values, const Host& host, tw_results* results);
 
 // `is_first` is false for the second attempt at one call, whose specs have been checked.
@@ -88,6 +115,7 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
     return tree ? selection.find(*tree, exact, end) : nullptr;
   };
   const auto run = [&](const Plan& plan) {
+    if (plan.read_count) return run_with_reads(&plan, selection, *holder, arguments, device, host, results);
     Execution(plan, selection, arguments, device).run(host, results);
   };
 
@@ -98,7 +126,7 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
   while (const MissHandler handler = function.owner && !is_settled ? miss_handler() : nullptr) {
     const uint64_t generation = holder->generation.load(std::memory_order_acquire);
     if (const Plan* plan = search(device.targets[0], true)) return run(*plan);
-    handler({*holder, arguments, device, host, generation});
+    handler({*holder, arguments, device, host, generation, {}});
     const tw_function* walked = std::exchange(holder, &function.holder());
     if (walked == holder && holder->generation == generation) break;
   }

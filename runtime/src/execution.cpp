@@ -157,7 +157,7 @@ inline void Execution::launch_all(const Scope& scope, const Host& host, tw_resul
                                   uint64_t workspace) {
   for (Step& step : selection_.steps)
     if (!step.binary->descriptors.empty()) encode_maps(step, scope.driver);
-  if (kept) kept->fill(plan_, arguments_, device_.location);
+  if (kept && !plan_.read_count) kept->fill(plan_, arguments_, device_.location);
   if (host.before_blocking && !brief_) host.before_blocking(host.allocator->context);
   for (Step& step : selection_.steps) launch(step, scope, workspace);
 }
@@ -168,7 +168,8 @@ inline void Execution::launch_all(const Scope& scope, const Host& host, tw_resul
   tw_results& results = kept ? *kept : discarded;
   results.heap.bind(scope, device_, host.allocator);
   results.buffers.reserve(plan_.buffers.size());
-  for (const Layout& layout : plan_.buffers) {
+  while (results.buffers.size() < plan_.buffers.size()) {  // those before a read are there already
+    const Layout& layout = plan_.buffers.begin()[results.buffers.size()];
     ResultTensor wanted;
     wanted.lay_out(layout, arguments_.registers.begin(), device_.location);
     int64_t bytes = layout.dtype.bits / 8;
@@ -216,6 +217,25 @@ void Execution::run(const Host& host, tw_results* kept) {
   for (Step& step : selection_.steps) step.info.handle = step.binary->image->handle(scope);
   if (plan_.buffers.empty() && !workspace_bytes_) return launch_all(scope, host, kept, 0);
   allocate_and_launch(scope, host, kept);
+}
+
+void Execution::run_and_read(const Host& host, tw_results& results, int64_t* values) {
+  if (Scope(device_, host.stream).capturing())
+    fail(TW_ERROR_DEVICE, "its host code reads a tensor's values, which a graph cannot capture");
+  run(host, &results);
+  const size_t memory = plan_.read.memory, arguments = arguments_.tensors.size();
+  const uint64_t start = memory < arguments
+                             ? uint64_t(arguments_.registers[plan_.read.base])
+                             : reinterpret_cast<uintptr_t>(results.buffers[memory - arguments].data);
+  const auto* from =
+      reinterpret_cast<const void*>(start + uint64_t(arguments_.registers.begin()[plan_.read.value]));
+  if (host.before_blocking) host.before_blocking(host.allocator->context);
+  {
+    const Scope scope(device_, host.stream);
+    check(scope.driver.copy(&scope, values, from, plan_.read_count * sizeof *values));
+    check(scope.driver.synchronize(&scope));
+  }
+  if (host.after_read) host.after_read(host.allocator->context);
 }
 
 }  // namespace tw

@@ -10,8 +10,10 @@ namespace tw {
 struct Host {
   void* stream = nullptr;
   const tw_allocator* allocator = nullptr;
-  // Is called with the allocator's context before work that may block. No allocation follows it.
+  // Is called with the allocator's context before work that may block. No allocation follows it
+  // until `after_read`, which is called once a plan's launches have ended and its values are on the host.
   void (*before_blocking)(void* context) = nullptr;
+  void (*after_read)(void* context) = nullptr;
   // Is told of each argument that a launch may write to.
   void (*on_write)(const DLTensor* argument) = nullptr;
 };
@@ -23,6 +25,8 @@ class Execution {
 
   // Checks, loads and allocates, and only then launches. `results` may be null.
   void run(const Host& host, tw_results* results);
+  // Runs a plan that reads, waits for it, and fills in its values. `results` keeps its buffers for the next.
+  void run_and_read(const Host& host, tw_results& results, int64_t* values);
 
  private:
   using Step = Selection::Step;

@@ -34,6 +34,7 @@ struct Miss {
   const Device& device;
   const Host& host;
   uint64_t generation;  // of the function, before the walk that missed
+  Span<int64_t> read;   // the values that the call has read so far
 };
 
 // Makes and grafts a plan, or throws. It runs with no lock held.

@@ -122,7 +122,10 @@ struct Plan {
   uint32_t tensor_count;  // of all results
   bool provisional;       // its choices were made untimed, during a graph capture
   bool exclusive;         // the plans that call it must give each of their temporaries a place of its own
-  // These three are for the plan of a nested function.
+  // A plan that reads ends by copying this many 64-bit values to the host, and the call goes on with another.
+  uint32_t read_count;
+  Operand read;
+  // These three are for the plan of a nested function. One that reads has a `form` too.
   uint32_t memory_count;
   Span<Register> outputs;  // the numbers that it gives its caller
   int64_t form;            // the caller's edge for such results

@@ -6,7 +6,7 @@
 namespace tw {
 namespace {
 
-constexpr uint32_t kMaxInstructions = 1 << 20, kMaxLaunches = 1 << 14;
+constexpr uint32_t kMaxInstructions = 1 << 20, kMaxLaunches = 1 << 14, kMaxRead = 1 << 16;
 
 tw_tensor_map_info read_tensor_map(const Json& json) {
   tw_tensor_map_info map{};
@@ -262,6 +262,12 @@ const Plan* read_plan(const Json& json, const Tree& tree, const Binaries& binari
   if (json.find("form")) {
     plan.form = integer(json.at("form"), "a form");
     plan.outputs = reader.each(list_at(json, "outputs"), [&](const Json& item) { return reader.reg(item); });
+  }
+  if (const Json* read = json.find("read")) {
+    plan.read = reader.operand(read->at("from"));
+    plan.read_count = integer_at(*read, "count", 1, kMaxRead);
+    plan.form = integer(read->at("form"), "a form");
+    expect(plan.read.memory < reader.memories, "a plan reads what is neither an argument nor a buffer");
   }
   reader.result(json.at("result"), 0, 0);
   plan.results = arena.keep(reader.results);

@@ -12,8 +12,9 @@
 namespace tw {
 namespace {
 
-constexpr std::string_view kCapabilities[] = {"calls",         "clusters", "cooperative", "dependent",
-                                              "requires-grad", "scratch",  "strict",      "tensor-maps"};
+constexpr std::string_view kCapabilities[] = {"calls",     "clusters", "cooperative",
+                                              "dependent", "reads",    "requires-grad",
+                                              "scratch",   "strict",   "tensor-maps"};
 constexpr size_t kMaxGuards = 1 << 16, kMaxParameters = 1 << 10, kMaxNameBytes = 1 << 10;
 constexpr uint32_t kMaxInputs = 1 << 22;
 
@@ -85,8 +86,8 @@ struct TreeReader {
 
   const Guard* guard(const Json& json, Tree& tree, Arena& arena) const {
     Guard out{};
-    out.kind = Guard::Kind(
-        one_of(json.at("kind"), {"condition", "int", "float", "preference", "requires_grad", "call"}));
+    out.kind = Guard::Kind(one_of(
+        json.at("kind"), {"condition", "int", "float", "preference", "requires_grad", "call", "read"}));
     out.inputs = read_inputs(json, tree);
     const std::vector<Instruction> program = read_program(json, out.inputs);
     const auto reg = [&](const Json& item) {

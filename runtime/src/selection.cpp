@@ -125,7 +125,7 @@ inline bool Selection::add_launch(const Launch& launch, const int64_t* registers
 
 inline bool Selection::accept(const Plan& plan, const Frame& frame, DeadEnd& end) {
   if (exact_ && plan.provisional && !Scope(device_, stream_).capturing()) return false;
-  if (frame.caller && !frame.caller->edge(plan.form)) return false;
+  if (frame.caller && (plan.read_count || !frame.caller->edge(plan.form))) return false;
   if (calls_.size() != frame.first_call + plan.calls.size()) mismatch();
   const int64_t* registers = evaluate(plan.program, plan.inputs, frame);
   const Mark before = mark();
@@ -136,7 +136,7 @@ inline bool Selection::accept(const Plan& plan, const Frame& frame, DeadEnd& end
   return rewind(before), false;
 }
 
-inline const Plan* Selection::walk(const Tree& tree, const Frame& frame, uint32_t first_depth, DeadEnd& end) {
+inline const Plan* Selection::walk(const Node* node, const Frame& frame, uint32_t first_depth, DeadEnd& end) {
   // With `others`, a place stands for the question's edges other than the node.
   struct Place {
     const Node* node;
@@ -146,7 +146,6 @@ inline const Plan* Selection::walk(const Tree& tree, const Frame& frame, uint32_
     Mark state;
   };
   Scratch<Place, 16> later;
-  const Node* node = &tree.root;
   const Question* question = nullptr;
   for (uint32_t depth = first_depth;;) {
     for (;; ++depth) {
@@ -161,8 +160,8 @@ inline const Plan* Selection::walk(const Tree& tree, const Frame& frame, uint32_
       if (!question) break;
       if (const Question* next = question->next.load(std::memory_order_acquire))
         later.push({nullptr, next, depth, false, mark()});
-      if (question->kind == Guard::kCall) {
-        if (!(node = call(*question, frame, depth, end))) break;
+      if (question->kind >= Guard::kCall) {
+        if (question->kind == Guard::kRead || !(node = call(*question, frame, depth, end))) break;
         continue;
       }
       int64_t value = evaluate(question->program, question->inputs, frame)[question->result];
@@ -236,7 +235,7 @@ inline const Plan* Selection::walk_callee(const Tree& tree, const Frame& frame, 
     if (spared >= 0) return nearest->plan;
     reached_ = nearest->node, plan = nearest->plan;
   } else {
-    plan = walk(tree, frame, depth, end);
+    plan = walk(&tree.root, frame, depth, end);
   }
   if (plan && plan->calls.empty() && walked_.size() < kMostWalksKept) {
     walked_.push({&tree, reached_, plan, walked_inputs_.size()});
@@ -282,11 +281,29 @@ inline const Plan* Selection::walk_callee(const Tree& tree, const Frame& frame, 
   return question.edge(plan->form);
 }
 
-const Plan* Selection::find(const Tree& tree, bool exact, DeadEnd& end) {
+inline const Plan* Selection::start(const Node* node, bool exact, DeadEnd& end) {
   exact_ = exact;
   walked_.shrink(0), walked_inputs_.shrink(0);
   rewind({uint32_t(inputs_), 0, 0, 0});
-  return walk(tree, {nullptr, 0, 0, 0}, 0, end);
+  return walk(node, {nullptr, 0, 0, 0}, 0, end);
+}
+
+const Plan* Selection::find(const Tree& tree, bool exact, DeadEnd& end) {
+  return start(&tree.root, exact, end);
+}
+
+void Selection::add_values(const Plan& plan, Span<int64_t> values) {
+  std::copy(values.begin(), values.end(), arguments_.registers.extend(values.size()));
+  inputs_ = arguments_.registers.size();
+  read_at_ = reached_, read_form_ = plan.form;
+}
+
+const Plan* Selection::find_next(bool exact, DeadEnd& end) {
+  const Question* question = read_at_->question.load(std::memory_order_acquire);
+  for (; question; question = question->next.load(std::memory_order_acquire))
+    if (const Node* node = question->kind == Guard::kRead ? question->edge(read_form_) : nullptr)
+      if (const Plan* plan = start(node, exact, end)) return plan;
+  return nullptr;
 }
 
 }  // namespace tw

@@ -26,6 +26,10 @@ class Selection {
   // registers are then those of the arguments. An `exact` search takes no plan or binary that the JIT could
   // improve on: it treats preferences as it does other guards, so that a new bucket gets tuned.
   const Plan* find(const Tree& tree, bool exact, DeadEnd& end);
+  // Takes the values that the plan last found has read. `find_next` then does `find` for what follows that
+  // plan.
+  void add_values(const Plan& plan, Span<int64_t> values);
+  const Plan* find_next(bool exact, DeadEnd& end);
 
   Scratch<Step, 8> steps;         // with those of the callees in their places
   Scratch<int64_t, 64> operands;  // a pointer into new memory holds its offset until that is allocated
@@ -54,10 +58,11 @@ class Selection {
     size_t first_input;
   };
 
+  const Plan* start(const Node* node, bool exact, DeadEnd& end);
   Mark mark() const;
   void rewind(const Mark& to);
   int64_t* evaluate(const Program& program, size_t inputs, const Frame& frame);
-  const Plan* walk(const Tree& tree, const Frame& frame, uint32_t depth, DeadEnd& end);
+  const Plan* walk(const Node* node, const Frame& frame, uint32_t depth, DeadEnd& end);
   const Plan* walk_callee(const Tree& tree, const Frame& frame, uint32_t depth, DeadEnd& end);
   bool still_leads_to(const Node* node, uint64_t changed, const Frame& frame, int& spared);
   const Node* call(const Question& question, const Frame& frame, uint32_t depth, DeadEnd& end);
@@ -73,6 +78,8 @@ class Selection {
   uint32_t nesting_ = 0, call_count_ = 0;
   Scratch<Called, 8> calls_;
   const Node* reached_;  // by the latest walk that found a plan
+  const Node* read_at_;  // that of the latest plan which has read, with its `form`
+  int64_t read_form_;
   Scratch<Walked, 16> walked_;
   Scratch<int64_t, 1> walked_inputs_;
 };

@@ -19,8 +19,8 @@ class Tree;
 struct Guard {
   // A preference selects a tuned plan, and any of its edges leads to right results. For kRequiresGrad, the
   // program gives the number of the tensor argument that is asked about. A call asks what form the results of
-  // a nested function have.
-  enum Kind : uint8_t { kCondition, kInteger, kReal, kPreference, kRequiresGrad, kCall } kind;
+  // a nested function have. A read is asked only once the plan at its node has run.
+  enum Kind : uint8_t { kCondition, kInteger, kReal, kPreference, kRequiresGrad, kCall, kRead } kind;
   uint32_t inputs;  // the registers that are filled before its program runs
   Program program;
   Register result;

@@ -40,7 +40,7 @@ def _path(trace: Trace, paths: Mapping[Trace, Path], shown: set[Trace]) -> list[
     lines = ["path:", *(guards or ["  no guards"])]
     if not isinstance(path.leaf, Plan):
         return [*lines, f"refused: {path.leaf.type}: {path.leaf.message}"]
-    launches = zip(trace.tracer.requests, path.leaf.launches, strict=True)
+    launches = zip(trace.requests, path.leaf.launches, strict=True)
     entries = [(at, 1, list(_launch(*launch, trace))) for at, launch in enumerate(launches)]
     calls = [step.guard for step in path.steps if step.guard.callee]
     for guard, call in zip(calls, trace.tracer.nested, strict=True):
@@ -67,6 +67,9 @@ def describe(
     lines = [f"{name}({', '.join(map(str, trace.root.signature))}) on {trace.root.target}", *_path(trace, paths, set())]
     if trace.refusal:
         return "\n".join(lines)
+    if pending := trace.tracer.pending:
+        lines.append(f"then it waits for the device, and reads values ({pending.origin}). The rest depends on them.")
+        lines.append("A graph cannot capture such a call.")
     lines.append(f"workspace: {_workspace(trace, paths)} bytes")
     scopes = [scope for scope in trace.scopes() if scope.choices]
     for scope in {(scope.subject(), scope.preference): scope for scope in scopes}.values():

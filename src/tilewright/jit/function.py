@@ -105,10 +105,10 @@ class Function(call.Callable):
         values, place, members, arrays = self._function.describe_call(self._bind(*args, **kwargs))
         return Inputs(values, _native.Session(*place), Caller(members, arrays))
 
-    def _tuner(self, configuration: str, inputs: Inputs) -> Tuner:
+    def _tuner(self, configuration: str, inputs: Inputs, read: Sequence[int] = ()) -> Tuner:
         target, completed = parse_target(inputs.session.target), inputs.caller.completed(inputs.values)
         run = functools.partial(trace, self._code, configuration, completed, target, caller=inputs.caller)
-        return Tuner(inputs.session, target, run, None if self._is_flat else self._code)
+        return Tuner(inputs.session, target, run, None if self._is_flat else self._code, read)
 
     def _tuner_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Tuner:
         """Returns the tuner that a call with these arguments would have."""
@@ -131,8 +131,12 @@ class Function(call.Callable):
         values: list[object],
         place: Place,
         walked: tuple[int, int],
+        read: Sequence[int],
     ) -> None:
-        """Is called by the runtime when a call finds no plan. `walked` is the tree's address and its generation."""
+        """Is called by the runtime when a call finds no plan.
+
+        `walked` is the tree's address and its generation, and `read` has the values that the call has read so far.
+        """
         versions = self._versions_of(configuration)
         with forking.working(), versions.lock:
             state, arrays = from_python or (None, [])
@@ -141,7 +145,7 @@ class Function(call.Callable):
                 return  # the runtime walks again
             caller = Caller(version.members, arrays)
             try:
-                tuner = self._tuner(configuration, Inputs(values, _native.Session(*place), caller))
+                tuner = self._tuner(configuration, Inputs(values, _native.Session(*place), caller), read)
                 self._trace(versions, version, tuner, caller, not state)
             finally:
                 caller.arrays = ()

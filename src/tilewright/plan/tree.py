@@ -37,7 +37,8 @@ class Guard:
     """A question that the host code asked: whether a condition holds, or what a number's exact value is."""
 
     # "condition", "int" or "float"; "preference" for one that only selects a tuned plan; "requires_grad", whose
-    # expression is the number of a tensor argument; or "call", which asks for the form of a callee's results.
+    # expression is the number of a tensor argument; "call", which asks for the form of a callee's results; or "read",
+    # which follows a plan that has read values.
     kind: str
     expr: Expr
     text: str = field(compare=False)
@@ -52,7 +53,7 @@ class Step:
 
     guard: Guard
     value: int | None  # a register's bits; None for a preference's default
-    results: int = 0  # the registers that a call fills: its outputs, and then the size of its workspace
+    results: int = 0  # the registers that a read fills, or a call: its outputs, and the size of its workspace
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,23 +104,33 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
+class Read:
+    """How a plan ends if the host code needs values from the device. The call then goes on with another plan."""
+
+    source: Operand  # a pointer to values of 64 bits
+    count: int
+    form: int  # the value of the step that leads on from here
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """What a call does: the buffers that it allocates, the kernels that it launches, and what it returns.
 
     Plans that differ only in their launches' variants are equal.
     """
 
-    buffers: tuple[Layout, ...]  # those that are returned
+    buffers: tuple[Layout, ...]  # those that are returned, after those that outlast a read
     workspace: Expr  # the bytes of the one allocation that holds all temporaries
     launches: tuple[Launch, ...]
     result: Form
     provisional: bool = False  # it was made during a graph capture, untuned, and a later call replaces it
-    calls: tuple[Call, ...] = ()  # one for each guard of the kind "call" on its path
+    calls: tuple[Call, ...] = ()  # one for each guard of the kind "call" on its path, since the last read
     # A launch may touch memory out of turn, so the plans that call it must give each temporary a place of its own.
     exclusive: bool = False
     # A callee returns numbers, and a hash of all that is fixed about its results. Its `result` is None.
     outputs: tuple[Expr, ...] = ()
     form: int | None = None
+    read: Read | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,6 +80,8 @@ class Contents:
     def capabilities(self) -> list[str]:
         guards = (guard for function in self.functions for tree in function["trees"] for guard in tree["guards"])
         asked = {"requires-grad" for guard in guards if guard["kind"] == "requires_grad"}
+        paths = (path for function in self.functions for tree in function["trees"] for path in tree["paths"])
+        asked |= {"reads" for path in paths if "read" in path.get("plan", ())}
         asked |= {"calls"} if self.callees else set()
         asked |= {"strict" for function in self.functions for made in function.get("ranges", ()) if made["strict"]}
         return sorted(asked.union(*map(_capabilities, self.binaries.values())))

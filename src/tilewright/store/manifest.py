@@ -11,7 +11,7 @@ from typing import Any
 from ..plan.binary import Binary, KernelMetadata, Parameter, TensorMap
 from ..plan.expr import Expr, bits_of, postorder
 from ..plan.ranges import NumberSpec, PreparedRange
-from ..plan.tree import Callee, Guard, Interface, Launch, Path, Plan, Root, Step
+from ..plan.tree import Callee, Guard, Interface, Launch, Operand, Path, Plan, Root, Step
 from ..plan.values import Form, Layout
 
 Json = dict[str, Any]
@@ -70,14 +70,15 @@ def _guard(guard: Guard, inputs: int, results: int, callees: Callees) -> Json:
     return entry | ({"results": results} if results else {})
 
 
+def _operand(operand: Operand, program: _Program) -> list[Any]:
+    return [operand.kind, program(operand.value), int(operand.watched), *[operand.memory][: operand.kind == "pointer"]]
+
+
 def _launch(launch: Launch, program: _Program) -> Json:
     return {
         "kernel": launch.kernel,
         "grid": list(map(program, launch.grid)),
-        "operands": [
-            [operand.kind, program(operand.value), int(operand.watched), *[operand.memory][: operand.kind == "pointer"]]
-            for operand in launch.operands
-        ],
+        "operands": [_operand(operand, program) for operand in launch.operands],
         "variants": [
             {"binary": variant.binary.digest, "needs": list(map(int, variant.needs)), "prepared": variant.prepared}
             for variant in launch.variants
@@ -95,8 +96,11 @@ def _plan(plan: Plan, inputs: int, results: int) -> Json:
         "result": _form(plan.result, program),
         "provisional": plan.provisional,
     }
-    if plan.calls:
+    if results:
         entry["results"] = results
+    if read := plan.read:
+        entry["read"] = {"from": _operand(read.source, program), "count": read.count, "form": read.form}
+    if plan.calls:
         entry["calls"] = [
             {"position": call.position, "memories": [[place.memory, program(place.value)] for place in call.memories]}
             for call in plan.calls

@@ -105,9 +105,9 @@ def _written(tree: Json, contents: Contents, known: dict[str, set[int]]) -> set[
     binaries = contents.binaries
     found = {launch["operands"][at][3] for launch, name in _variants(tree) for at in binaries[name].metadata.writes}
     for path in tree["paths"]:
-        guards = (tree["guards"][guard] for guard, _ in path["steps"])
+        guards = (tree["guards"][guard] for guard, _ in reversed(path["steps"]))
         callees = [guard["callee"] for guard in guards if guard["kind"] == "call"]
-        for callee, call in zip(callees, path.get("plan", {}).get("calls", ()), strict=False):
+        for callee, call in zip(callees, path.get("plan", {}).get("calls", ())[::-1], strict=False):
             found |= {memory for at, (memory, _) in enumerate(call["memories"]) if at in known.get(callee, ())}
     return found
 
@@ -156,7 +156,7 @@ def _tree(tree: Json, names: list[str], contents: Contents, callee_writes: dict[
         "configuration": tree["configuration"],
         "signature": {name: show_form(form) for name, form in forms.items()},
         **_branches(tree),
-        "returns": _unique(_show_result(plan["result"], tensors, plan["buffers"]) for plan in plans),
+        "returns": _unique(_show_result(p["result"], tensors, p["buffers"]) for p in plans if "read" not in p),
         "writes": [name for memory, name in enumerate(tensors) if memory in written],
         "binaries": _unique(name for _, name in used),
     }

@@ -18,6 +18,7 @@ from ..plan.values import Form, TensorInfo
 from ..trace.launches import Launched
 from ..trace.oracle import CallOracle
 from ..trace.record import Trace
+from ..trace.recorder import untraceable
 from ..trace.run import bind_specs, trace
 from ..trace.tensor import SymTensor
 from ..trace.tracer import HostCode, Tracer, tensors_in
@@ -43,6 +44,9 @@ class _ShapeTracer(Tracer):
 
     def launch(self, kernel: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Launched:
         return Launched()
+
+    def before_read(self) -> None:
+        raise untraceable("a registered operator cannot read a tensor's values", "Read them before it is called.")
 
     def allocate(self, *args: Any, **kwargs: Any) -> SymTensor:
         tensor = super().allocate(*args, **kwargs)

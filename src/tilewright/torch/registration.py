@@ -47,6 +47,11 @@ def _written(interface: Interface, path: Path) -> set[str]:
     return {owners[operand.memory] for operand in operands if operand.memory < len(owners)}
 
 
+def _check_no_read(name: str, path: Path) -> None:
+    if isinstance(path.leaf, Plan) and path.leaf.read:
+        raise ArgumentError(f"{name} reads a tensor's values, so PyTorch could not be told what it returns and writes")
+
+
 class _Promised(Function):
     """A function that takes no plan which writes to more than PyTorch was told. A compiled graph would miss it."""
 
@@ -54,6 +59,7 @@ class _Promised(Function):
     _is_flat = True  # so that each plan shows all that a call writes
 
     def _accept(self, path: Path) -> None:
+        _check_no_read(self.__name__, path)
         if others := sorted(_written(self._interface, path) - self.mutated):
             raise ArgumentError(
                 f"{self.__name__}: this call writes to {others[0]}, and the example that it was registered with does "

@@ -46,6 +46,7 @@ class Scope:
     choices: dict[str, Choice] = field(default_factory=dict)
     single_options: dict[str, str] = field(default_factory=dict)  # of the choices that left nothing to tune
     results: list[SymTensor] = field(default_factory=list)
+    has_read: bool = False  # values were read while it ran, so no trial can run all of it
     completed: bool = False  # it returned, and did not raise
     end_launch: int = 0
 

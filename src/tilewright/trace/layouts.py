@@ -31,9 +31,19 @@ def all_of(conditions: Iterable[Condition | Symbolic]) -> Condition:
     return result
 
 
+def _is_scalar_tensor(value: Any) -> bool:
+    return hasattr(type(value), "__dlpack__") and value.ndim == 0
+
+
+def as_number(value: Any) -> Any:
+    """Returns the value of a 0-D tensor that stands for a size, as PyTorch allows, and anything else as it is."""
+    return value.item() if _is_scalar_tensor(value) else value
+
+
 def sizes_from(given: tuple[Any, ...]) -> Shape:
     """Returns the sizes in a `*args`, which may be written `f(2, 3)` or `f((2, 3))`."""
-    sizes = tuple(given[0]) if len(given) == 1 and not is_integer(given[0]) and hasattr(given[0], "__len__") else given
+    is_one = len(given) == 1 and not is_integer(given[0]) and not _is_scalar_tensor(given[0])
+    sizes = tuple(map(as_number, given[0] if is_one and hasattr(given[0], "__len__") else given))
     for size in sizes:
         if not is_integer(size):
             raise TypeError(f"a size must be an int, not {type(size).__name__}")
@@ -142,9 +152,10 @@ def slice_range(index: slice, size: Size) -> tuple[Size, Size, Size]:
     if step <= 0:
         raise RefusedError("the step of a slice must be positive")
 
-    def bound(value: Size | None, default: Size) -> Any:
+    def bound(value: Any, default: Size) -> Any:
         if value is None:
             return default
+        value = as_number(value)
         return select(value < 0, extreme("max", (value + size, 0)), extreme("min", (value, size)))
 
     start, stop = bound(index.start, 0), bound(index.stop, size)

@@ -114,11 +114,11 @@ def _lower(trace: Trace, launches: Sequence[Launch], provisional: bool, exclusiv
     numbers = {index: number for number, index in enumerate([*range(arguments), *trace.returned])}
     temporaries = {index: _size_in_bytes(layout) for index, layout in enumerate(trace.layouts) if index not in numbers}
     uses = [[operand.memory for operand in launch.operands if operand.kind == "pointer"] for launch in launches]
-    overlaps = list(map(_starts_early, tracer.requests, launches))
+    overlaps = list(map(_starts_early, trace.requests, launches))
     # A kernel that follows addresses from data may reach a temporary that it is not given.
     indirect = any(variant.binary.metadata.indirect for launch in launches for variant in launch.variants)
-    exclusive = bool(tracer.nested or trace.outputs) and (indirect or any(overlaps) or exclusive_callee)
-    for call in reversed(tracer.nested):
+    exclusive = bool(trace.nested or trace.outputs) and (indirect or any(overlaps) or exclusive_callee)
+    for call in reversed(trace.nested):
         uses.insert(call.position, list(call.memories))
         overlaps.insert(call.position, False)
     offsets, workspace = _place_temporaries(temporaries, uses, overlaps, not (indirect or exclusive))
@@ -138,10 +138,12 @@ def _lower(trace: Trace, launches: Sequence[Launch], provisional: bool, exclusiv
     placed = tuple(replace(launch, operands=tuple(map(moved, launch.operands))) for launch in launches)
     calls = tuple(
         Call(call.position, tuple(moved(Operand("pointer", ZERO, memory=memory)) for memory in call.memories))
-        for call in tracer.nested
+        for call in trace.nested
     )
     buffers = tuple(trace.returned.values())
     plan = Plan(buffers, workspace, placed, renumbered(trace.result), provisional, calls, exclusive)
+    if read := tracer.pending and tracer.pending.read:
+        plan = replace(plan, read=replace(read, source=moved(read.source)))
     if trace.outputs:
         plan = replace(plan, outputs=(*trace.outputs.exprs, workspace), form=trace.outputs.form)
     return Path(trace.root, tuple(tracer.steps), plan)
@@ -156,7 +158,7 @@ class Lowering:
         self._exclusive: set[Trace] = set()
 
     def add(self, trace: Trace, launches: Sequence[Launch]) -> None:
-        has_exclusive = any(not self._exclusive.isdisjoint(call.traces) for call in trace.tracer.nested)
+        has_exclusive = any(not self._exclusive.isdisjoint(call.traces) for call in trace.nested)
         path = self.paths[trace] = _lower(trace, launches, self._provisional, has_exclusive)
         self._exclusive.update([trace] * (isinstance(path.leaf, Plan) and path.leaf.exclusive))
 
@@ -164,7 +166,7 @@ class Lowering:
 def compiled(trace: Trace, provisional: bool = False) -> dict[Trace, Path]:
     """Compiles the launches of a call's trace and of its callees, and returns their paths. Its own is the last."""
     traces = [trace] if trace.refusal else with_callees([trace])
-    work = [[(r, start_compiling(t.tracer, r)) for r in t.tracer.requests if not t.refusal] for t in traces]
+    work = [[(r, start_compiling(t.tracer, r)) for r in t.requests] for t in traces]
     lowering = Lowering(provisional)
     for traced, launches in zip(traces, work, strict=True):
         lowering.add(traced, [finish_compiling(*launch) for launch in launches])

@@ -97,6 +97,9 @@ class CalleeTracer(Tracer):
     def requires_grad(self, tensor: SymTensor) -> bool:
         raise MustInline
 
+    def before_read(self) -> None:
+        raise MustInline
+
     def attribute(self, tensor: SymTensor, name: str) -> object:
         if tensor.tracks_gradients:  # it may be an argument of the outermost function
             raise MustInline

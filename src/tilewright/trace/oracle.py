@@ -6,11 +6,13 @@
 from __future__ import annotations
 
 import abc
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..plan.binary import Property
+from ..plan.dtypes import DataType
 from ..plan.expr import Evaluator, Expr, Number, bits_of, next_power_of_2, signed
 from ..plan.tree import Guard, Operand
 from ..plan.tuning import Labels, Subject, TuningKey, TuningResult, model_id
@@ -65,6 +67,10 @@ class Oracle(abc.ABC):
         """
 
     @abc.abstractmethod
+    def read(self, dtype: DataType, labels: Sequence[str]) -> bool:
+        """Fills the next registers with the values of a read, one for each label. False ends the trace there."""
+
+    @abc.abstractmethod
     def specializations(self, request: Request, addresses: Sequence[Expr]) -> list[Needs]:
         """Returns the specializations to compile a launch for. `addresses` are those of the tensor arguments."""
 
@@ -78,7 +84,9 @@ class CallOracle(Oracle):
         model: str,
         multiprocessors: int,
         tuned: Callable[[TuningKey], Labels | None] | None,
+        read: Sequence[int] = (),
     ) -> None:
+        self._read = list(read)  # the bits of the values that the call has read, and the trace has yet to
         self.device_index = device_index
         self._model, self._multiprocessors, self._tuned = model, multiprocessors, tuned
         self._callees: dict[object, list[Trace]] = {}  # by callee and sizes; the oracles of one call share it
@@ -95,6 +103,14 @@ class CallOracle(Oracle):
             return Preference()
         key = TuningKey(subject, self._model, tuple(next_power_of_2(self.evaluate(size)) for size in sizes))
         return Preference(key, self._tuned(key))
+
+    def read(self, dtype: DataType, labels: Sequence[str]) -> bool:
+        count = len(labels)
+        if len(self._read) < count:
+            return False
+        bits, self._read = struct.pack(f"{count}q", *self._read[:count]), self._read[count:]
+        self.evaluate.inputs += struct.unpack(f"{count}{'d' if dtype.is_floating_point else 'q'}", bits)
+        return True
 
     def _inner(self) -> CallOracle:
         assert self.device_index is not None

@@ -152,7 +152,7 @@ def compile_all(traces: Sequence[Trace], report: Report) -> dict[Trace, Path]:
     """Compiles the launches of all the traces in parallel, and returns their paths. Callees come first in both."""
     report(f"listing the binaries of {len(traces):,} paths")
     with compiler.batch():
-        work = [[(r, start_compiling(t.tracer, r)) for r in t.tracer.requests if not t.refusal] for t in traces]
+        work = [[(r, start_compiling(t.tracer, r)) for r in t.requests] for t in traces]
     futures = {future for launches in work for _, pending in launches for _, future in pending}
     finished = itertools.count(1)
     report(f"compiling {len(futures):,} binaries")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..errors import LimitError, TraceError
 from ..plan.binary import Property
+from ..plan.dtypes import DataType
 from ..plan.expr import ZERO, Expr, Number, build, constant, leaf, postorder
 from ..plan.tree import Guard, Operand
 from ..plan.tuning import Subject, TuningKey, results_for
@@ -30,6 +31,7 @@ MAX_BRANCHES = 128  # on one path, that the ranges leave open
 _INT32 = Range(-(2**31), 2**31 - 1)
 _MULTIPROCESSORS = leaf(Variable("tw.multiprocessors()", Range(1, 2**16)))
 _WORKSPACE = leaf(Variable("a workspace", Range(0)))
+_READ = "read"  # in the serial of a variable for a value that is read
 
 _VARIANTS = 5  # the most specializations of one launch
 
@@ -133,6 +135,8 @@ class RangeOracle(Oracle):
         remedy = f"Bound {names} with max=" if unbounded else f"Narrow {names}"
         if not all(part.value.label.startswith("Dim(") for part in unbounded or variables):
             remedy = f"Give {names} as a fixed value, or an int as a bounded Dim"
+        if any(isinstance(part.value.serial, tuple) and _READ in part.value.serial for part in variables):
+            remedy = "Bound what is read with tw.require"
         if _MULTIPROCESSORS in variables:
             remedy = "Bound it with tw.min"
         return TraceError(
@@ -199,6 +203,16 @@ class RangeOracle(Oracle):
             self.facts = self.facts.with_range(variable, self.facts.range_of(variable).meet(within))
         self._inputs += [*outputs, _WORKSPACE]
         return outcome.trace, explored.traces
+
+    def read(self, dtype: DataType, labels: Sequence[str]) -> bool:
+        """Forks into the plan that ends here and the paths that go on, on which a value may be any of its dtype."""
+        if not self._fork(lambda: [False, True], lambda _: self.facts, "a read"):
+            return False
+        within = Range() if dtype.is_floating_point or dtype.bits == 64 else Range(-(2**dtype.bits), 2**dtype.bits)
+        first = len(self._inputs)
+        for at, label in enumerate(labels):
+            self._inputs.append(leaf(Variable(label, within, dtype.is_floating_point, serial=(_READ, first + at))))
+        return True
 
     def specializations(self, request: Request, addresses: Sequence[Expr]) -> list[Needs]:
         if any(self._range(size).high <= 0 for size in request.grid):

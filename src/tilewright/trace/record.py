@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ..plan.expr import Expr
 from ..plan.tree import Root
 from ..plan.values import Form, Layout
 from .choices import Scope
+from .launches import Request
 from .oracle import CallOracle
 from .tensor import SymTensor
 from .tracer import Tracer, tensors_in
@@ -57,6 +58,17 @@ class Trace:
     def ended_by(error: Exception | None, root: Root, tracer: Tracer) -> Trace:
         return Trace(root, tracer, [tensor.described() for tensor in tracer.tensors], refusal=error)
 
+    @property
+    def requests(self) -> list[Request]:
+        """The launches of its plan, which starts after its last read."""
+        return [] if self.refusal else self.tracer.requests[self.tracer.cuts[-1].launches :]
+
+    @property
+    def nested(self) -> list[NestedCall]:
+        """The call steps of that plan."""
+        cut = self.tracer.cuts[-1]
+        return [replace(call, position=call.position - cut.launches) for call in self.tracer.nested[cut.calls :]]
+
     def evaluate(self, expr: Expr) -> Any:
         """For the trace of a call only."""
         assert isinstance(self.tracer.oracle, CallOracle)
@@ -90,8 +102,12 @@ def with_callees(traces: Iterable[Trace]) -> list[Trace]:
 
 
 def returned_buffers(tracer: Tracer, result: object) -> dict[int, SymTensor]:
-    """Returns the buffers that a result views, by `Memory.index`, each as the tensor that it is to be allocated as."""
-    returned: dict[int, SymTensor] = {}
+    """Returns the buffers that a result views, by `Memory.index`, each as the tensor that it is to be allocated as.
+
+    Those from before a read come first. They are all kept, since the plan that made them could not know their future.
+    """
+    kept = range(len(tracer.addresses), (tracer.pending or tracer.cuts[-1]).memories)
+    returned = {index: tracer.tensors[index] for index in kept}
     for tensor in sorted(map(tracer.own, tensors_in(result)), key=lambda tensor: not tensor.whole):
         if (index := tensor.memory.index) >= len(tracer.addresses):
             returned.setdefault(index, tensor if tensor.whole else tracer.tensors[index])

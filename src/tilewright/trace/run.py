@@ -31,10 +31,12 @@ from .caller import Caller
 from .device import driver_for_host_code
 from .dtypes import expects_torch
 from .launches import Launched
+from .lengths import symbolic_len
 from .nesting import Nesting
 from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer, is_number, is_symbolic
 from .oracle import Oracle
 from .randomness import warning_of_draws
+from .reads import ReadPending
 from .record import Trace, returned_buffers
 from .recorder import untraceable
 from .state import snapshot_of
@@ -179,6 +181,8 @@ def _recording(tracer: Tracer, code: HostCode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warning_of_draws(f"{code.place}: {code.name}", code.function))
         stack.enter_context(caches.kept_apart())
+        if code.calls_len:
+            stack.enter_context(symbolic_len())
         set_target(tracer.target, driver_for_host_code)
         _native.recorder.set(tracer)
         if tracer.watches_torch:
@@ -238,6 +242,8 @@ def trace(
     try:
         # In a context of its own, so that a KeyboardInterrupt at any moment leaves the thread as it was.
         return contextvars.copy_context().run(run)
+    except ReadPending:
+        return Trace.of(root, tracer, Form("none"), returned_buffers(tracer, None))
     except TrialEnded:
         return Trace.ended_by(None, root, tracer)
     except Exception as error:

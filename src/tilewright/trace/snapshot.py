@@ -23,6 +23,7 @@ class Snapshot:
     # For each value, how the user would write it and a token. States with equal lists can share their plans.
     values: list[tuple[str, object]] = field(default_factory=list)
     reached: list[object] = field(default_factory=list)  # keeps alive the objects whose tokens are their ids
+    names: set[str] = field(default_factory=set)  # the globals and builtins that the code names
 
     def difference(self, other: Snapshot) -> tuple[str, object] | None:
         """Returns the first of its values that the other has not."""

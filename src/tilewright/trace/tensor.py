@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 import sys
@@ -13,7 +14,7 @@ from .._native import MISSING
 from ..errors import RefusedError
 from ..plan.dtypes import as_dtype, find_dtype
 from ..plan.values import dense_strides
-from . import calls, layouts
+from . import calls, layouts, reads
 from .dtypes import dtype_for, frame_expects_torch
 from .layouts import axis, sizes_from
 from .numbers import Size, is_number
@@ -63,6 +64,10 @@ class SymTensor(Strided):
         view = super()._with(sizes, steps, shift, whole)
         view.tracks_gradients = self.tracks_gradients
         return view
+
+    @property
+    def data(self) -> Self:
+        return self.detach()
 
     def detach(self) -> Self:
         return super()._with(self.sizes, self.steps, whole=True) if self.tracks_gradients else self
@@ -221,6 +226,31 @@ class SymTensor(Strided):
             if not to.is_same_view(value):  # as after `x[1:] += y`
                 to.copy_(value.squeeze(tuple(range(value.ndim - to.ndim))))
 
+    # ---- Reads
+
+    def item(self) -> Any:
+        return reads.item(current(), current().own(self))
+
+    def tolist(self) -> Any:
+        return reads.tolist(current(), current().own(self))
+
+    def cpu(self) -> Any:
+        return self if self.is_cpu else reads.OnHost(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> builtins.float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.is_floating_point():
+            raise TypeError("only a tensor of one integer can be an index")
+        return int(self.item())
+
     # ---- Other methods
 
     def __getattr__(self, name: str) -> Any:
@@ -243,9 +273,10 @@ class SymTensor(Strided):
 
     __array_function__ = __array_ufunc__
 
-    def _needs_data(self, *args: Any, **kwargs: Any) -> Any:
-        raise untraceable(f"this would read the elements of {self.memory.name}", "Do it outside the function.")
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise untraceable(f"another library cannot be given {self.memory.name}", "Read it with .item() or .tolist().")
 
+    __dlpack__ = numpy = __array__
     __hash__ = object.__hash__
 
 
@@ -276,5 +307,3 @@ for _python, _name in _BINARY.items():
     setattr(SymTensor, f"__r{_python}__", _operator(_name, reflected=True))
     # As in PyTorch, `x @= y` makes a new tensor.
     setattr(SymTensor, f"__i{_python}__", _operator(_name if _name == "matmul" else f"{_name}_"))
-for _python in ("bool", "int", "float", "index", "array", "dlpack"):
-    setattr(SymTensor, f"__{_python}__", SymTensor._needs_data)

@@ -30,7 +30,9 @@ from .launches import Launched, Request, read_launch
 from .numbers import SymInt, expr_of, is_integer, is_number, specialize
 from .oracle import Oracle
 from .outside import Outside, is_real_array
+from .reads import Cut
 from .recorder import Recorder, origin, untraceable
+from .state import snapshot_of
 from .tensor import SymTensor
 from .views import Memory
 
@@ -60,6 +62,10 @@ class HostCode:
         while inner := getattr(layers[-1], "__wrapped__", None) or getattr(layers[-1], "func", None):
             layers.append(inner)
         return next((layer for layer in layers[::-1] if hasattr(layer, "__code__")), lambda: None)
+
+    @functools.cached_property
+    def calls_len(self) -> bool:
+        return not self.library and "len" in snapshot_of(self.body).names
 
     @property
     def place(self) -> str:
@@ -128,7 +134,9 @@ class Tracer(Recorder):
         self.outermost = self
         self.callers: tuple[HostCode, ...] = ()  # the functions that are running as call steps
         self.nested: list[NestedCall] = []
-        self.registers = 0  # how many the arguments and the calls so far fill
+        self.cuts = [Cut()]  # its start, and each read whose values it has
+        self.pending: Cut | None = None  # the read at which it has ended
+        self.registers = 0  # how many the arguments, and the calls and reads so far, fill
         self.needs_gradients: list[bool] = []  # for each tensor argument
         self.tensor_type = tensor_type
         self.watches_torch = tensor_type is not SymTensor
@@ -216,6 +224,11 @@ class Tracer(Recorder):
         index = tensor.memory.index
         is_argument = index < len(self.addresses) and tensor is self.tensors[index]
         return self.caller.attribute(index, name, tensor.memory.name) if is_argument else MISSING
+
+    def before_read(self) -> None:
+        scope = self._scope
+        while scope:
+            scope.has_read, scope = True, scope.parent
 
     def check_device(self, device: object) -> None:
         """New tensors are always on the call's device. That would surprise only code that wants one on the host."""

@@ -105,6 +105,8 @@ class Strided:
         return layouts.is_contiguous(sizes, steps, self.memory.name, "" if order == sorted(order) else memory_format)
 
     def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d tensor")
         return int(self.size(0))
 
     # ---- Views

@@ -41,6 +41,9 @@ class DeviceBench:
         self._flush = sandbox.allocate(self._flush_bytes)
 
         launches = compile_launches(before.tracer, before.tracer.requests[:start])
+        done = max(cut.launches for cut in before.tracer.cuts if cut.launches <= start)
+        if any(memory < len(before.tracer.addresses) for memory in sandbox.protect(launches[:done], restorable=False)):
+            raise Unsafe("the call has written to an argument before a read, so its start cannot be repeated")
         sandbox.protect(launches, restorable=False)
         if launches:
             self._session.run(sandbox.load(before, launches))

@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from .. import _native
@@ -82,15 +82,20 @@ def _reasons(failed: list[Candidate]) -> str:
 class Tuner:
     """Tunes one call. `trace` runs its host code with an oracle, and for a candidate with a trial.
 
-    Without `code`, which is that host code, every nested call is inlined.
+    Without `code`, which is that host code, every nested call is inlined. `read` has the values that the call has read.
     """
 
     def __init__(
-        self, session: _native.Session, target: Target, trace: Callable[..., Trace], code: HostCode | None
+        self,
+        session: _native.Session,
+        target: Target,
+        trace: Callable[..., Trace],
+        code: HostCode | None,
+        read: Sequence[int] = (),
     ) -> None:
         self._session, self._target, self._trace, self._code = session, target, trace, code
         self.results: dict[TuningKey, TuningResult | None] = {}
-        self._provisional, self._deadline = False, math.inf
+        self._provisional, self._deadline, self._read = False, math.inf, read
 
     def _toolchain(self) -> str:
         return backend_named(self._target.backend).toolchain(self._target)
@@ -108,7 +113,7 @@ class Tuner:
         session, tuned = self._session, None if defaults else self._labels
 
         def run(nesting: Nesting | None) -> Trace:
-            oracle = CallOracle(session.index, session.model, session.multiprocessors, tuned)
+            oracle = CallOracle(session.index, session.model, session.multiprocessors, tuned, self._read)
             return self._trace(oracle, trial, nesting=nesting)
 
         if trial or flat or not self._code:  # a sandbox runs launches, and no calls
@@ -137,7 +142,8 @@ class Tuner:
 
     def _usable_paths(self, traced: Trace) -> tuple[Trace, dict[Trace, Path]]:
         """Returns the trace and paths with the winners, or with the defaults if the winners cannot serve this call."""
-        failure, is_tuned = None, any(made.tuned for made in with_callees([traced]))
+        # After a read, the plans before it have run, and the call cannot start again with the defaults.
+        failure, is_tuned = None, not self._read and any(made.tuned for made in with_callees([traced]))
         try:
             paths = compiled(traced, self._provisional)
             if not (traced.refusal and is_tuned):
@@ -190,7 +196,7 @@ class Tuner:
         """Returns a scope's result, tuned here or by another process. It has no winner if no trial can be made."""
         if traced.tracer.nested:
             traced = self.trace(Trial(key, ()))  # which inlines everything, and ends with the scope
-        if not (scope := traced.tracer.first_with.get(key)):
+        if not (scope := traced.tracer.first_with.get(key)) or scope.has_read:
             return TuningResult(key, ())
         requests = traced.tracer.requests[scope.first_launch : scope.end_launch]
         if scope.completed and requests and all(min(map(traced.evaluate, r.grid)) <= 0 for r in requests):

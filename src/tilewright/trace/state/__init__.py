@@ -72,6 +72,7 @@ def _walk(start: Callable[[Walk], None], modules: Iterable[object], reads: Reads
         for found in walk.pending():
             _visit(walk, *found)
         if len(known_code) == count:
+            walk.snapshot.names = reads.globals
             return walk.snapshot
 
 
