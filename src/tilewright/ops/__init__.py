@@ -15,12 +15,15 @@ _FAMILIES = {
     "attention.kv_cache": "reshape_and_cache rotary_embedding_and_cache",
     "pointwise.arithmetic": "abs acosh add atan clamp cos cosh div exp fmax log maximum minimum mul neg pow "
     "remainder round rsqrt sgn sign sin sqrt sub tanh",
-    "pointwise.logic": "bitwise_and bitwise_not bitwise_or eq ge gt isinf isnan le lt ne signbit where",
+    "pointwise.logic": "bitwise_and bitwise_not bitwise_or eq ge gt isinf isnan le lt masked_fill ne signbit where",
     "indexing.copies": "cast cat copy diag fill rot90 select_copy stack",
+    "indexing.gathers": "gather index index_put index_select scatter scatter_add searchsorted",
+    "indexing.patterns": "arange pad repeat tril triu",
     "pointwise.dropout": "alpha_dropout dropout",
     "pointwise.activations": "celu gelu relu sigmoid silu threshold",
     "sort.operators": "argsort median msort quantile sort topk",
-    "reduce.reductions": "amax amin argmax bincount cumsum logsumexp max mean min sum",
+    "reduce.reductions": "all amax amin any argmax bincount cumsum logsumexp max mean min prod sum",
+    "reduce.statistics": "std var vector_norm",
     "core.registry": "implementations",
     "conv.convolution": "conv1d conv2d conv3d",
     "conv.pooling": """max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d lp_pool2d lp_pool3d

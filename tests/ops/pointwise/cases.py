@@ -67,6 +67,7 @@ WITH_SAMPLES = [
     *elementwise("remainder", [call(*pair) for pair in DIVISIONS], NUMBERS),
     *elementwise("pow", [*BINARY, call(2, T(50)), call(S(50), 0.5), call(S(50), 3)], NUMBERS),
     *elementwise("clamp", [call(S(9, 9), 0, 2), call(S(9), max=0.5), call(S(9, 9), S(9), S(9, 1))], NUMBERS),
+    *elementwise("masked_fill", [call(S(37, 61), T(61, dtype=torch.bool), value) for value in (3, -0.5, T())]),
     *elementwise(
         "where",
         [call(T(*pair[0].shape[-1:], dtype=torch.bool), *pair) for pair in PAIRS],

@@ -1,5 +1,7 @@
 """The table's rows for the reductions and scans. `ops/test_table.py` runs them."""
 
+import math
+
 from ops.table import EVERY_DTYPE, FLOATS, INTEGERS, LONG, Row, S, T, assert_matches, call, exact, torch
 
 REDUCTIONS = [call(T(37, 61), dim) for dim in (0, -1)] + [call(S(7, 3, 33), 1, True), call(S(3, 4), 0), call(T(), 0)]
@@ -35,6 +37,8 @@ WITH_SAMPLES = [
         count=3,
     ),
     Row("mean", [*OVER_SEVERAL, call(T(9, 9))], FLOATS, check=within_rounding(1)),
+    Row("prod", [*REDUCTIONS[:5], *REDUCTIONS[7:], call(T(3, 4))], EVERY_DTYPE, slack=10, count=1),
+    *(exact(name, [*OVER_SEVERAL, call(T(50, 2, values=range(2)), 1)], count=1) for name in ("any", "all")),
     Row("logsumexp", OVER_SEVERAL, EVERY_DTYPE, count=3),
     Row("cumsum", [call(*args[:2]) for args, _ in REDUCTIONS], EVERY_DTYPE, slack=30, count=3),
     *(exact(name, OVER_SEVERAL) for name in ("amax", "amin")),
@@ -58,6 +62,25 @@ WITH_SAMPLES = [
 ]
 ROWS = [
     *WITH_SAMPLES,
+    *(
+        Row(
+            name,
+            [*(call(*args[:2]) for args, _ in OVER_SEVERAL), call(T(9, 9), correction=0, keepdim=True)],
+            FLOATS,
+            count=1,
+        )
+        for name in ("var", "std")
+    ),
+    Row(
+        "vector_norm",
+        [
+            call(args[0], order, *args[1:])
+            for args, _ in OVER_SEVERAL[1::2]
+            for order in (2, 1, 0, 2.5, -1, math.inf, -math.inf)
+        ],
+        FLOATS,
+        torch.linalg.vector_norm,
+    ),
     Row(
         "bincount",
         [call(T(n), *weights, length=12) for n in (0, 99, LONG) for weights in ([], [T(n, dtype=torch.float32)])],

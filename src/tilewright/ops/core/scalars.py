@@ -75,6 +75,11 @@ def smaller(a, b):  # type: ignore[no-untyped-def]
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
+@triton.jit
+def product(a, b):  # type: ignore[no-untyped-def]
+    return a * b
+
+
 def negated(x: Tile) -> Tile:
     """Triton's `-x` is `0 - x`, which gives a zero the wrong sign."""
     if x.dtype.is_floating():

@@ -1,1 +1,1 @@
-"""Operators that move elements without computing on them: copies, concatenation and embeddings."""
+"""Operators that move elements without computing on them: copies, concatenation, gathers and embeddings."""

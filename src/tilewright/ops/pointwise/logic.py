@@ -8,6 +8,7 @@ from typing import Any
 from ... import language as ntl
 from ...errors import RefusedError
 from ...plan.dtypes import DTYPES
+from ...trace.numbers import is_number
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Operand
@@ -107,4 +108,17 @@ def where(condition: SymTensor, input: Operand, other: Operand, *, out: SymTenso
     check_fits(dtype := result_type([input, other]), input, other)
     out = result_for([input, other, condition], dtype, out)
     run("where", ntl.where, [(condition, ()), (input, (dtype,)), (other, (dtype,))], out)
+    return out
+
+
+@operator
+def masked_fill(input: SymTensor, mask: SymTensor, value: Operand, *, out: SymTensor | None = None) -> SymTensor:
+    """`input`, with `value` where the bool tensor `mask` holds. `value` is a number or a 0-D tensor of any dtype."""
+    checks.tensor("input", input)
+    checks.tensor("mask", mask, dtypes=[boolean])
+    if not is_number(value):
+        checks.tensor("value", value, [0])
+    check_fits(dtype := input.element, value)
+    out = result_for([input, mask], dtype, out)
+    run("where", ntl.where, [(mask, ()), (value, (dtype,)), (input, (dtype,))], out)
     return out

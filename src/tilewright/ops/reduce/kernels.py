@@ -7,6 +7,7 @@ Each loops over the tiles `x` of its split, accumulates element by element, and 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ... import language as ntl
@@ -16,14 +17,17 @@ from ..core.checks import Tile
 from ..core.promotion import convert, for_store, integer_limits
 
 _NO_INDEX = 2**63 - 1
+_COMBINERS = {"max": scalars.larger, "min": scalars.smaller, "prod": scalars.product}
 
 
 @dataclass(frozen=True)
 class Fold:
     """A reduction of values that are converted through `route`, which starts with their own dtype."""
 
-    kind: str  # "sum", "max", "min" or "logsumexp"
+    kind: str  # "sum", "prod", "max", "min" or "logsumexp"
     route: tuple[DataType, ...]
+    term: Callable[[Tile], Tile] | None = None  # applied to each value first
+    finish: Callable[[Tile], Tile] | None = None  # applied to a whole sum
 
     @property
     def dtype(self) -> DataType:
@@ -31,40 +35,43 @@ class Fold:
 
     @property
     def neutral(self) -> float:
-        if self.kind == "sum":
-            return 0
+        if self.kind in ("sum", "prod"):
+            return int(self.kind == "prod")
         if self.dtype.is_floating_point:
             return math.inf if self.kind == "min" else -math.inf
         return integer_limits(self.dtype)[self.kind == "min"]
 
     @property
     def of_partials(self) -> Fold:
-        return Fold(self.kind, (self.dtype,))
+        return Fold(self.kind, (self.dtype,), finish=self.finish)
 
 
-def _loaded(fold: Fold, tile: Tile) -> Tile:
-    if fold.kind == "sum":
+def _loaded(fold: Fold, tile: Tile, center: Tile = None) -> Tile:
+    if fold.kind == "sum" and fold.term is None:
         return convert(tile, *fold.route)
-    return ntl.where(tile.mask, convert(tile, *fold.route), ntl.full((), fold.neutral, fold.dtype))
+    value = convert(tile, *fold.route) if center is None else convert(tile, *fold.route) - center
+    term = value if fold.term is None else fold.term(value)
+    return ntl.where(tile.mask, term, ntl.full((), fold.neutral, fold.dtype))
 
 
-def _best(kind: str, values: Tile) -> Tile:
-    return ntl.reduce(values, 1, scalars.larger if kind == "max" else scalars.smaller, keep_dims=True)
+def _combined(kind: str, values: Tile) -> Tile:
+    return ntl.reduce(values, 1, _COMBINERS[kind], keep_dims=True)
 
 
-def sum_split(fold: Fold, dtype: DataType, stages: int, x: Tile, divisor: Tile, out: Tile) -> None:
+def sum_split(fold: Fold, dtype: DataType, stages: int, x: Tile, center: Tile, divisor: Tile, out: Tile) -> None:
     total = ntl.zeros(x.dtype.shape, fold.dtype)
     for k in ntl.range(x.shape[0], num_stages=stages):
-        total += _loaded(fold, x[k])
+        total += _loaded(fold, x[k], center)
     whole = ntl.sum(total, 1, keep_dims=True)
-    out = for_store(whole if divisor is None else scalars.quotient(whole, divisor), dtype)
+    result = whole if divisor is None else scalars.quotient(whole, divisor)
+    out = for_store(result if fold.finish is None else fold.finish(result), dtype)
 
 
-def extreme_of_split(fold: Fold, dtype: DataType, x: Tile, out: Tile) -> None:
+def combine_split(fold: Fold, dtype: DataType, x: Tile, out: Tile) -> None:
     best = ntl.full(x.dtype.shape, fold.neutral, fold.dtype)
     for k in range(x.shape[0]):
-        best = (scalars.larger if fold.kind == "max" else scalars.smaller)(best, _loaded(fold, x[k]))
-    out = for_store(_best(fold.kind, best), dtype)
+        best = _COMBINERS[fold.kind](best, _loaded(fold, x[k]))
+    out = for_store(_combined(fold.kind, best), dtype)
 
 
 def _ratio(a: Tile, b: Tile) -> Tile:
@@ -80,7 +87,7 @@ def logsumexp_of_split(fold: Fold, dtype: DataType, x: Tile, out: Tile) -> None:
         ratio = _ratio(value, largest)
         weight = ntl.where(value > largest, weight * ratio + 1, weight + ratio)
         largest = scalars.larger(largest, value)
-    top = _best("max", largest)
+    top = _combined("max", largest)
     out = for_store(top + ntl.log(ntl.sum(weight * _ratio(largest, top), 1, keep_dims=True)), dtype)
 
 
@@ -91,7 +98,7 @@ def locate_in_split(fold: Fold, dtype: DataType, dim: int, x: Tile, given: Tile,
         value = _loaded(fold, x[k])
         better = ~((value <= best) if fold.kind == "max" else (value >= best)) & (best == best)
         best, step = ntl.where(better, value, best), ntl.where(better, ntl.cast(k, ntl.int32), step)
-    top = _best(fold.kind, best)
+    top = _combined(fold.kind, best)
     first = x[0].offsets(dim)
     position = (first[None, :] if x.dtype.ndim == 2 else first[None, :, None]) + step.to(first.dtype) * x.dtype.shape[1]
     found = ntl.min(position, 1, keep_dims=True, where=(best == top) | (best != best))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from ... import language as ntl
 from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
 from ...errors import RefusedError
-from ...plan.dtypes import DataType, as_dtype, float32, float64, int64
+from ...plan.dtypes import DataType, as_dtype, float32, float64, int8, int64, uint8
 from ...trace import host
 from ...trace.numbers import is_integer
 from ...trace.tensor import SymTensor
@@ -32,7 +33,7 @@ Dims = int | Sequence[int] | None
 _BLOCK = 1024
 
 
-def _dimensions(dim: Dims, rank: int) -> list[int]:
+def dimensions(dim: Dims, rank: int) -> list[int]:
     listed: Sequence[Any] = [] if dim is None else dim if isinstance(dim, tuple | list) else [dim]
     named = [normalize_dim(one, rank) for one in listed]
     if len(set(named)) < len(named):
@@ -46,10 +47,10 @@ def _sum_of(input: SymTensor, dtype: object) -> Fold:
     return Fold("sum", (input.element, result, compute_dtype(result) if result.is_floating_point else int64))
 
 
-def _reduced(
+def reduced(
     fold: Fold, input: SymTensor, dim: Dims, keepdim: bool, out: SymTensor | None, averages: bool = False
 ) -> SymTensor:
-    dims = _dimensions(dim, input.ndim)
+    dims = dimensions(dim, input.ndim)
     length = math.prod(input.shape[at] for at in dims)
     if fold.kind in ("max", "min") and length == 0:
         raise RefusedError(f"there are no elements to take the {fold.kind} of, in a tensor of shape {input.shape}")
@@ -62,7 +63,7 @@ def _reduced(
 
 def _of_extremes(kind: str, input: SymTensor, dim: Dims, keepdim: bool, out: SymTensor | None) -> SymTensor:
     checks.tensor("input", input)
-    return _reduced(Fold(kind, (input.element, input.element, compute_dtype(input.element))), input, dim, keepdim, out)
+    return reduced(Fold(kind, (input.element, input.element, compute_dtype(input.element))), input, dim, keepdim, out)
 
 
 def _with_indices(kind: str, input: SymTensor, dim: Any, keepdim: bool, out: Any) -> Any:
@@ -88,7 +89,7 @@ def sum(
     input: SymTensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None, out: SymTensor | None = None
 ) -> SymTensor:
     """The sum over `dim`, or over everything. Integers and bools give int64."""
-    return _reduced(_sum_of(input, dtype), input, dim, keepdim, out)
+    return reduced(_sum_of(input, dtype), input, dim, keepdim, out)
 
 
 @operator
@@ -98,7 +99,39 @@ def mean(
     """The mean over `dim`, or over everything; NaN of no elements. Integers need a floating-point `dtype`."""
     if not (fold := _sum_of(input, dtype)).dtype.is_floating_point:
         raise RefusedError(f"the mean of {input.element} needs a floating-point dtype=")
-    return _reduced(fold, input, dim, keepdim, out, averages=True)
+    return reduced(fold, input, dim, keepdim, out, averages=True)
+
+
+@operator
+def prod(
+    input: SymTensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None, out: SymTensor | None = None
+) -> SymTensor:
+    """The product over `dim`, or over everything. Integers and bools give int64."""
+    return reduced(dataclasses.replace(_sum_of(input, dtype), kind="prod"), input, dim, keepdim, out)
+
+
+def _of_truths(kind: str, input: SymTensor, dim: Dims, keepdim: bool, out: SymTensor | None) -> SymTensor:
+    checks.tensor("input", input)
+    # Here PyTorch takes an empty list for no dimensions, and not for all.
+    dims = [] if isinstance(dim, tuple | list) and not dim else dimensions(dim, input.ndim)
+    result = uint8 if input.element is uint8 else boolean
+    out = checks.output(out, reduced_shape(input, dims, keepdim), result, [input])
+    if input.numel() == 0:
+        return copy_into(out, kind == "min")
+    strided.reduce(Fold(kind, (input.element, boolean, int8)), input, dims, with_dims(out, dims, keepdim))
+    return out
+
+
+@operator
+def any(input: SymTensor, dim: Dims = None, keepdim: bool = False, *, out: SymTensor | None = None) -> SymTensor:
+    """Whether some element over `dim`, or over everything, is not 0. As in PyTorch, uint8 gives uint8."""
+    return _of_truths("max", input, dim, keepdim, out)
+
+
+@operator
+def all(input: SymTensor, dim: Dims = None, keepdim: bool = False, *, out: SymTensor | None = None) -> SymTensor:
+    """Whether no element over `dim`, or over everything, is 0. As in PyTorch, uint8 gives uint8."""
+    return _of_truths("min", input, dim, keepdim, out)
 
 
 @operator
@@ -156,7 +189,7 @@ def logsumexp(input: SymTensor, dim: Dims, keepdim: bool = False, *, out: SymTen
     """`log(sum(exp(input), dim))`, in one pass and with no overflow."""
     checks.tensor("input", input)
     result = to_float_dtype(input.element)
-    return _reduced(Fold("logsumexp", (input.element, result, compute_dtype(result))), input, dim, keepdim, out)
+    return reduced(Fold("logsumexp", (input.element, result, compute_dtype(result))), input, dim, keepdim, out)
 
 
 @operator

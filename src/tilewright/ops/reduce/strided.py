@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from triton import cdiv
 
@@ -11,6 +12,7 @@ from ...plan.dtypes import DataType, int64
 from ...trace import host
 from ...trace.numbers import Scalar
 from ...trace.tensor import SymTensor
+from ..core.broadcasting import broadcast_to
 from ..core.checks import Application
 from ..core.dimensions import coalesce, coalesced_views, coarse_block_size, on_cpu
 from ..core.promotion import compute_dtype
@@ -91,22 +93,37 @@ class Walk:
         engine.launch(name, kernel, (fold, *constants), arguments, self.tiling, steps, fold.dtype)
 
 
-def _fold_splits(fold: Fold, walk: Walk, divisor: Scalar | None, out: SymTensor) -> None:
+def _fold_splits(
+    fold: Fold, walk: Walk, divisor: Scalar | None, out: SymTensor, center: SymTensor | None = None
+) -> None:
     if fold.kind == "sum":
         constants = out.element, walk.stages
-        walk.launch("sum", kernels.sum_split, fold, constants, (Role.TILES, divisor), (Role.RESULT, out))
+        centers = None if center is None else broadcast_to(center, out.shape)
+        arguments = (Role.RESULT, centers), (Role.TILES, divisor), (Role.RESULT, out)
+        walk.launch("sum", kernels.sum_split, fold, constants, *arguments)
     else:
-        kernel = kernels.logsumexp_of_split if fold.kind == "logsumexp" else kernels.extreme_of_split
+        kernel = kernels.logsumexp_of_split if fold.kind == "logsumexp" else kernels.combine_split
         walk.launch(fold.kind, kernel, fold, (out.element,), (Role.RESULT, out))
 
 
-def reduce(fold: Fold, x: SymTensor, dims: Sequence[int], out: SymTensor, divisor: Scalar | None = None) -> None:
-    """Reduces `x` over `dims` into `out`, which has size 1 there. Neither tensor is empty."""
-    walk = Walk([x, out], dims, sums=fold.kind == "sum")
+def reduce(
+    fold: Fold,
+    x: SymTensor,
+    dims: Sequence[int],
+    out: SymTensor,
+    divisor: Scalar | None = None,
+    center: SymTensor | None = None,
+) -> None:
+    """Reduces `x` over `dims` into `out`, which has size 1 there. Neither tensor is empty.
+
+    A sum first subtracts any `center`, which has the shape of `out`, from each element.
+    """
+    walk = Walk([x, out] if center is None else [x, out, center], dims, sums=fold.kind == "sum")
+    center = None if center is None else walk.view(2)
     if walk.is_split:
-        _fold_splits(fold, walk, None, partial := walk.partial(fold.dtype))
-        fold, walk = fold.of_partials, walk.over(partial, walk.view(1))
-    _fold_splits(fold, walk, divisor, walk.view(1))
+        _fold_splits(replace(fold, finish=None), walk, None, partial := walk.partial(fold.dtype), center)
+        fold, walk, center = fold.of_partials, walk.over(partial, walk.view(1)), None
+    _fold_splits(fold, walk, divisor, walk.view(1), center)
 
 
 def locate(kind: str, walk: Walk, with_values: bool) -> None:
