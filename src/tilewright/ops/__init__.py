@@ -22,7 +22,7 @@ _FAMILIES = {
     "pointwise.dropout": "alpha_dropout dropout",
     "pointwise.activations": "celu gelu relu sigmoid silu threshold",
     "sort.operators": "argsort median msort quantile sort topk",
-    "reduce.reductions": "all amax amin any argmax bincount cumsum logsumexp max mean min prod sum",
+    "reduce.reductions": "all amax amin any argmax bincount cumprod cumsum logsumexp max mean min prod sum",
     "reduce.statistics": "std var vector_norm",
     "core.registry": "implementations",
     "conv.convolution": "conv1d conv2d conv3d",

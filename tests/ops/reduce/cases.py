@@ -39,6 +39,13 @@ WITH_SAMPLES = [
     Row("mean", [*OVER_SEVERAL, call(T(9, 9))], FLOATS, check=within_rounding(1)),
     Row("prod", [*REDUCTIONS[:5], *REDUCTIONS[7:], call(T(3, 4))], EVERY_DTYPE, slack=10, count=1),
     *(exact(name, [*OVER_SEVERAL, call(T(50, 2, values=range(2)), 1)], count=1) for name in ("any", "all")),
+    Row(
+        "cumprod",
+        [call(T(37, 9), 1), call(T(5, 70), 0), call(T(2, LONG, values=range(1, 2)), 1)],
+        EVERY_DTYPE,
+        slack=10,
+        count=1,
+    ),
     Row("logsumexp", OVER_SEVERAL, EVERY_DTYPE, count=3),
     Row("cumsum", [call(*args[:2]) for args, _ in REDUCTIONS], EVERY_DTYPE, slack=30, count=3),
     *(exact(name, OVER_SEVERAL) for name in ("amax", "amin")),

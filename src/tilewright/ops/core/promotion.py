@@ -21,7 +21,7 @@ def _kind(dtype: DataType) -> int:
     return 2 if dtype.is_floating_point else int(dtype is not boolean)
 
 
-def _promoted_pair(a: DataType, b: DataType) -> DataType:
+def promoted_pair(a: DataType, b: DataType) -> DataType:
     if a is b or _kind(a) != _kind(b):
         return max(a, b, key=_kind)
     if any(d.name.startswith(("float8", "uint")) and d is not uint8 for d in (a, b)):
@@ -47,7 +47,7 @@ def result_type(operands: Sequence[Operand]) -> DataType:
     groups: list[list[DataType]] = [[], [], []]
     for value in operands:
         groups[int(not value.ndim) if isinstance(value, SymTensor) else 2].append(dtype_of(value))
-    return max((functools.reduce(_promoted_pair, group) for group in groups if group), key=_kind)
+    return max((functools.reduce(promoted_pair, group) for group in groups if group), key=_kind)
 
 
 def integer_limits(dtype: DataType) -> tuple[int, int]:

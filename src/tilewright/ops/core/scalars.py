@@ -23,7 +23,7 @@ def root(x: Tile) -> Tile:
     return ntl.sqrt(x)
 
 
-def _truncated_remainder(a: Tile, b: Tile) -> Tile:
+def truncated_remainder(a: Tile, b: Tile) -> Tile:
     if a.dtype.is_floating():
         return libdevice.fmod(a, b)
     return a % b
@@ -34,7 +34,7 @@ def _signs_differ(rest: Tile, b: Tile) -> Tile:
 
 
 def remainder(a: Tile, b: Tile) -> Tile:
-    rest = _truncated_remainder(a, b)
+    rest = truncated_remainder(a, b)
     return ntl.where(_signs_differ(rest, b), rest + b, rest)
 
 
@@ -45,7 +45,7 @@ def truncated_quotient(a: Tile, b: Tile) -> Tile:
 
 
 def floored_quotient(a: Tile, b: Tile) -> Tile:
-    rest = _truncated_remainder(a, b)
+    rest = truncated_remainder(a, b)
     step = _signs_differ(rest, b).to(a.dtype)
     if a.dtype.is_floating():
         # The floor of the rounded quotient would be one too many for 1 / 0.1.

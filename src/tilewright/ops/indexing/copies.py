@@ -33,7 +33,8 @@ def _copied(view: SymTensor, out: SymTensor | None) -> SymTensor:
     return copy_into(checks.output(out, view.shape, view.element, in_place=[view]), view)
 
 
-def _flipped(tensor: SymTensor, dim: int) -> SymTensor:
+def flipped(tensor: SymTensor, dim: int) -> SymTensor:
+    """Views a tensor with one dimension in reverse."""
     steps = tuple(-step if at == dim else step for at, step in enumerate(tensor.stride()))
     return tensor._with(tensor.shape, steps, host.max(tensor.shape[dim] - 1, 0) * tensor.stride(dim))
 
@@ -192,5 +193,5 @@ def rot90(input: SymTensor, k: int = 1, dims: Sequence[int] = (0, 1), *, out: Sy
     if len(plane) != 2 or plane[0] == plane[1]:
         raise RefusedError(f"dims must be two different dimensions, not {plane}")
     for _ in range(k % 4):
-        input = _flipped(input, plane[1]).transpose(*plane)
+        input = flipped(input, plane[1]).transpose(*plane)
     return _copied(input, out)

@@ -260,6 +260,13 @@ def elementwise(function: ScalarFunction | None = None, *, to_float: bool = Fals
         raise ArgumentError(f"tw.elementwise takes a Python function, not a {type(function).__name__}")
     result = None if dtype is None else as_dtype(dtype)
     name = function.__name__.replace("<lambda>", "elementwise")
+    return Function(elementwise_body(name, function, to_float, result), name)
+
+
+def elementwise_body(
+    name: str, function: ScalarFunction, to_float: bool, dtype: DataType | None
+) -> Callable[..., SymTensor]:
+    """Returns the host code that applies a function of scalars. It has that function's parameters, and `out`."""
     own = list(inspect.signature(function).parameters.values())
     if not own or any(p.name == "out" or p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in own):
         raise ArgumentError(f"{name} must take one or more positional parameters, none of them named out")
@@ -268,8 +275,8 @@ def elementwise(function: ScalarFunction | None = None, *, to_float: bool = Fals
     def body(*args: Operand, **kwargs: Operand | None) -> SymTensor:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return apply(name, function, *bound.args, out=bound.arguments["out"], to_float=to_float, dtype=result)
+        return apply(name, function, *bound.args, out=bound.arguments["out"], to_float=to_float, dtype=dtype)
 
     vars(body)["__signature__"], body.__name__, body.__qualname__ = signature, name, function.__qualname__
     body.__doc__, body.__module__ = function.__doc__, function.__module__
-    return Function(body, name)
+    return body

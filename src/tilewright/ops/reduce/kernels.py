@@ -114,10 +114,14 @@ def locate_in_split(fold: Fold, dtype: DataType, dim: int, x: Tile, given: Tile,
 
 
 def scan_split(fold: Fold, dtype: DataType, x: Tile, before: Tile, out: Tile) -> None:
-    carry = ntl.zeros((x.dtype.shape[0], 1, *x.dtype.shape[2:]), fold.dtype)
+    carry = ntl.full((x.dtype.shape[0], 1, *x.dtype.shape[2:]), fold.neutral, fold.dtype)
     if before is not None:
         carry += before
     for k in range(x.shape[0]):
         value = _loaded(fold, x[k])
-        out[k] = for_store(carry + ntl.cumsum(value, 1), dtype)
-        carry += ntl.sum(value, 1, keep_dims=True)
+        if fold.kind == "prod":
+            out[k] = for_store(carry * ntl.cumprod(value, 1), dtype)
+            carry *= _combined("prod", value)
+        else:
+            out[k] = for_store(carry + ntl.cumsum(value, 1), dtype)
+            carry += ntl.sum(value, 1, keep_dims=True)

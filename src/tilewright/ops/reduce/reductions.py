@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -45,6 +44,10 @@ def _sum_of(input: SymTensor, dtype: object) -> Fold:
     checks.tensor("input", input)
     result = as_dtype(dtype) if dtype is not None else input.element if input.is_floating_point() else int64
     return Fold("sum", (input.element, result, compute_dtype(result) if result.is_floating_point else int64))
+
+
+def _product_of(input: SymTensor, dtype: object) -> Fold:
+    return Fold("prod", _sum_of(input, dtype).route)
 
 
 def reduced(
@@ -107,7 +110,7 @@ def prod(
     input: SymTensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None, out: SymTensor | None = None
 ) -> SymTensor:
     """The product over `dim`, or over everything. Integers and bools give int64."""
-    return reduced(dataclasses.replace(_sum_of(input, dtype), kind="prod"), input, dim, keepdim, out)
+    return reduced(_product_of(input, dtype), input, dim, keepdim, out)
 
 
 def _of_truths(kind: str, input: SymTensor, dim: Dims, keepdim: bool, out: SymTensor | None) -> SymTensor:
@@ -192,10 +195,7 @@ def logsumexp(input: SymTensor, dim: Dims, keepdim: bool = False, *, out: SymTen
     return reduced(Fold("logsumexp", (input.element, result, compute_dtype(result))), input, dim, keepdim, out)
 
 
-@operator
-def cumsum(input: SymTensor, dim: int, *, dtype: object = None, out: SymTensor | None = None) -> SymTensor:
-    """The running sum along `dim`. Integers and bools give int64."""
-    fold = _sum_of(input, dtype)
+def _scanned(fold: Fold, input: SymTensor, dim: int, out: SymTensor | None) -> SymTensor:
     dim = normalize_dim(dim, input.ndim)
     out = checks.output(out, input.shape, fold.route[1], in_place=[input])
     if not input.ndim:
@@ -203,6 +203,18 @@ def cumsum(input: SymTensor, dim: int, *, dtype: object = None, out: SymTensor |
     if input.numel() != 0:
         strided.scan(fold, input, dim, out)
     return out
+
+
+@operator
+def cumsum(input: SymTensor, dim: int, *, dtype: object = None, out: SymTensor | None = None) -> SymTensor:
+    """The running sum along `dim`. Integers and bools give int64."""
+    return _scanned(_sum_of(input, dtype), input, dim, out)
+
+
+@operator
+def cumprod(input: SymTensor, dim: int, *, dtype: object = None, out: SymTensor | None = None) -> SymTensor:
+    """The running product along `dim`. Integers and bools give int64. `out` may be `input`."""
+    return _scanned(_product_of(input, dtype), input, dim, out)
 
 
 def _count_arrangement(x: Tensor, weights: Tensor | None, counts: Tensor) -> tuple[Tensor | None, ...]:

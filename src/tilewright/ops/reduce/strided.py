@@ -150,13 +150,19 @@ def locate(kind: str, walk: Walk, with_values: bool) -> None:
 
 
 def scan(fold: Fold, x: SymTensor, dim: int, out: SymTensor) -> None:
-    """Writes the running sum along `dim`. Each split starts from the running sum of the totals of those before it."""
+    """Writes the running sum along `dim`. Each split starts from the running sum of the totals of those before it.
+
+    A running product is never split.
+    """
 
     def launch(fold: Fold, walk: Walk, before: SymTensor | None) -> None:
         to = walk.view(1, full_length=True)
-        walk.launch("cumsum", kernels.scan_split, fold, (to.element,), (Role.PREVIOUS, before), (Role.TILES, to))
+        walk.launch(
+            f"cum{fold.kind}", kernels.scan_split, fold, (to.element,), (Role.PREVIOUS, before), (Role.TILES, to)
+        )
 
     walk, before = Walk([x, out], [dim]), None
+    walk.is_split &= fold.kind == "sum"
     if walk.is_split:
         _fold_splits(fold, walk, None, totals := walk.partial(fold.dtype))
         launch(fold.of_partials, walk.over(totals, before := walk.partial(fold.dtype)), None)

@@ -1,8 +1,12 @@
 """The rules that take PyTorch's operators to `tilewright.ops`. Importing this fills the table in `trace/calls.py`.
 
-No rule imports PyTorch, since host code on any library's arrays calls them.
+No rule imports PyTorch, since host code on any library's arrays calls them. A rule has the signature of PyTorch's
+built-in function, which may differ from that of the wrapper in `torch.nn.functional`.
 """
 
-from . import creation, pointwise, products, reductions
+from . import activations, creation, indexing, layers, losses, pointwise, products, reductions, selections, shapes
 
-__all__ = ["creation", "pointwise", "products", "reductions"]
+__all__ = [
+    "activations", "creation", "indexing", "layers", "losses", "pointwise", "products", "reductions", "selections",
+    "shapes",
+]  # fmt: skip
