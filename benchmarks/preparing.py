@@ -14,7 +14,7 @@ from timing import output_of
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.cli.inspect import read
+from tilewright.store.bundle import Contents
 
 TARGET, CORES = "cuda:90", 2
 LLAMA = Path(__file__).resolve().parents[1] / "examples" / "llama"
@@ -52,7 +52,7 @@ def seconds_to_prepare(bundle: Path, cache: Path, *count: int) -> float:
 
 
 def figures_of(bundle: Path) -> dict[str, float]:
-    contents, size = read(str(bundle))
+    contents, size = Contents.read(bundle), bundle.stat().st_size
     trees = [*contents.callees.values(), *(tree for function in contents.functions for tree in function["trees"])]
     plans = sum("plan" in path for tree in trees for path in tree["paths"])
     return {"Plans": plans, "Binaries": len(contents.binaries), "Bundle, MB": size / 1e6}

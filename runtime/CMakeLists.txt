@@ -20,7 +20,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(call_path src/api.cpp src/arguments.cpp src/call.cpp src/device.cpp src/execution.cpp src/function.cpp
               src/image.cpp src/program.cpp src/results.cpp src/selection.cpp src/signature.cpp src/specs.cpp
               src/tree.cpp)
-set(readers src/container.cpp src/manifest.cpp src/read_plan.cpp src/read_specs.cpp src/reader.cpp)
+set(readers src/constants.cpp src/container.cpp src/manifest.cpp src/read_plan.cpp src/read_specs.cpp src/reader.cpp)
 add_library(tilewright SHARED ${call_path} ${readers} drivers/cpu.cpp drivers/cuda.cpp drivers/drivers.cpp
                               drivers/hip.cpp drivers/thread_pool.cpp)
 add_library(tilewright::tilewright ALIAS tilewright)

@@ -160,6 +160,7 @@ const tw_driver cpu = {
     nullptr,
     nullptr,
     nullptr,
+    nullptr,
 };
 
 }  // namespace tw::drivers

@@ -236,6 +236,7 @@ const tw_driver cuda = {
     time_with_events<Events>,
     is_capturing,
     encode_tensor_map,
+    [](const tw_scope*) { return checked("cuCtxSynchronize", cuCtxSynchronize()); },
 };
 
 }  // namespace tw::drivers

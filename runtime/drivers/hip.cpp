@@ -158,6 +158,7 @@ const tw_driver hip = {
     time_with_events<Events>,
     is_capturing,
     nullptr,
+    [](const tw_scope*) { return checked("hipDeviceSynchronize", hipDeviceSynchronize()); },
 };
 
 }  // namespace tw::drivers

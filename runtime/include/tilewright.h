@@ -15,7 +15,7 @@
 extern "C" {
 #endif
 
-/* The bundle format that this runtime reads. */
+/* The format of a bundle without weights. This runtime also reads format 2, which has them. */
 #define TW_FORMAT_VERSION 1
 /* The most dimensions that a tensor may have. */
 #define TW_MAX_RANK 16

@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-#define TW_DRIVER_VERSION 1
+#define TW_DRIVER_VERSION 2
 
 typedef struct tw_device_info {
   char model[256];   /* tuning results are kept under this name */
@@ -90,6 +90,9 @@ typedef struct tw_driver {
   const char* (*time)(const tw_scope* scope, void (*work)(void*), void* context, double* seconds);
   const char* (*is_capturing)(const tw_scope* scope, int32_t* capturing);
   const char* (*encode_tensor_map)(const tw_tensor_map_info* info, void* map /* 128 bytes */);
+  /* Since version 2. Waits for every stream of the context. Without it, only the null stream is waited for.
+   */
+  const char* (*synchronize_all)(const tw_scope* scope);
 } tw_driver;
 
 /* Loads a shared library that exports `const tw_driver* tw_driver_table(void)`. The driver takes the place of

@@ -17,7 +17,8 @@ struct Callable {
   Py_ssize_t positional;  // how many parameters may be given by position; -1 if there is *args or **kwargs
 };
 
-PyObject* recorder;  // a ContextVar that is set while host code is traced
+PyObject* recorder;    // a ContextVar that is set while host code is traced
+PyObject* call_again;  // the exception with which a miss has the call start over, before anything has run
 
 // Returns false for anything unusual, which Python's `_bind` then handles or reports.
 bool bind(const Callable& self, PyObject* const* given, Py_ssize_t count, PyObject* keywords,
@@ -58,6 +59,7 @@ PyObject* vectorcall(PyObject* object, PyObject* const* given, size_t flags, PyO
     for (nb::handle value : values) bound.push(value.ptr() == Py_Ellipsis ? nullptr : value.ptr());
     return invoke(*self.function, object, self.states, bound.begin(), bound.size()).release().ptr();
   } catch (const Error& error) {
+    if (PyErr_ExceptionMatches(call_again)) return PyErr_Clear(), vectorcall(object, given, flags, keywords);
     set_error(error);
   } catch (nb::python_error& error) {
     error.restore();
@@ -81,6 +83,8 @@ void deallocate(PyObject* object) {
 void add_callable(nb::module_& module) {
   recorder = steal(PyContextVar_New("recorder", Py_None)).release().ptr();
   module.attr("recorder") = nb::handle(recorder);
+  call_again = steal(PyErr_NewException("tilewright._native.CallAgain", nullptr, nullptr)).release().ptr();
+  module.attr("CallAgain") = nb::handle(call_again);
 
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(Callable, vectorcall), READONLY, nullptr}, {}};
@@ -98,7 +102,7 @@ void add_callable(nb::module_& module) {
       "attach",
       [](nb::handle object, tw_function& function, nb::handle states, nb::tuple names,
          Py_ssize_t positional) {
-        if (!nb::isinstance(object, type) || names.size() != function.interface->parameters.size() ||
+        if (!nb::isinstance(object, type) || names.size() != function.interface->visible() ||
             positional > Py_ssize_t(names.size()))
           nb::raise_type_error("attach() takes a Callable and the function's own parameters");
         Callable& self = *reinterpret_cast<Callable*>(object.ptr());

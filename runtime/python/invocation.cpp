@@ -194,13 +194,15 @@ nb::object invoke(tw_function& function, PyObject* owner, PyObject* states, PyOb
     const State& state = *nb::inst_ptr<State>(invocation.state);
     plans = state.plans;
     if (state.serves_c && function.current.load(std::memory_order_relaxed) != plans) function.current = plans;
+    if (state.captures) values.push(state.captured(invocation.importer));
   }
   const tw_allocator allocator{&invocation, allocate, [](void*, void*, void*, void*) {}};
   void* stream = current_stream(invocation.importer.first());
   const bool wait =
       has_other_streams(invocation.importer) && wait_for_other_streams(invocation.importer, stream);
   tw_results results;
-  call(*plans, values.begin(), count, {stream, &allocator, release_gil, after_read, mark_written}, &results);
+  call(*plans, values.begin(), values.size(), {stream, &allocator, release_gil, after_read, mark_written},
+       &results);
   if (invocation.blocked) take_gil(std::exchange(invocation.blocked, nullptr));
   invocation.importer.count_writes();
   if (wait) synchronize(invocation.importer.first()->tensor.device, stream);

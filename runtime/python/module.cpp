@@ -6,6 +6,7 @@
 #include "container.h"
 #include "invocation.h"
 #include "reader.h"
+#include "state.h"
 
 namespace tw::python {
 
@@ -31,8 +32,13 @@ namespace {
 std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 nb::bytes copy(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
+nb::tuple place_of(DLDevice device, const Importer& importer) {
+  const auto stream = reinterpret_cast<uintptr_t>(current_stream(importer.first()));
+  return nb::make_tuple(int(device.device_type), device.device_id, stream);
+}
+
 // The arguments as a miss describes them, their device and stream, their enum members and their arrays.
-nb::tuple describe_call(tw_function& function, nb::list objects) {
+nb::tuple describe_call(tw_function& function, nb::list objects, const State* state) {
   const Interface& interface = *function.interface;
   Importer importer;
   std::vector<tw_value> values;
@@ -40,13 +46,29 @@ nb::tuple describe_call(tw_function& function, nb::list objects) {
   for (nb::handle object : objects)
     values.push_back(convert_argument(importer, interface, values.size(),
                                       object.ptr() == Py_Ellipsis ? nullptr : object.ptr()));
+  if (state && state->captures) values.push_back(state->captured(importer));
   if (values.size() != interface.parameters.size())
     nb::raise_type_error("there must be a value for each parameter");
   const DLDevice device = device_of(Arguments(interface.parameters, values.data())).location;
   for (const tw_value& value : values) described.append(to_python(value, describe_tensor));
-  const auto stream = reinterpret_cast<uintptr_t>(current_stream(importer.first()));
-  return nb::make_tuple(described, nb::make_tuple(int(device.device_type), device.device_id, stream),
-                        importer.member_list(), importer.arrays());
+  return nb::make_tuple(described, place_of(device, importer), importer.member_list(), importer.arrays());
+}
+
+// An array's description and place, or why it cannot be an argument.
+nb::object describe_array(nb::handle array) {
+  Importer importer;
+  try {
+    const tw_value value = importer.convert_parameter(0, array.ptr());
+    if (value.kind != TW_TENSOR) return nb::str("is not a tensor");
+    return nb::make_tuple(describe_tensor(*value.as.tensor), place_of(value.as.tensor->device, importer));
+  } catch (const Unusable& unusable) {
+    return nb::str(unusable.cause.c_str());
+  }
+}
+
+const char* checked_path(const nb::bytes& path) {
+  if (view(path).find('\0') != std::string_view::npos) fail(TW_ERROR_BUNDLE, "the path has a null character");
+  return path.c_str();
 }
 
 }  // namespace
@@ -84,7 +106,7 @@ NB_MODULE(_native, module) {
       .def_prop_rw(
           "is_tuned_ahead", [](const tw_function& self) { return self.is_tuned_ahead.load(); },
           [](tw_function& self, bool value) { self.is_tuned_ahead = value; })
-      .def("describe_call", describe_call)
+      .def("describe_call", describe_call, nb::arg(), nb::arg().none())
       .def_ro("configuration", &tw_function::configuration)
       .def("advance", [](tw_function& self) { ++self.generation; })
       .def_prop_ro("generation", [](const tw_function& self) { return self.generation.load(); })
@@ -92,22 +114,31 @@ NB_MODULE(_native, module) {
 
   nb::class_<tw_bundle>(module, "Bundle")
       .def_static("read", [](nb::bytes bundle) { return tw::read_bundle(view(bundle)).release(); })
+      .def_static("open",
+                  [](nb::bytes path) {
+                    const char* name = checked_path(path);
+                    const WithoutGil released;
+                    return tw::open_bundle(name).release();
+                  })
       .def("interfaces",
            [](const tw_bundle& bundle) {
              nb::list found;
              for (const auto& interface : bundle.interfaces) {
                nb::list parameters;
-               for (size_t at = 0; at < interface->parameters.size(); ++at)
+               for (size_t at = 0; at < interface->visible(); ++at)
                  parameters.append(nb::make_tuple(interface->parameters[at], interface->kinds[at]));
                found.append(nb::make_tuple(interface->name, interface->doc, parameters));
              }
              return found;
            })
       .def("find", &tw_bundle::find, kBorrowed);
+  module.def("describe_array", describe_array, nb::arg().none());
+  module.def("check_front",
+             [](nb::bytes front) { tw::read_bundle(tw::open_container(view(front)), nullptr); });
   module.def("read_container", [](nb::bytes path) {
-    if (view(path).find('\0') != std::string_view::npos)
-      tw::fail(TW_ERROR_BUNDLE, "the path has a null character");
-    return copy(tw::read_container(path.c_str()));
+    const tw::Container container = tw::read_container(checked_path(path));
+    tw::read_bundle(tw::open_container(container.front), container.constants);
+    return copy(container.front);
   });
   module.def("sections", [](nb::bytes bundle) {
     const tw::Sections sections = tw::open_container(view(bundle));

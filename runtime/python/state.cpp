@@ -31,6 +31,11 @@ PyObject* item_of(const Check& check) {
   return value ? value : missing;
 }
 
+PyObject* value_at(const Check& place) {
+  if (place.kind <= Check::kItemType) return item_of(place);
+  return PyCell_GET(place.subject) ? PyCell_GET(place.subject) : missing;
+}
+
 bool is_expected(const Check& check, PyObject* found) {
   return found == check.expected || are_alike(found, check.expected);
 }
@@ -42,15 +47,13 @@ bool is_expected_result(const Check& check, PyObject* result) {
 
 bool passes(const Check& check, const Importer* arguments) {
   PyObject* const subject = check.subject;
-  const auto cell = [&] { return PyCell_GET(subject) ? PyCell_GET(subject) : missing; };
   if (check.kind == Check::kItem) return is_expected(check, item_of(check));
   switch (check.kind) {
     case Check::kItemType:
     case Check::kCellType:
-      return reinterpret_cast<PyObject*>(Py_TYPE(check.kind == Check::kItemType ? item_of(check) : cell())) ==
-             check.expected;
+      return reinterpret_cast<PyObject*>(Py_TYPE(value_at(check))) == check.expected;
     case Check::kCell:
-      return is_expected(check, cell());
+      return is_expected(check, value_at(check));
     case Check::kSize:
       return PyDict_GET_SIZE(subject) == check.position;
     case Check::kList: {
@@ -106,11 +109,25 @@ void locate(std::vector<Check>& checks) {
 
 }  // namespace
 
-State::State(nb::tuple checks, nb::tuple members, tw_function* function, bool for_c)
-    : plans(function), serves_c(for_c) {
+State::State(nb::tuple checks, nb::tuple members, tw_function* function, bool for_c, nb::handle tensors)
+    : plans(function), serves_c(for_c), captures(!tensors.is_none()) {
   for (nb::handle check : checks) checks_.push_back(read_check(check));
   locate(checks_);
   for (nb::handle member : members) members_.push_back({nb::cast<size_t>(member[0]), member[1].ptr()});
+  if (!captures) return;
+  for (nb::handle places : tensors) {
+    places_.push_back(read_check(places[0]));
+    for (size_t other = 1; other < nb::len(places); ++other)
+      ties_.emplace_back(places_.back(), read_check(places[other]));
+  }
+  locate(places_);
+}
+
+[[gnu::noinline]] tw_value State::captured(Importer& importer) const {
+  std::vector<tw_value> items;
+  items.reserve(places_.size());
+  for (const Check& place : places_) items.push_back(importer.convert_captured(value_at(place)));
+  return importer.tuple_of(std::move(items));
 }
 
 bool State::holds(const Importer* arguments) const {
@@ -124,6 +141,8 @@ bool State::holds(const Importer* arguments) const {
     PyErr_Clear();
     return false;
   }
+  for (const auto& [one, other] : ties_)
+    if (value_at(one) != value_at(other)) return false;
   return true;
 }
 
@@ -146,8 +165,8 @@ void add_state(nb::module_& module) {
       "are_alike", [](nb::handle a, nb::handle b) { return are_alike(a.ptr(), b.ptr()); }, nb::arg().none(),
       nb::arg().none());
   nb::class_<State>(module, "State")
-      .def(nb::init<nb::tuple, nb::tuple, tw_function*, bool>(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg())
+      .def(nb::init<nb::tuple, nb::tuple, tw_function*, bool, nb::handle>(), nb::arg(), nb::arg(),
+           nb::arg().none(), nb::arg(), nb::arg().none() = nb::none())
       .def("holds", [](const State& self) { return self.holds(nullptr); });
 }
 

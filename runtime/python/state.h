@@ -32,15 +32,20 @@ struct Check {
 // where the garbage collector can see them.
 class State {
  public:
-  State(nb::tuple checks, nb::tuple members, tw_function* plans, bool serves_c);
+  // `tensors` is None, or has for each captured tensor the checks of the places that hold it.
+  State(nb::tuple checks, nb::tuple members, tw_function* plans, bool serves_c, nb::handle tensors);
   // `arguments` is null outside a call, where the checks on arguments are taken to hold.
   bool holds(const Importer* arguments) const;
+  // The tensors that are in those places now, as the plans' last argument.
+  tw_value captured(Importer& importer) const;
 
   tw_function* const plans;
   const bool serves_c;  // the plans depend on nothing that only a Python caller can pass
+  const bool captures;
 
  private:
-  std::vector<Check> checks_;
+  std::vector<Check> checks_, places_;
+  std::vector<std::pair<Check, Check>> ties_;  // places that must hold one tensor
   std::vector<Importer::Member> members_;
 };
 

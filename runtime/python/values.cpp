@@ -175,6 +175,27 @@ tw_value Importer::convert_array(PyObject* object, const Library& library, bool 
   return value;
 }
 
+tw_value Importer::convert_captured(PyObject* object) {
+  const size_t before = count_;
+  try {
+    if (const Library* library = before ? library_of(keep(nb::borrow(object))) : nullptr) {
+      const tw_value value = convert_array(object, *library, true);
+      if (!std::memcmp(&value.as.tensor->device, &first()->tensor.device, sizeof(DLDevice))) return value;
+    }
+  } catch (const Unusable&) {
+  }
+  if (count_ > before) {
+    PyBuffer_Release(const_cast<Py_buffer*>(&at(before)->buffer));
+    if (--count_ >= kInline) more_->pop_back();
+  }
+  return tw_of_kind(TW_NONE);
+}
+
+tw_value Importer::tuple_of(std::vector<tw_value> items) {
+  const auto count = uint32_t(items.size());
+  return tw_items(TW_TUPLE, store_.keep(std::move(items)), count);
+}
+
 bool Importer::read_buffer(Array& array, tw_value& value) {
   static_assert(sizeof(Py_ssize_t) == sizeof(int64_t));
   Py_buffer& buffer = array.buffer;
@@ -236,6 +257,7 @@ nb::object describe_tensor(const DLTensor& tensor) {
 }
 
 nb::object to_python(const tw_value& value, nb::object (*tensor)(const DLTensor&)) {
+  if (value.flags & kConstant) fail(TW_ERROR_BUNDLE, "a result is one of the bundle's own tensors");
   // clang-format off
   switch (value.kind) {
     case TW_TENSOR: return tensor(*value.as.tensor);

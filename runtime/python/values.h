@@ -43,6 +43,9 @@ class Importer {
   PyObject* keep(nb::object object) { return *kept_.extend(1) = object.release().ptr(); }
   // Works on any array, not only an argument.
   tw_value convert_array(PyObject* object, const Library& library, bool checked);
+  // Gives None for a tensor that the call could not use, which matters only if the host code does use it.
+  tw_value convert_captured(PyObject* object);
+  tw_value tuple_of(std::vector<tw_value> items);
 
   // An argument that is a member of an enum. The runtime sees its value, and the host code sees the member.
   struct Member {

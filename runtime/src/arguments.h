@@ -15,6 +15,8 @@ constexpr size_t kMaxValues = 1 << 16;
 
 // A flag for tensors, beside TW_READ_ONLY, that only the Python extension sets.
 constexpr uint16_t kRequiresGrad = 1 << 15;
+// Another, for those that a bundle holds.
+constexpr uint16_t kConstant = 1 << 14;
 
 // The registers that come before the arguments' own.
 enum : size_t { kMultiprocessors, kDeviceModel, kDeviceInputs };

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "constants.h"
 #include "signature.h"
 
 namespace tw {
@@ -147,6 +148,18 @@ void dispatch(tw_function& function, const tw_value* values, size_t count, const
   dispatch(function, values, function.interface->parameters.size(), host, results, false);
 }
 
+// Adds the tensors that the bundle holds, on the device of the caller's.
+[[gnu::noinline]] void dispatch_with_constants(tw_function& function, const tw_value* values, size_t count,
+                                               const Host& host, tw_results* results) {
+  const Interface& interface = *function.interface;
+  const size_t visible = interface.visible();
+  if (count > visible) fail(TW_ERROR_ARGUMENT, "takes ", visible, " arguments but was given ", count);
+  Scratch<tw_value, 16> all;
+  with_defaults(interface, values, count, all);
+  all[visible] = interface.captured->on(device_of(Arguments(interface.parameters, all.begin())), host.stream);
+  dispatch(function, all.begin(), all.size(), host, results);
+}
+
 }  // namespace
 
 const Device& device_of(const Arguments& arguments) {
@@ -169,6 +182,7 @@ const Device& device_of(const Arguments& arguments) {
 [[gnu::flatten]] void call(tw_function& function, const tw_value* values, size_t count, const Host& host,
                            tw_results* results) {
   try {
+    if (function.interface->captured) return dispatch_with_constants(function, values, count, host, results);
     dispatch(function, values, count, host, results);
   } catch (const Error& error) {
     throw Error(error.status, join(function.interface->name, ": ", error.what()), error.type);

@@ -88,7 +88,7 @@ void load_driver(const char* path) {
   const auto table = reinterpret_cast<const tw_driver* (*)()>(dlsym(library, "tw_driver_table"));
   const tw_driver* driver = table ? table() : nullptr;
   if (!driver) fail(TW_ERROR_DEVICE, path, " does not export tw_driver_table");
-  if (driver->version != TW_DRIVER_VERSION)
+  if (driver->version < 1 || driver->version > TW_DRIVER_VERSION)
     fail(TW_ERROR_DEVICE, path, " has driver interface ", driver->version, " but this runtime has ",
          TW_DRIVER_VERSION, ". Rebuild it against this tilewright_driver.h.");
   if (!(driver->name && driver->open && driver->describe && driver->enter && driver->leave && driver->load &&

@@ -52,4 +52,9 @@ class Scope : public tw_scope {
   const tw_driver& driver;
 };
 
+inline const char* wait_for_all_streams(const Scope& scope) {
+  const tw_driver& driver = scope.driver;
+  return (driver.version > 1 && driver.synchronize_all ? driver.synchronize_all : driver.synchronize)(&scope);
+}
+
 }  // namespace tw

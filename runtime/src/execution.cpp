@@ -84,7 +84,7 @@ inline void Execution::check_step(Step& step, const Host& host) {
     if (argument->flags & TW_READ_ONLY)
       fail(TW_ERROR_ARGUMENT, arguments_.name_of(argument), " is read-only, but ", step.launch->kernel,
            " may write to it. Pass a writable copy.");
-    if (host.on_write) host.on_write(argument->as.tensor);
+    if (host.on_write && !(argument->flags & kConstant)) host.on_write(argument->as.tensor);
   }
   if (binary.work)
     step.info.brief =

@@ -12,11 +12,15 @@ namespace tw {
 
 constexpr size_t kMaxPlans = 1 << 14;  // in one function; refusals count too
 
+class Captured;
+
 struct Interface {
   std::string name, doc;
   std::vector<std::string> parameters, kinds;  // only Python has a use for the doc and the kinds
   std::vector<tw_value> defaults;              // TW_DEFAULT where there is none
   ValueStore store;
+  std::shared_ptr<Captured> captured;  // if set, it is the last parameter, which callers do not see
+  size_t visible() const { return parameters.size() - bool(captured); }
 };
 
 // The trees of nested functions, by name. The functions of a bundle share them.

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "container.h"
+#include "constants.h"
 #include "dtypes.h"
 #include "intern.h"
 #include "manifest.h"
@@ -44,7 +44,7 @@ tw_value read_value(const Json& json, ValueStore& store) {
   return value;
 }
 
-std::shared_ptr<const Interface> read_interface(const Json& json) {
+std::shared_ptr<const Interface> read_interface(const Json& json, std::shared_ptr<Constants> constants) {
   auto interface = std::make_shared<Interface>();
   interface->name = text_at(json, "name");
   interface->doc = text_at(json, "doc");
@@ -61,6 +61,11 @@ std::shared_ptr<const Interface> read_interface(const Json& json) {
     interface->defaults.push_back(read_value(parameter.at("default"), interface->store));
   }
   expect(interface->store.tensors.empty(), "a default is a tensor");
+  if (json.find("captured")) {
+    expect(constants && !names.empty() && interface->defaults.back().kind == TW_NONE,
+           "captured tensors need constants, and a last parameter whose default is None");
+    interface->captured = std::make_shared<Captured>(list_at(json, "captured", kMaxValues), constants);
+  }
   return interface;
 }
 
@@ -194,8 +199,7 @@ Binaries read_binaries(const Json& manifest, std::string_view bytes) {
 
 // `choose` says which function an entry of the manifest adds to.
 template <class Choose>
-void read(std::string_view bytes, Callees& callees, Choose choose) {
-  const Sections sections = open_container(bytes);
+void read(const Sections& sections, std::shared_ptr<Mapping> mapping, Callees& callees, Choose choose) {
   const Manifest parsed(sections.manifest);
   const Json& manifest = parsed.root();
   for (const Json& needed : list_at(manifest, "requires")) {
@@ -205,26 +209,29 @@ void read(std::string_view bytes, Callees& callees, Choose choose) {
            "', which this runtime lacks. Use a newer Tilewright.");
   }
   const Binaries binaries = read_binaries(manifest, sections.binaries);
+  std::shared_ptr<Constants> constants;
+  if (sections.version == kFormatWithConstants) constants = std::make_shared<Constants>(manifest, mapping);
   const std::lock_guard lock(callees.mutex);
   const TreeReader reader{binaries, callees};
   if (manifest.find("callees"))
     for (const Json& entry : list_at(manifest, "callees"))
       reader.callee(text(entry.at("id"), "an id"), entry);
-  for (const Json& entry : list_at(manifest, "functions")) reader.function(entry, choose(entry));
+  for (const Json& entry : list_at(manifest, "functions")) reader.function(entry, choose(entry, constants));
 }
 
 }  // namespace
 
-std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes) {
+std::unique_ptr<tw_bundle> read_bundle(const Sections& sections, std::shared_ptr<Mapping> constants) {
   auto bundle = std::make_unique<tw_bundle>();
   const auto callees = std::make_shared<Callees>();
   try {
-    read(bytes, *callees, [&](const Json& entry) -> tw_function& {
-      auto& function = bundle->functions[text_at(entry, "name")];
-      expect(!function, "two functions are named '", text_at(entry, "name"), "'");
-      bundle->interfaces.push_back(read_interface(entry));
-      return *(function = std::make_unique<tw_function>(bundle->interfaces.back(), callees));
-    });
+    read(sections, constants, *callees,
+         [&](const Json& entry, std::shared_ptr<Constants> shared) -> tw_function& {
+           auto& function = bundle->functions[text_at(entry, "name")];
+           expect(!function, "two functions are named '", text_at(entry, "name"), "'");
+           bundle->interfaces.push_back(read_interface(entry, shared));
+           return *(function = std::make_unique<tw_function>(bundle->interfaces.back(), callees));
+         });
   } catch (const Error& error) {
     // The checks that a call shares with the reader blame its arguments or a limit.
     expect(error.status == TW_ERROR_BUNDLE, error.what());
@@ -233,9 +240,15 @@ std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes) {
   return bundle;
 }
 
+std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes) {
+  const Sections sections = open_container(bytes);
+  return read_bundle(sections, std::make_shared<Mapping>(sections.rest));
+}
+
 std::unique_ptr<tw_bundle> open_bundle(const char* path) {
   try {
-    return read_bundle(read_container(path));
+    const Container container = read_container(path);
+    return read_bundle(open_container(container.front), container.constants);
   } catch (const Error& error) {
     fail(error.status, path, ": ", error.what());
   }
@@ -262,7 +275,8 @@ void load_binaries(std::string_view bytes, const Device& device, void* stream) {
 }
 
 void extend_function(tw_function& function, std::string_view bytes) {
-  read(bytes, *function.callees, [&](const Json&) -> tw_function& { return function; });
+  read(open_container(bytes), nullptr, *function.callees,
+       [&](const Json&, const auto&) -> tw_function& { return function; });
 }
 
 }  // namespace tw

@@ -3,11 +3,14 @@
 
 #include <string_view>
 
+#include "container.h"
 #include "function.h"
 
 namespace tw {
 
 TW_API std::unique_ptr<tw_bundle> read_bundle(std::string_view bytes);
+// With no mapping, a bundle that has constants is only checked, and cannot be called.
+TW_API std::unique_ptr<tw_bundle> read_bundle(const Sections& sections, std::shared_ptr<Mapping> constants);
 TW_API std::unique_ptr<tw_bundle> open_bundle(const char* path);
 // The one function that a bundle declares, with no plans, to be traced by `owner` if that is not null.
 TW_API std::unique_ptr<tw_function> declare_function(std::string_view bytes, void* owner);

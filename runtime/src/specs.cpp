@@ -123,9 +123,12 @@ class RangeCheck {
     };
     Scratch<Bytes, 16> all;
     const int64_t* registers = arguments_.registers.begin() + kDeviceInputs;
+    const Arguments::Tensor* tensor = arguments_.tensors.begin();
     for (const Spec& spec : range_.specs) {
       const auto address = uint64_t(*registers++);
       if (spec.rank < 0) continue;
+      // A bundle's own come last, and those whose bytes it lacks all have one address.
+      if (tensor++->value->flags & kConstant) break;
       const int64_t *shape = registers, *strides = shape + spec.rank;
       registers += 2 * spec.rank;
       Bytes bytes{address, address + spec.element_bytes, uint32_t(&spec - range_.specs.begin()),

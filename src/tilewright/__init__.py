@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from .arrange.ninetoothed.build import build
     from .backends.registry import targets
     from .call import load
-    from .jit.function import function, save
+    from .jit.decorator import function
+    from .jit.saving import save
     from .ops.pointwise.engine import elementwise
     from .plan.dtypes import (
         bfloat16,
@@ -55,7 +56,8 @@ _HOMES = {
     "arrange.frontend.tensor": "Tensor",
     "backends.registry": "targets",
     "call": "load",
-    "jit.function": "function save",
+    "jit.decorator": "function",
+    "jit.saving": "save",
     "ops.pointwise.engine": "elementwise",
     "plan.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64",
     "trace.host": "choose empty empty_like max min multiprocessors require target zeros zeros_like",

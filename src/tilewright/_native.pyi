@@ -6,6 +6,9 @@ MISSING: object  # what a check on Python state expects where there must be no v
 # The recorder of the trace in progress. While it is set, a call goes to the function's `_inline`.
 recorder: ContextVar[Any]
 
+class CallAgain(Exception):
+    """A miss raises it to have the call from Python start over. Nothing may have run."""
+
 class Function:
     configuration: str
     generation: int
@@ -19,18 +22,26 @@ class Function:
     def forward_to(self, holder: Function | None, /) -> None: ...
     def take_specs_from(self, front: Function, /) -> None: ...
     def describe_call(
-        self, values: list[Any], /
+        self, values: list[Any], state: State | None, /
     ) -> tuple[list[Any], tuple[int, int, int], list[tuple[int, object]], list[object]]: ...
 
 class State:
     def __init__(
-        self, checks: tuple[object, ...], members: tuple[object, ...], plans: Function | None, serves_c: bool, /
+        self,
+        checks: tuple[object, ...],
+        members: tuple[object, ...],
+        plans: Function | None,
+        serves_c: bool,
+        tensors: object = None,
+        /,
     ) -> None: ...
     def holds(self) -> bool: ...
 
 class Bundle:
     @staticmethod
     def read(bundle: bytes, /) -> Bundle: ...
+    @staticmethod
+    def open(path: bytes, /) -> Bundle: ...
     def interfaces(self) -> list[tuple[str, str, list[tuple[str, str]]]]:
         """Returns each function's name and doc, and the name and kind of each of its parameters."""
     def find(self, name: str, /) -> Function: ...
@@ -61,7 +72,15 @@ def are_alike(a: object, b: object, /) -> bool: ...
 def attach(
     callable: Callable, function: Function, states: object, names: tuple[str, ...], positional: int, /
 ) -> None: ...
-def read_container(path: bytes, /) -> bytes: ...
+def describe_array(array: object, /) -> tuple[Any, tuple[int, int, int]] | str:
+    """Returns its `TensorInfo` and its place, or why it cannot be an argument."""
+
+def check_front(front: bytes, /) -> None:
+    """Checks all of a bundle that comes before its constants."""
+
+def read_container(path: bytes, /) -> bytes:
+    """Checks a whole file, and returns what comes before its constants."""
+
 def sections(bundle: bytes, /) -> tuple[bytes, bytes]: ...
 def device_types() -> list[int]: ...
 def load_driver(path: str, /) -> None: ...

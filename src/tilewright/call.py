@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from . import _native
-from .errors import ArgumentError, BundleError, TraceError
+from .errors import ArgumentError, TraceError
 
 _Self = TypeVar("_Self", bound="Callable")
 _KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
@@ -116,8 +116,8 @@ class Callable(_native.Callable):
 class Bundle:
     """The functions of a file, as attributes or by name in brackets."""
 
-    def __init__(self, content: bytes) -> None:
-        native = _native.Bundle.read(content)
+    def __init__(self, content: bytes | _native.Bundle) -> None:
+        native = content if isinstance(content, _native.Bundle) else _native.Bundle.read(content)
         self._functions: dict[str, Callable] = {}
         for name, doc, parameters in native.interfaces():
             self._functions[name] = Callable(native.find(name), name, parameters)
@@ -139,15 +139,6 @@ class Bundle:
         return list(self._functions)
 
 
-def read_bundle(path: str | os.PathLike[str]) -> tuple[bytes, Bundle]:
-    """A file's bytes, and the bundle that the runtime has checked them to be."""
-    try:
-        content = _native.read_container(os.fsencode(path))
-        return content, Bundle(content)
-    except BundleError as error:
-        raise BundleError(f"{os.fspath(path)}: {error}") from None
-
-
 def load(path: str | os.PathLike[str]) -> Bundle:
     """Opens a bundle. It is code: trust it as you would a shared library."""
-    return read_bundle(path)[1]
+    return Bundle(_native.Bundle.open(os.fsencode(path)))

@@ -145,7 +145,9 @@ void call(tw_function* function, const std::string& name, Random& random) {
   const tw_status status =
       tw_call(function, values.data(), values.size(), nullptr, nullptr, random() % 4 ? &results : nullptr);
   // Only a walk can tell that a plan does not fit the calls on its path.
-  CHECK(status != TW_ERROR_BUNDLE || std::strstr(tw_last_error(), "does not fit the function that it calls"));
+  CHECK(status != TW_ERROR_BUNDLE ||
+        std::strstr(tw_last_error(), "does not fit the function that it calls") ||
+        std::strstr(tw_last_error(), "lacks the buffers"));
   CHECK(status != TW_ERROR_INTERNAL && !(status && results));
   seen.called += !status;
   if (results) walk(*tw_results_value(results));
@@ -153,11 +155,15 @@ void call(tw_function* function, const std::string& name, Random& random) {
 }
 
 std::string sealed(std::string_view manifest) {
-  const std::string binaries(kBinaryBytes, 'b');
-  const uint32_t header[] = {
-      1, tw::crc32(manifest), tw::crc32(binaries), uint32_t(manifest.size()), kBinaryBytes, 0};
+  const bool has_constants = manifest.find("\"captured\"") != manifest.npos;
+  const size_t padding = has_constants ? -(32 + manifest.size() + kBinaryBytes) % 256 : 0;
+  const std::string binaries(kBinaryBytes + padding, 'b'), constants(256, 'c');
+  const uint32_t header[] = {1u + has_constants,        tw::crc32(manifest),       tw::crc32(binaries),
+                             uint32_t(manifest.size()), uint32_t(binaries.size()), 0};
+  const uint32_t checksum = tw::crc32(constants);
   return "TWBUNDLE" + std::string(reinterpret_cast<Text>(header), sizeof header) + std::string(manifest) +
-         binaries;
+         binaries +
+         (has_constants ? constants + std::string(reinterpret_cast<Text>(&checksum), sizeof checksum) : "");
 }
 
 }  // namespace
@@ -186,18 +192,21 @@ extern "C" const tw_driver* tw_driver_table() {
       },
       [](const tw_scope*, size_t bytes, void** data) {
         CHECK(int64_t(bytes) > 0);
-        return *data = std::malloc(1), Text();
+        return *data = std::malloc(std::min<size_t>(bytes, 256)), Text();
       },
       [](const tw_scope*, void* data) { return std::free(data), Text(); },
-      [](const tw_scope*, void*, const void*, size_t) { return Text("not for a call"); },
+      [](const tw_scope*, void* to, const void*, size_t bytes) {  // a read, or the constants
+        return std::memset(to, 0, bytes), *static_cast<char*>(to) = seen.launched % 3, Text();
+      },
       [](const tw_scope*, void*, size_t) { return Text("not for a call"); },
-      [](const tw_scope*) { return Text("not for a call"); },
+      [](const tw_scope*) { return Text(); },
       nullptr,
       nullptr,
       [](const tw_tensor_map_info* info, void* map) {
         CHECK(info->rank >= 1 && info->rank <= 5);
         return std::memset(map, 0, 128), Text();
-      }};
+      },
+      nullptr};
   return &driver;
 }
 

@@ -8,13 +8,14 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 from abuse.manifests import Manifest
 from abuse.sanitizers import CHECKS, HERE, Build, launcher
 from tracing import affine
 
 import tilewright as tw
 from tilewright import _native
-from tilewright.jit.function import pack
+from tilewright.jit.saving import contents_of
 
 HARNESS = HERE / "fuzz.cpp"
 UNARY = "next_power_of_2 bit_length to_float floor ceil".split()
@@ -54,10 +55,20 @@ def describe(x, count, options, scale):
     return affine(x, scale, count + options["size"])
 
 
+WEIGHTS = np.zeros((2, 32), np.float32)  # the harness has 256 bytes of constants
+
+
+def add_into(x, y, out):
+    """It reads values, with a buffer that outlasts that, and captures a tensor."""
+    doubled, count = affine(x, 2, 0), y[0].to(tw.int64).item()
+    return affine(doubled[:count], 1, count) if count else affine(WEIGHTS, 1, 1)
+
+
 def _prepared(body, *specs, **options):
     """What the released bundle lacks. The harness knows a function's arguments by its name."""
     manifest = Manifest()
-    manifest |= json.loads(_native.sections(pack([tw.function(body).prepare(*specs, targets="cuda:90", **options)]))[0])
+    packed = contents_of([tw.function(body).prepare(*specs, targets="cuda:90", **options)]).pack()
+    manifest |= json.loads(_native.sections(packed)[0])
     for n, entry in enumerate(manifest["binaries"].values()):
         entry |= {"offset": 64 * n, "size": 64}
     return manifest
@@ -70,6 +81,7 @@ def seeds(folder):
     manifests["calls"] = _prepared(nested, *(tw.Spec((tw.Dim(name, max=2**20),), "float32") for name in "xyz"))
     matrix = tw.Spec((tw.Dim("n", 0, 2**20, 2), "n"), "float32", ("pitch", 1), own_memory=True)
     manifests["strict"] = _prepared(describe, matrix, tw.Dim("count"), {"flag": True, "size": int}, 0.5, strict=True)
+    manifests["reads"] = _prepared(add_into, *(tw.Spec((tw.Dim(name, max=2**20),), "float32") for name in "xyz"))
     folder.mkdir(parents=True, exist_ok=True)
     for name, manifest in manifests.items():
         (folder / f"{name}.json").write_bytes(manifest.text())

@@ -30,7 +30,12 @@ def assigned(x, index, value):
 
 # x and y are float32 of (4, 6), and i has five int32 below 4.
 EXPRESSIONS = {
-    "arithmetic": lambda x, y, i: ((2 - x * y / 3) ** 2 % 1.5, -i // 2, (i << 2) ^ 5, torch.add(x, y, alpha=x.shape[0])),
+    "arithmetic": lambda x, y, i: (
+        (2 - x * y / 3) ** 2 % 1.5,
+        -i // 2,
+        (i << 2) ^ 5,
+        torch.add(x, y, alpha=len(x)),
+    ),
     "in place": lambda x, y, i: (x.addcmul_(y, y, value=0.5).clamp_(max=1), y.gt_(0), i.cumsum_(0)),
     "logic": lambda x, y, i: ((x > 0) & ~(y <= 0), x.isfinite().all(), torch.logical_or(x, y > 0).any(1)),
     "casts": lambda x, y, i: (i.long(), i.bool(), i.type_as(x), x.double()),

@@ -54,9 +54,9 @@ def test_binaries_are_aligned_in_the_file(good):
     assert starts and all(start % 64 == 0 and good.startswith(b"\x7fELF", start) for start in starts)
 
 
-@pytest.mark.parametrize("version", [0, 2])
+@pytest.mark.parametrize("version", [0, 3])
 def test_another_format_version_is_refused_with_both_numbers(good, load, version):
-    with pytest.raises(tw.BundleError, match=f"file.twb: .*format version {version} .* reads version 1"):
+    with pytest.raises(tw.BundleError, match=f"file.twb: .*format version {version} .* reads versions 1 and 2"):
         load(sealed(*parts(good), version=version))
 
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from ..errors import ArgumentError
 from ..log import silenced
 from ..store.bundle import Contents, merge
-from ..store.files import write_together
+from ..store.files import Content, write_together
 from ..store.header import header
 from . import source
-from .inspect import overview, read
+from .inspect import overview
 from .terminal import Commands, command, counted, say
 
 if TYPE_CHECKING:
@@ -88,14 +88,13 @@ def _start(path: Path) -> bytes:
         return file.read(256)
 
 
-def _write(options: Namespace, content: bytes, bundle: Path, c_header: Path | None) -> None:
-    contents = Contents.unpack(content)  # a file past the reader's limits is never written
-    files = {bundle: content}
+def _write(options: Namespace, contents: Contents, bundle: Path, c_header: Path | None) -> None:
+    files: dict[Path, Content] = {bundle: contents.checked_pieces()}
     if c_header:
-        files[c_header] = header(content, options.prefix or c_header.stem, options.embed).encode()
+        files[c_header] = header(contents, options.prefix or c_header.stem, options.embed).encode()
     write_together(files)
     if not options.quiet:
-        say(f"wrote {' and '.join(map(str, files))}: {overview(contents, len(content))}")
+        say(f"wrote {' and '.join(map(str, files))}: {overview(contents, os.path.getsize(bundle))}")
 
 
 def _prepared(options: Namespace) -> list[Function]:
@@ -147,12 +146,12 @@ def _build(options: Namespace) -> None:
             f"{options.source} does not prepare {', '.join(unknown)}. "
             f"It prepares {counted(len(names), 'function')}: {', '.join(names)}."
         )
-    from ..jit.function import pack
+    from ..jit.saving import contents_of
 
-    _write(options, pack(f for f in prepared if f.__name__ in (options.function or names)), bundle, c_header)
+    _write(options, contents_of(f for f in prepared if f.__name__ in (options.function or names)), bundle, c_header)
 
 
 def _merge(options: Namespace) -> None:
     others = [path for path in options.bundles if os.path.realpath(path) != os.path.realpath(options.output)]
     bundle, c_header = _destinations(options, options.output, others)
-    _write(options, merge(read(path)[0] for path in options.bundles).pack(), bundle, c_header)
+    _write(options, merge(map(Contents.read, options.bundles)), bundle, c_header)

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from .. import _native
 from ..errors import DeviceError, Error
 from ..store import cache
-from ..store.bundle import Contents
 from .paths import prefix
 from .terminal import Commands, command, show, size, table
 
@@ -106,14 +105,15 @@ def _try_out(session: _native.Session) -> str:
     import numpy as np
 
     from ..backends.registry import absence
-    from ..jit.function import Function, pack
+    from ..jit.function import Function
+    from ..jit.saving import contents_of
     from ..trace.specs import Spec
 
     device = f"{session.model} ({session.target})"
     if absence(session.target.partition(":")[0]):
         return f"{device} can run bundles"
     function = Function(_doubled).prepare(Spec((64,), "float32"), targets=session.target)
-    needed = max(binary.metadata.least_driver for binary in Contents.unpack(pack([function])).binaries.values())
+    needed = max(binary.metadata.least_driver for binary in contents_of([function]).binaries.values())
     if needed > session.driver_version:
         raise Error(f"{device} has driver {session.driver_version}, but this Triton's binaries need {needed}")
     if not session.target.startswith("cpu"):

@@ -8,8 +8,6 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
-from .. import _native
-from ..errors import BundleError
 from ..store.bundle import Contents
 from ..store.manifest import Json
 from ..store.summary import summarise
@@ -32,15 +30,6 @@ def register(commands: Commands) -> None:
     parser.add_argument("bundle", metavar="BUNDLE")
     parser.add_argument("--guards", action="store_true", help="also list the guards and refusals, and every argument")
     parser.add_argument("--json", action="store_true", help="print it all for programs, with nothing shortened")
-
-
-def read(path: str) -> tuple[Contents, int]:
-    """Returns a bundle's checked contents, and its size."""
-    try:
-        content = _native.read_container(os.fsencode(path))
-        return Contents.unpack(content), len(content)
-    except BundleError as error:
-        raise BundleError(f"{path}: {error}") from None
 
 
 def overview(contents: Contents, file_size: int) -> str:
@@ -71,8 +60,8 @@ def _guard(guard: Json) -> str:
 
 
 def _dim(name: str, dim: Json) -> str:
-    span = f"{dim['min']} or more" if dim["max"] is None else f"{dim['min']} to {dim['max']}"
-    return f"{name} is {span}" + f" in steps of {dim['multiple_of']}" * (dim["multiple_of"] > 1)
+    span: str = f"{dim['min']} or more" if dim["max"] is None else f"{dim['min']} to {dim['max']}"
+    return f"{name} is {span}" + f" in steps of {dim['multiple_of']}" * bool(dim["multiple_of"] > 1)
 
 
 def _arguments(specs: dict[str, str], in_full: bool) -> list[tuple[str, str]]:
@@ -149,6 +138,8 @@ def _function(function: Json, summary: Json, in_full: bool) -> Iterator[str]:
     parameters = (p["name"] + (f"={p['default']}" if p["default"] else "") for p in function["parameters"])
     yield f"\n{function['name']}({', '.join(parameters)})"
     yield from (f"  {line}" for line in str(function["doc"]).splitlines()[:1])
+    if function["captured"]:
+        yield f"  holds {counted(len(function['captured']), 'tensor')}"
     for prepared in function["ranges"]:
         yield from _range(prepared, in_full)
     for tree in function["trees"]:
@@ -165,11 +156,13 @@ def _function(function: Json, summary: Json, in_full: bool) -> Iterator[str]:
 
 
 def _inspect(options: Namespace) -> None:
-    contents, file_size = read(options.bundle)
+    contents, file_size = Contents.read(options.bundle), os.path.getsize(options.bundle)
     summary = summarise(contents)
     if options.json:
         return print(json.dumps({"bytes": file_size} | summary, indent=2))
     show(f"{options.bundle}: {overview(contents, file_size)}")
+    if summary["constant_bytes"]:
+        show(f"weights: {size(summary['constant_bytes'])}")
     if summary["requires"]:
         show(f"requires {', '.join(summary['requires'])}")
     for function in summary["functions"]:

@@ -64,7 +64,10 @@ def _workspace(trace: Trace, paths: Mapping[Trace, Path]) -> int:
 def describe(
     name: str, trace: Trace, paths: Mapping[Trace, Path], results: Mapping[TuningKey, TuningResult | None]
 ) -> str:
-    lines = [f"{name}({', '.join(map(str, trace.root.signature))}) on {trace.root.target}", *_path(trace, paths, set())]
+    captured = trace.tracer.outside.names
+    forms = trace.root.signature[:-1] if captured else trace.root.signature
+    lines = [f"{name}({', '.join(map(str, forms))}) on {trace.root.target}"]
+    lines += [f"captures {', '.join(captured)}"] * bool(captured) + _path(trace, paths, set())
     if trace.refusal:
         return "\n".join(lines)
     if pending := trace.tracer.pending:

@@ -1,14 +1,15 @@
-"""`tw.function` and `tw.save`: wires tracing, compiling and tuning to the runtime."""
+"""`tw.Function`: wires tracing, compiling and tuning to the runtime."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import os
 import sys
 import time
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,21 +20,25 @@ from ..errors import ArgumentError
 from ..log import log, progress
 from ..plan.binary import Target
 from ..plan.tree import Interface, Path, Plan
+from ..plan.values import CAPTURED
 from ..store.bundle import Contents
-from ..store.files import write_whole
 from ..trace.caller import Caller, Member
 from ..trace.lower import compiled
 from ..trace.nesting import call_nested
+from ..trace.outside import keeping_tensors
 from ..trace.prepare import compile_all
+from ..trace.record import Trace
 from ..trace.run import bind_specs, interface_of, trace
+from ..trace.snapshot import Place
+from ..trace.state import snapshot_of
 from ..trace.tracer import HostCode
 from ..tune.examples import Inputs
 from ..tune.tuner import Tuner
+from .declaration import Declaration
 from .explain import describe
 from .preparing import Job, Options, build_settings
 from .versions import State, Version, Versions
-
-Place = tuple[int, int, int]  # a DLPack device type, the device's index, and a stream
+from .weights import specs_of
 
 
 class Function(call.Callable):
@@ -41,6 +46,7 @@ class Function(call.Callable):
 
     __qualname__: str
     _is_flat = False  # whether its calls inline every nested function
+    _can_capture = True
 
     def __init__(self, body: Callable[..., Any], name: str | None = None) -> None:
         if not isinstance(body, types.FunctionType | functools.partial | types.MethodType):
@@ -48,19 +54,15 @@ class Function(call.Callable):
             raise ArgumentError(f"@tw.function cannot take a {type(body).__name__}. {remedy}")
         self._code = HostCode(name or (body.func if isinstance(body, functools.partial) else body).__name__, body)
         self._interface: Interface = interface_of(self._code)
-        self._declaration = Contents.of([(self._interface, [])]).pack()
+        self._declaration = Declaration(self._interface, self)
         self._versions: dict[str, Versions] = {}  # by configuration
-        self._root = self._declare()
         functools.update_wrapper(self, body, updated=())
-        super().__init__(self._root, self._code.name, [(p.name, p.kind) for p in self._interface.parameters])
-
-    def _declare(self) -> _native.Function:
-        """Returns a native function with no plans, whose misses come to `_miss`."""
-        return _native.Function.declare(self._declaration, vars(self).get("_original", self))
+        parameters = [(parameter.name, parameter.kind) for parameter in self._interface.parameters]
+        super().__init__(self._declaration.root, self._code.name, parameters)
 
     def _versions_of(self, configuration: str) -> Versions:
         if configuration not in self._versions:
-            versions = Versions(self._code.body, self._interface, self._root.configured(configuration), self._declare)
+            versions = Versions(self._code.body, self._declaration, configuration)
             versions.has_c_callers = any(other.has_c_callers for other in self._versions.values())
             self._versions.setdefault(configuration, versions)
         return self._versions[configuration]
@@ -77,6 +79,8 @@ class Function(call.Callable):
     @property
     def handle(self) -> int:
         """The address of its `tw_function`, for C code in this process. It stays valid until the process ends."""
+        if self._declaration.captures:
+            raise ArgumentError(f"{self.__name__} captures tensors, which C cannot pass. Save it, and load the bundle.")
         for versions in list(self._versions.values()):
             versions.has_c_callers = True
         self._versions_of(self._function.configuration).select_for_c()
@@ -102,8 +106,34 @@ class Function(call.Callable):
         return call_nested(self._code, self._function.configuration, args, kwargs)
 
     def _inputs(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Inputs:
-        values, place, members, arrays = self._function.describe_call(self._bind(*args, **kwargs))
-        return Inputs(values, _native.Session(*place), Caller(members, arrays))
+        versions, bound = self._versions_of(self._function.configuration), self._bind(*args, **kwargs)
+        state = versions.select(Caller()) if self._declaration.captures else None
+        values, place, members, arrays = versions.front.describe_call(bound, state)
+        return Inputs(
+            values, _native.Session(*place), Caller(members, arrays, state.version.places if state else tuple)
+        )
+
+    @contextlib.contextmanager
+    def _capturing_on_demand(self, caller: Caller, has_captured: bool) -> Iterator[None]:
+        """Surrounds a trace. If that needs tensors from outside, later ones capture them, and it raises `CallAgain`.
+
+        A function that has been prepared, or given to C, keeps its parameters.
+        """
+
+        def check() -> None:
+            is_fixed = not self._can_capture or any(v.has_c_callers or v.ranges for v in list(self._versions.values()))
+            is_wanted = caller.has_met_a_tensor and not has_captured
+            if is_wanted and (self._declaration.captures or (not is_fixed and snapshot_of(self._code.body).tensors)):
+                self._declaration.start_capturing()
+                self._versions_of(self._function.configuration).select(caller)
+                raise _native.CallAgain
+
+        try:
+            yield
+        except Exception:
+            check()
+            raise
+        check()
 
     def _tuner(self, configuration: str, inputs: Inputs, read: Sequence[int] = ()) -> Tuner:
         target, completed = parse_target(inputs.session.target), inputs.caller.completed(inputs.values)
@@ -129,13 +159,14 @@ class Function(call.Callable):
         configuration: str,
         from_python: tuple[State, list[object]] | None,
         values: list[object],
-        place: Place,
+        place: tuple[int, int, int],
         walked: tuple[int, int],
         read: Sequence[int],
     ) -> None:
         """Is called by the runtime when a call finds no plan.
 
-        `walked` is the tree's address and its generation, and `read` has the values that the call has read so far.
+        `place` is a DLPack device type, the device's index and a stream. `walked` is the tree's address and its
+        generation, and `read` has the values that the call has read so far.
         """
         versions = self._versions_of(configuration)
         with forking.working(), versions.lock:
@@ -143,19 +174,24 @@ class Function(call.Callable):
             version = state.version if state else versions.select_for_c()
             if (version.plans.address, version.plans.generation) != walked:
                 return  # the runtime walks again
-            caller = Caller(version.members, arrays)
+            caller, start = version.caller(arrays), time.perf_counter()
             try:
                 tuner = self._tuner(configuration, Inputs(values, _native.Session(*place), caller), read)
-                self._trace(versions, version, tuner, caller, not state)
+                with self._configured(configuration)._capturing_on_demand(caller, version.captures or bool(read)):
+                    with keeping_tensors(version.places()):
+                        traced, made = tuner.settle()
+                    # After a read the call could not start over, so it must have all that it may need.
+                    caller.has_met_a_tensor |= bool(traced.tracer.pending)
+                versions.traced(version, caller, reusable=not state)
+                self._graft(versions, version, tuner, traced, made, start)
             finally:
                 caller.arrays = ()
 
-    def _trace(self, versions: Versions, version: Version, tuner: Tuner, caller: Caller, from_c: bool) -> None:
-        """Traces, tunes and compiles one call, and grafts its path."""
-        paths, start = version.paths, time.perf_counter()
-        traced, made = tuner.settle()
-        path = made[traced]
-        versions.traced(version, caller, reusable=from_c)
+    def _graft(
+        self, versions: Versions, version: Version, tuner: Tuner, traced: Trace, made: dict[Trace, Path], start: float
+    ) -> None:
+        """Gives the runtime the path of one call, and those of its callees."""
+        paths, path = version.paths, made[traced]
         if traced.refusal:
             # Python gets the exception itself each time, so only a bundle needs the refusal.
             paths.keep_refusal(path)
@@ -177,8 +213,12 @@ class Function(call.Callable):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """The path that a call would take, its launches and its tuning. It may compile and tune, but writes nothing."""
-        tuner = self._tuner_for(args, kwargs)
-        return describe(self.__name__, *tuner.settle(), tuner.results)
+        has_captured, inputs = self._declaration.captures, self._inputs(args, kwargs)
+        tuner = self._tuner(self._function.configuration, inputs)
+        capturing = self._capturing_on_demand(inputs.caller, has_captured)
+        with contextlib.suppress(_native.CallAgain), capturing, keeping_tensors(inputs.caller.places()):
+            return describe(self.__name__, *tuner.settle(), tuner.results)
+        return self.explain(*args, **kwargs)
 
     def prepare(
         self,
@@ -201,52 +241,44 @@ class Function(call.Callable):
         """
         options = Options.of(self._interface, targets, tuning, kwargs)
         given = bind_specs(self._code, self._interface, self._bind(*args, **kwargs))
-        configuration, caller = self._function.configuration, Caller()
-        versions = self._versions_of(configuration)
-        version = versions.select(caller).version
+        try:
+            self._prepare(given, options)
+        except _native.CallAgain:
+            self._prepare(given, options)
+        if build_settings.on_prepared:
+            build_settings.on_prepared(self)
+        return self
+
+    def _prepare(self, given: dict[str, Any], options: Options) -> None:
+        versions = self._versions_of(self._function.configuration)
+        version = versions.select(Caller()).version
+        caller, given = version.caller(), given | ({CAPTURED: specs_of(version.places())} if version.captures else {})
         with forking.working(), progress(f"preparing {self.__name__}") as report:
-            job = Job(self._code, configuration, options, caller, report)
-            paths = compile_all(job.traces(given, self._inputs), report)
+            job = Job(self._code, self._function.configuration, options, caller, report)
+            with self._capturing_on_demand(caller, version.captures), keeping_tensors(version.places()):
+                traces = job.traces(given, self._inputs)
+            paths = compile_all(traces, report)
             fresh, ranges = list(paths.values()), job.ranges(paths)
-            job.load(self._interface, fresh)
+            job.load(versions.interface, fresh)
         with versions.lock:
             versions.traced(version, caller, reusable=True)
             version.graft(fresh, prepared=True)
             versions.front.forward_to(version.plans)
             added = tuple(made for made in ranges if made not in versions.ranges)
-            self._root.extend(Contents.of([(replace(self._interface, ranges=added), [])]).pack())
+            self._declaration.root.extend(Contents.of([(replace(versions.interface, ranges=added), [])]).pack())
             versions.ranges += added
             version.plans.is_tuned_ahead |= bool(options.budget)
         log(f"prepare {self.__name__}: {len(fresh)} paths")
-        if build_settings.on_prepared:
-            build_settings.on_prepared(self)
-        return self
 
-    def _saved(self) -> tuple[Interface, list[Path]]:
-        found = [path for _, versions in sorted(self._versions.items()) for path in versions.for_bundle()]
+    def _saved(self) -> tuple[Interface, list[Path], list[Place] | None]:
+        """Returns what a bundle needs, with the places of its captured tensors if it has any."""
+        now = snapshot_of(self._code.body)
+        found = [path for _, versions in sorted(self._versions.items()) for path in versions.for_bundle(now)]
         if not any(isinstance(path.leaf, Plan) and not path.root.callee for path in found):
             raise ArgumentError(f"{self.__name__} has no plans to save. Call it or prepare it first.")
         ranges = tuple(made for _, versions in sorted(self._versions.items()) for made in versions.ranges)
-        return replace(self._interface, ranges=ranges), found
-
-
-def function(body: Callable[..., Any]) -> Function:
-    """Decorates host code. Each new path through it is traced once; after that, calls run no Python."""
-    return Function(body)
-
-
-def pack(functions: Iterable[Function]) -> bytes:
-    named: dict[str, Function] = {}
-    for given in [functions] if isinstance(functions, Function) else functions:
-        if not isinstance(given, Function):
-            raise ArgumentError(f"only functions made by @tw.function can be saved, not {given!r}")
-        if named.setdefault(given.__name__, given)._code is not given._code:
-            raise ArgumentError(f"two different functions are named {given.__name__}; a bundle needs distinct names")
-    content = Contents.of([given._saved() for given in named.values()]).pack()
-    _native.Bundle.read(content)  # a file past the reader's limits is never written
-    return content
-
-
-def save(path: str | os.PathLike[str], functions: Iterable[Function]) -> None:
-    """Writes a bundle with every plan that the functions have been called or prepared for, in any configuration."""
-    write_whole(path, pack(functions))
+        return (
+            replace(self._declaration.interface, ranges=ranges),
+            found,
+            now.tensors if self._declaration.captures else None,
+        )

@@ -87,7 +87,8 @@ class Options:
         examples = example if isinstance(example, list) else [example] * (example is not None)
         if targets is None and not build_settings.targets and not (budget and examples):
             raise ArgumentError("prepare needs targets, as in targets=['cuda:90', 'cpu']; tw.targets() lists them")
-        chosen = list(build_settings.targets or ([targets] if isinstance(targets, str | Target) else targets or ()))
+        named_targets: Any = [targets] if isinstance(targets, str | Target) else targets or ()
+        chosen = list(build_settings.targets or named_targets)
         if targets is not None and not chosen:
             raise ArgumentError("prepare needs at least one target; tw.targets() lists them")
         files = [*([tuning] if isinstance(tuning, str | os.PathLike) else tuning), *build_settings.tuning]
@@ -139,7 +140,9 @@ class Job:
         target = next((target for target in runnable if str(target) == session.target), runnable[0])
 
         def tuner_for(values: list[Any]) -> Tuner:
-            run = functools.partial(trace, self.code, self.configuration, values, target, caller=Caller())
+            run = functools.partial(
+                trace, self.code, self.configuration, values, target, caller=Caller(places=self.caller.places)
+            )
             return Tuner(session, target, run, self.code)
 
         for number, arguments in enumerate(described):

@@ -14,13 +14,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from .. import _native
+from ..errors import ArgumentError
 from ..log import warn
 from ..plan.ranges import PreparedRange
-from ..plan.tree import Callee, Interface, Path
+from ..plan.tree import Callee, Path
 from ..store.bundle import Contents
 from ..trace.caller import Caller, attribute_of
-from ..trace.snapshot import Check, Snapshot
+from ..trace.snapshot import Check, Place, Snapshot
 from ..trace.state import snapshot_of
+from .declaration import Declaration
 from .paths import Paths
 
 _KEPT_VERSIONS = 64  # beyond these, the least recently used is dropped, unless it was prepared
@@ -34,8 +36,9 @@ class State(_native.State):
     def __init__(self, version: Version) -> None:
         self.version = version
         self._checks = (*version.snapshot.checks, *version.asked.values())
-        serves_c = not version.members and version.suits(())
-        super().__init__(self._checks, version.members, version.plans, serves_c)
+        self._slots = [place.slots for place in version.snapshot.tensors] if version.captures else None
+        serves_c = not (version.members or version.captures) and version.suits(())
+        super().__init__(self._checks, version.members, version.plans, serves_c, self._slots)
 
 
 def _hold(checks: Iterable[Check]) -> bool:
@@ -49,7 +52,7 @@ class Version:
     def __init__(self, versions: Versions, snapshot: Snapshot, caller: Caller) -> None:
         self.snapshot, self.members = snapshot, caller.members
         self.asked: dict[object, Check] = {}  # what traces have asked of their `Caller`
-        self.root = versions.declare()
+        self.root, self.captures = versions.declaration.declare(), versions.declaration.captures
         self.plans = self.root.configured(versions.front.configuration)
         self.plans.take_specs_from(versions.front)
         self.paths = Paths(versions.interface)
@@ -57,6 +60,12 @@ class Version:
         self.grafted = 0
         self._interface = versions.interface
         self._callee_ids: dict[Callee, str] = {}  # as the runtime knows them
+
+    def places(self) -> list[Place]:
+        return self.snapshot.tensors
+
+    def caller(self, arrays: Sequence[object] = ()) -> Caller:
+        return Caller(self.members, arrays, self.places)
 
     def suits(self, arrays: Sequence[object]) -> bool:
         """Returns whether the answers that its traces were given hold now, for a call with these arrays."""
@@ -80,15 +89,10 @@ class Version:
 class Versions:
     """The versions of one function in one configuration."""
 
-    def __init__(
-        self,
-        body: Callable[..., object],
-        interface: Interface,
-        front: _native.Function,
-        declare: Callable[[], _native.Function],
-    ) -> None:
-        self.interface, self.declare = interface, declare
-        self.front = front  # what C callers hold; it forwards to the plans of a version
+    def __init__(self, body: Callable[..., object], declaration: Declaration, configuration: str) -> None:
+        self.declaration, self.interface = declaration, declaration.interface
+        # What C callers hold; it forwards to the plans of a version.
+        self.front = declaration.root.configured(configuration)
         self.lock = threading.RLock()
         self.states: list[State] = []  # the extension reads this list, and keeps the most recently used first
         self.has_c_callers = False
@@ -119,9 +123,18 @@ class Versions:
         self.front.forward_to(None)
         self._retired += [version.root] if self.has_c_callers else []
 
+    def _follow_declaration(self) -> None:
+        """Drops every plan if the function has started to capture tensors, since they lack that argument."""
+        if self.interface is not self.declaration.interface:
+            self._retired.append(self.front)
+            self.interface, self._latest = self.declaration.interface, None
+            self.front = self.declaration.root.configured(self.front.configuration)
+            self.states.clear()
+
     def select(self, caller: Caller) -> State:
         """Returns the state for a call now. Its version is new if no other was traced under equal values."""
         with self.lock:
+            self._follow_declaration()
             snapshot, known = snapshot_of(self._body), self._versions()
             for version in known:
                 is_equal = version.members == caller.members and version.snapshot.values == snapshot.values
@@ -148,6 +161,8 @@ class Versions:
         """
         self._latest, before = version, version.snapshot
         version.asked |= caller.checks
+        if version.captures and len({id(place.value()) for place in before.tensors}) < len(before.tensors):
+            return self._release(version)  # two have become one, so the trace could not tell which it was given
         if not _hold(before.checks):
             filled = (None, _native.MISSING)
             kept = (c for c in before.checks if c.kind != "size" and not any(c.expected is gap for gap in filled))
@@ -177,17 +192,21 @@ class Versions:
                     "Pass the value as an argument."
                 )
 
-    def for_bundle(self) -> list[Path]:
+    def for_bundle(self, now: Snapshot) -> list[Path]:
         """Returns the paths of the present state. A bundle cannot see Python, so it holds those of one state only."""
         with self.lock:
+            self._follow_declaration()
             known = dict.fromkeys(v for v in (*self._versions(), self._latest) if v and v.paths.has_plans())
-            now = snapshot_of(self._body)
             chosen = [version for version in known if version.snapshot.values == now.values and version.suits(())]
             stale = [version for version in known if version not in chosen and (version.prepared or not chosen)]
             if stale:
                 name = (now.difference(stale[0].snapshot) or ["a mode or an attribute of a tensor"])[0]
                 outcome = "Those plans are left out" if chosen else "The bundle has the old value"
                 warn(f"{self.interface.name}: {name} has changed since it was traced. {outcome}. Prepare it again.")
+            if not chosen and stale and self.declaration.captures:
+                raise ArgumentError(f"{self.interface.name} holds tensors, so it cannot be saved in an earlier state")
+            for version in chosen:
+                version.snapshot = now
             if not chosen:
                 return stale[0].paths.for_bundle(trace=False) if stale else []
             return [path for version in chosen for path in version.paths.for_bundle(trace=True)]

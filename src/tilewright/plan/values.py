@@ -11,6 +11,7 @@ from .expr import Expr
 # The registers that come before the arguments' own.
 MULTIPROCESSORS, DEVICE_MODEL, DEVICE_INPUTS = 0, 1, 2
 MAX_RANK = 16
+CAPTURED = "<captured>"  # the last parameter of a function that reaches tensors through globals and attributes
 # Stands for a default that the runtime cannot hold, such as a function.
 OWN_DEFAULT = "\x01default"
 

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
+import mmap
+import os
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from .. import _native
 from ..errors import ArgumentError, BundleError
 from ..plan.binary import Binary
 from ..plan.tree import Callee, Interface, Path, Plan
+from . import constants as constants_section
+from .constants import Bytes, Constant
 from .manifest import Callees, Json, binary_from_json, binary_json, function_json
 
-FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIIIQ")
 _ALIGNMENT = 64
-_FUNCTION_FIELDS = ("name", "doc", "parameters", "trees", "ranges")
+_FUNCTION_FIELDS = ("name", "doc", "parameters", "trees", "ranges", "captured")
 
 
-def seal(manifest: bytes, binaries: bytes) -> bytes:
-    """Returns a bundle's bytes: a header with checksums, the padded manifest, and the section of binaries."""
+def seal(manifest: bytes, binaries: bytes, version: int = 1) -> bytes:
+    """Returns a header with checksums, the padded manifest, and the binaries. In format 2, constants must follow."""
     manifest += b" " * (-(_HEADER.size + len(manifest)) % _ALIGNMENT)
+    if version == 2:
+        binaries += bytes(-(_HEADER.size + len(manifest) + len(binaries)) % constants_section.ALIGNMENT)
     checksums = zlib.crc32(manifest), zlib.crc32(binaries)
-    return _HEADER.pack(b"TWBUNDLE", FORMAT_VERSION, *checksums, len(manifest), len(binaries)) + manifest + binaries
+    return _HEADER.pack(b"TWBUNDLE", version, *checksums, len(manifest), len(binaries)) + manifest + binaries
 
 
 def _capabilities(binary: Binary) -> set[str]:
@@ -48,6 +54,7 @@ class Contents:
     functions: list[Json]
     binaries: dict[str, Binary]  # by the names that plans use
     callees: dict[str, Json]  # the trees of nested functions by id, each before those that call it
+    constants: dict[str, Constant] = field(default_factory=dict)  # by the names that captured tensors use
 
     @staticmethod
     def of(functions: Sequence[tuple[Interface, Sequence[Path]]], known: dict[Callee, str] | None = None) -> Contents:
@@ -63,7 +70,22 @@ class Contents:
     def unpack(bundle: bytes) -> Contents:
         """Reads a bundle's bytes, and raises `BundleError` for whatever the runtime would refuse."""
         _native.Bundle.read(bundle)
-        text, section = _native.sections(bundle)
+        return Contents._parse(bundle, memoryview(bundle))
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> Contents:
+        """Does `unpack` for a file, whose constants stay on the disk."""
+        try:
+            front = _native.read_container(os.fsencode(path))
+            with open(path, "rb") as file:
+                return Contents._parse(front, memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
+        except BundleError as error:
+            raise BundleError(f"{os.fspath(path)}: {error}") from None
+
+    @staticmethod
+    def _parse(front: bytes, whole: memoryview) -> Contents:
+        text, section = _native.sections(front)
+        rest, has_constants = whole[_HEADER.size + len(text) + len(section) :], _HEADER.unpack_from(front)[1] == 2
         try:
             manifest = json.loads(text)
             image_at = functools.cache(lambda offset, size: section[offset : offset + size])
@@ -73,9 +95,16 @@ class Contents:
             }
             functions = [{key: f[key] for key in _FUNCTION_FIELDS if key in f} for f in manifest["functions"]]
             callees = {entry["id"]: entry for entry in manifest.get("callees", ())}
+            places = manifest["constants"] if has_constants else {}
+            constants = {name: Constant.of(rest[at["offset"] :][: at["size"]]) for name, at in places.items()}
         except (KeyError, TypeError, ValueError) as error:  # in a field that the runtime does not read
             raise BundleError(f"invalid manifest: {error!r}") from None
-        return Contents(functions, binaries, callees)
+        return Contents(functions, binaries, callees, constants)
+
+    @property
+    def version(self) -> int:
+        """The lowest format that can hold it."""
+        return 2 if any("captured" in function for function in self.functions) else 1
 
     def capabilities(self) -> list[str]:
         guards = (guard for function in self.functions for tree in function["trees"] for guard in tree["guards"])
@@ -87,6 +116,7 @@ class Contents:
         return sorted(asked.union(*map(_capabilities, self.binaries.values())))
 
     def pack(self) -> bytes:
+        """Returns the bundle's bytes, but for its constants."""
         section = bytearray()
         offsets: dict[bytes, int] = {}
         entries = {}
@@ -98,8 +128,23 @@ class Contents:
             entries[name] = binary_json(binary) | {"offset": offsets[binary.image], "size": len(binary.image)}
         manifest = {"requires": self.capabilities(), "binaries": entries, "functions": self.functions}
         manifest |= {"callees": list(self.callees.values())} if self.callees else {}
+        manifest |= constants_section.layout(self.constants) if self.version == 2 else {}
         text = json.dumps(manifest, separators=(",", ":"), ensure_ascii=False)
-        return seal(text.encode(errors="replace"), bytes(section))
+        return seal(text.encode(errors="replace"), bytes(section), self.version)
+
+    def checked_pieces(self) -> Iterator[Bytes]:
+        """Returns all its bytes, once the runtime has accepted it. So a file past the limits is never written."""
+        _native.check_front(front := self.pack())
+        return itertools.chain([front], constants_section.section(self.constants) if self.version == 2 else ())
+
+
+def _joined_tensors(function: str, first: list[Json], second: list[Json]) -> list[Json]:
+    """One bundle may lack the bytes of a tensor that only the other's plans use."""
+    pairs = list(zip(first, second, strict=False))
+    differ = (a.get(key) != b.get(key) for a, b in pairs for key in ("dtype", *(a.keys() & b.keys())))
+    if len(first) != len(second) or any(differ):
+        raise ArgumentError(f"two functions are named {function} but have different weights")
+    return [a | b for a, b in pairs]
 
 
 def merge(parts: Iterable[Contents]) -> Contents:
@@ -107,13 +152,17 @@ def merge(parts: Iterable[Contents]) -> Contents:
     functions: dict[str, Json] = {}
     binaries: dict[str, Binary] = {}
     callees: dict[str, Json] = {}
+    constants: dict[str, Constant] = {}
     for part in parts:
+        constants |= part.constants
         binaries |= part.binaries
         callees |= part.callees
         for function in part.functions:
             known = functions.setdefault(function["name"], function | {"trees": []})
             if known["parameters"] != function["parameters"]:
                 raise ArgumentError(f"two functions are named {function['name']} but have different parameters")
+            if "captured" in function:
+                known["captured"] = _joined_tensors(function["name"], known.get("captured", []), function["captured"])
             for key in function.keys() & {"trees", "ranges"}:
                 known[key] = [entry for entry in known.get(key, ()) if entry not in function[key]] + function[key]
-    return Contents(list(functions.values()), binaries, callees)
+    return Contents(list(functions.values()), binaries, callees, constants)

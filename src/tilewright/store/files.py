@@ -5,10 +5,11 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 PARTIAL = ".partial"
+Content = bytes | Iterable[bytes | memoryview]  # whole, or in pieces
 
 
 @contextlib.contextmanager
@@ -20,15 +21,20 @@ def _blaming(path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def _write_in_place_of(old: Path, new: Path, content: bytes) -> None:
+def _write(path: Path, content: Content) -> None:
+    with path.open("wb") as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
+
+
+def _write_in_place_of(old: Path, new: Path, content: Content) -> None:
     """Writes a new file that lets in the same users as `old`, if that exists, and at no moment any others."""
     try:
         status = old.stat()
     except FileNotFoundError:
-        new.write_bytes(content)
+        _write(new, content)
         return
     new.touch(0o600, exist_ok=False)
-    new.write_bytes(content)
+    _write(new, content)
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
         with contextlib.suppress(OSError):  # only some users may give a file away
             os.chown(new, owner, group)
@@ -36,7 +42,7 @@ def _write_in_place_of(old: Path, new: Path, content: bytes) -> None:
         new.chmod(stat.S_IMODE(status.st_mode))
 
 
-def write_together(files: Mapping[Path, bytes]) -> None:
+def write_together(files: Mapping[Path, Content]) -> None:
     """Writes files, of which none is replaced until all have been written. A replaced file keeps its mode."""
     partials: dict[Path, Path] = {}
     try:
@@ -45,7 +51,7 @@ def write_together(files: Mapping[Path, bytes]) -> None:
                 if path.is_dir():
                     raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
                 if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-                    path.write_bytes(content)
+                    _write(path, content)
                     continue
                 real = Path(os.path.realpath(path))
                 partials[real] = real.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
@@ -59,7 +65,7 @@ def write_together(files: Mapping[Path, bytes]) -> None:
                 partial.unlink()
 
 
-def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
+def write_whole(path: str | os.PathLike[str], content: Content) -> None:
     """Writes a file. Readers see the old file or the new one, even if this process is killed."""
     write_together({Path(path): content})
 

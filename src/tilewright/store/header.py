@@ -6,6 +6,7 @@ import struct
 import textwrap
 from collections.abc import Iterator
 
+from ..errors import ArgumentError
 from ..plan.values import OWN_DEFAULT
 from .bundle import Contents
 from .c_text import Names, comment, spelled, string
@@ -25,6 +26,7 @@ _TYPES = {
 }
 _ANY = ("tw_value", "{0}")
 _WIDTH = 116
+_MOST_EMBEDDED = 64 << 20
 
 
 def _listed(opening: str, items: list[str], closing: str) -> str:
@@ -60,7 +62,7 @@ def _documentation(summary: Json, names: list[str]) -> Iterator[str]:
 
 def _function(function: Json, summary: Json, name: str, table: str, field: str) -> str:
     scope = Names([table])
-    names = [scope.claim(parameter["name"]) for parameter in function["parameters"]]
+    names = [scope.claim(parameter["name"]) for parameter in summary["parameters"]]
     functions, stream, allocator, results, arguments = map(
         scope.claim, ("functions", "stream", "allocator", "results", "arguments")
     )
@@ -103,7 +105,10 @@ def _table(table: str, bind: str, fields: dict[str, str]) -> str:
     )
 
 
-def _embedded(name: str, bundle: bytes) -> str:
+def _embedded(name: str, contents: Contents) -> str:
+    if sum(constant.size for constant in contents.constants.values()) > _MOST_EMBEDDED:
+        raise ArgumentError(f"a header holds at most {_MOST_EMBEDDED >> 20} MiB of weights. Ship the bundle's file.")
+    bundle = b"".join(contents.checked_pieces())
     # Compilers take far longer over an array of bytes, and C99 limits the length of a string.
     words = [f"0x{word:016x}," for (word,) in struct.iter_unpack("<Q", bundle + bytes(-len(bundle) % 8))]
     rows = "\n".join(" ".join(words[start : start + 5]) for start in range(0, len(words), 5))
@@ -117,9 +122,8 @@ def _embedded(name: str, bundle: bytes) -> str:
     )
 
 
-def header(bundle: bytes, prefix: str, embed: bool = False) -> str:
+def header(contents: Contents, prefix: str, embed: bool = False) -> str:
     """Returns a header whose names all start with `prefix`. It holds no path, so it and the bundle can be moved."""
-    contents = Contents.unpack(bundle)
     prefix = spelled(prefix).strip("_") or "bundle"
     scope = Names()
     table, bind, embedded = (scope.claim(f"{prefix}_{name}") for name in ("functions", "bind", "embedded"))
@@ -139,4 +143,4 @@ def header(bundle: bytes, prefix: str, embed: bool = False) -> str:
     for function, summary in zip(contents.functions, summarise(contents)["functions"], strict=True):
         name = scope.claim(f"{prefix}_{function['name']}")
         parts.append(_function(function, summary, name, table, fields[function["name"]]))
-    return "\n\n".join([*parts, *([_embedded(embedded, bundle)] if embed else []), "#endif\n"])
+    return "\n\n".join([*parts, *([_embedded(embedded, contents)] if embed else []), "#endif\n"])

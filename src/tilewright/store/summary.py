@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from ..plan.values import OWN_DEFAULT
-from .bundle import FORMAT_VERSION, Contents
+from .bundle import Contents
 from .images import spilled_bytes
 from .manifest import Json
 
@@ -55,7 +55,7 @@ def _show_spec(form: Json, spec: Json) -> str:
     """Returns a spec as in "float16[batch, 768]"."""
     if form["kind"] != "tensor":
         value = spec.get("value", form["kind"])
-        return str(value if isinstance(value, str) else _real(value) if form["kind"] == "float" else value)
+        return str(value if isinstance(value, str) else _real(spec["value"]) if form["kind"] == "float" else value)
     strides = spec["strides"]
     notes = [f"strides ({', '.join(map(str, strides))})"] if isinstance(strides, list) else []
     notes += ["any strides"] * (strides == "any") + ["own memory"] * spec["own_memory"]
@@ -66,7 +66,7 @@ def _range(prepared: Json, names: list[str]) -> Json:
     specs, workspace = iter(prepared["specs"]), prepared.get("workspace")
     arguments = {
         name: _show_spec(form, next(specs)) if form["kind"] in _HAS_A_SPEC else show_form(form)
-        for parameter, whole in zip(names, prepared["signature"], strict=True)
+        for parameter, whole in zip(names, prepared["signature"], strict=False)
         for name, form in _leaves(whole, parameter)
     }
     return {key: prepared[key] for key in ("configuration", "strict", "tuned")} | {
@@ -143,11 +143,13 @@ def _branches(tree: Json) -> Json:
     }
 
 
-def _tree(tree: Json, names: list[str], contents: Contents, callee_writes: dict[str, set[int]]) -> Json:
-    forms = dict(zip(names, tree["signature"], strict=True))
+def _tree(
+    tree: Json, names: list[str], captured: list[str], contents: Contents, callee_writes: dict[str, set[int]]
+) -> Json:
+    forms = dict(zip(names, tree["signature"], strict=False))
     tensors = [
         found for name, whole in forms.items() for found, form in _leaves(whole, name) if form["kind"] == "tensor"
-    ]
+    ] + captured
     plans = [path["plan"] for path in tree["paths"] if "plan" in path]
     used = [variant for reached in _reached(tree, contents) for variant in _variants(reached)]
     written = _written(tree, contents, callee_writes)
@@ -162,13 +164,20 @@ def _tree(tree: Json, names: list[str], contents: Contents, callee_writes: dict[
     }
 
 
+def _visible_parameters(function: Json) -> list[Json]:
+    """Returns the parameters that a caller passes, which is all but that for the captured tensors."""
+    parameters: list[Json] = function["parameters"]
+    return parameters[:-1] if "captured" in function else parameters
+
+
 def summarise(contents: Contents) -> Json:
     """Returns what `tilewright inspect --json` prints."""
     functions, callee_writes = [], dict[str, set[int]]()
     for name, callee in contents.callees.items():
         callee_writes[name] = _written(callee, contents, callee_writes)
     for function in contents.functions:
-        parameters = function["parameters"]
+        parameters = _visible_parameters(function)
+        captured = [entry["name"] for entry in function.get("captured", ()) if "dtype" in entry]
         defaults = [None if p["default"]["kind"] == "default" else show_form(p["default"]) for p in parameters]
         names = [parameter["name"] for parameter in parameters]
         functions.append(
@@ -176,7 +185,8 @@ def summarise(contents: Contents) -> Json:
                 "name": function["name"],
                 "doc": function["doc"],
                 "parameters": [{"name": n, "default": default} for n, default in zip(names, defaults, strict=True)],
-                "trees": [_tree(tree, names, contents, callee_writes) for tree in function["trees"]],
+                "captured": captured,
+                "trees": [_tree(tree, names, captured, contents, callee_writes) for tree in function["trees"]],
                 "ranges": [_range(prepared, names) for prepared in function.get("ranges", ())],
             }
         )
@@ -186,7 +196,8 @@ def summarise(contents: Contents) -> Json:
     }
     shown = ("threads", "registers", "shared_bytes", "scratch_bytes", "least_driver", "settings")
     return {
-        "format": FORMAT_VERSION,
+        "format": contents.version,
+        "constant_bytes": sum(constant.size for constant in contents.constants.values()),
         "requires": contents.capabilities(),
         "targets": sorted({tree["target"] for function in contents.functions for tree in function["trees"]}),
         "functions": functions,

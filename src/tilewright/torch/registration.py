@@ -56,6 +56,7 @@ class _Promised(Function):
     """A function that takes no plan which writes to more than PyTorch was told. A compiled graph would miss it."""
 
     mutated: set[str]
+    _can_capture = False  # an operator's schema has all its tensors
     _is_flat = True  # so that each plan shows all that a call writes
 
     def _accept(self, path: Path) -> None:
@@ -137,12 +138,13 @@ def register(
         raise ArgumentError(f"only functions made by @tw.function can be registered, not {function!r}")
     if len(name.split("::")) != 2 or not all(part.isidentifier() and part.isascii() for part in name.split("::")):
         raise ArgumentError(f"an operator's name has the form 'library::operator', not {name!r}")
+    configuration, promised = function._function.configuration, _Promised(function._code.body, function.__name__)
     with torch.no_grad():
-        traced = function._tuner_for(args, kwargs or {}).trace(defaults=True, flat=True)
-    configuration = function._function.configuration
+        traced = promised._configured(configuration)._tuner_for(args, kwargs or {}).trace(defaults=True, flat=True)
     if traced.refusal:
         raise traced.refusal
-    example, promised = compiled(traced)[traced], _Promised(function._code.body, function.__name__)
+    example = compiled(traced)[traced]
+    _check_no_read(function.__name__, example)
     assert isinstance(example.leaf, Plan)
     promised.mutated = mutated = _written(function._interface, example)
     promised, owners = promised._configured(configuration), _owners(function._interface, example)

@@ -35,6 +35,7 @@ class Reads:
     optional: set[str] = field(default_factory=set)  # attributes whose absence the code can observe
     strings: set[str] = field(default_factory=set)  # its constants
     opened: set[str] = field(default_factory=set)  # names of whose values it may read any attribute
+    counters: set[str] = field(default_factory=set)  # names in `name += 1`, which matter only if they are tensors
     opens_any: bool = False  # it may do so for a value that it was passed
 
     def update(self, other: Reads) -> None:
@@ -135,6 +136,8 @@ def reads_of(code: CodeType) -> Reads:
         step, following = instructions[at], instructions[at + 1 : at + 16]
         names = _loaded_names(step)
         if len(names) == 1 and (length := _increment_length([step, *following])):
+            loads = (load for load in instructions[at : at + length] if load.opname in (*_GLOBAL_LOADS, "LOAD_ATTR"))
+            reads.counters.update(load.argval for load in loads)
             at += length
             continue
         if step.opname in _GLOBAL_LOADS:

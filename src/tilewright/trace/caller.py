@@ -12,7 +12,7 @@ from ..plan.dtypes import find_dtype
 from ..plan.values import TensorInfo
 from .packages import is_library
 from .recorder import untraceable
-from .snapshot import Check
+from .snapshot import Check, Place
 
 # An enum member among the arguments, and its place: the parameter's index times 2**32, plus the number of ints,
 # floats and strings before it in that parameter.
@@ -22,7 +22,14 @@ Member = tuple[int, object]
 class Caller:
     """Holds a call's arrays while it is traced, and notes each question whose answer later calls must repeat."""
 
-    def __init__(self, members: Sequence[Member] = (), arrays: Sequence[object] = ()) -> None:
+    def __init__(
+        self,
+        members: Sequence[Member] = (),
+        arrays: Sequence[object] = (),
+        places: Callable[[], Sequence[Place]] = tuple,
+    ) -> None:
+        self.places = places  # gives those of the captured tensors
+        self.has_met_a_tensor = False  # that is no argument, and is not captured
         self.members, self.arrays = tuple(members), arrays
         self.checks: dict[object, Check] = {}
 

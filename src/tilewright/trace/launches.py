@@ -93,6 +93,7 @@ class _ArgumentReader:
         if kernels.is_reinterpreted(value):
             value = current().own(value.base).view(value.dtype)
         if isinstance(value, SymTensor) or hasattr(value, "__dlpack__") or hasattr(value, "data_ptr"):
+            value = current().own(value)
             operand = self._pointer(value, watched & Property.MULTIPLE_OF_16)
             self.dims += zip(map(expr_of, value.sizes), map(expr_of, value.steps), strict=True)
             return Scalar(name, declared if "*" in declared else f"*{'k' * const}{value.element.triton}", operand)

@@ -25,6 +25,7 @@ from .record import NestedCall, Outputs, Trace, returned_buffers
 from .recorder import current, origin
 from .snapshot import Snapshot
 from .state import snapshot_of
+from .state.walk import is_array
 from .tensor import SymTensor
 from .tracer import HostCode, Tracer
 
@@ -208,7 +209,7 @@ def call_nested(code: HostCode, configuration: str, args: Sequence[Any], kwargs:
     """Calls a function from host code, as a call step if it can be one."""
     tracer: Tracer = current()
     nesting = tracer.nesting
-    args, kwargs = tracer.adopt((args, kwargs)) if code.library else (args, kwargs)
+    args, kwargs = tracer.adopt((args, kwargs), is_array if code.library else tracer.outside.is_captured)
     if not nesting or tracer.in_operator or not tracer.adds_guards:
         return tracer.call(code, configuration, args, kwargs)
     nesting.count += 1

@@ -1,8 +1,8 @@
 """Reads: host code needs a tensor's values, as in `x.item()`.
 
-A read ends a plan. The runtime runs that plan, waits for the device, and puts the values in new registers. It then walks
-on to the next plan, so a value is symbolic like any size. A trace that meets a read whose values its oracle lacks ends
-there, and the host code is traced again from its start once the call has them.
+A read ends a plan. The runtime runs that plan, waits for the device, and puts the values in new registers. It then
+walks on to the next plan, so a value is symbolic like any size. A trace that meets a read whose values its oracle
+lacks ends there, and the host code is traced again from its start once the call has them.
 """
 
 from __future__ import annotations
@@ -61,7 +61,9 @@ def _read(tracer: Tracer, tensor: SymTensor, count: int) -> list[Any]:
     tracer.steps.append(Step(Guard("read", ZERO, f"a read of {tensor.memory.name}", cut.origin), form, count))
     first, tracer.registers = tracer.registers, tracer.registers + count
     kind = SymFloat if dtype.is_floating_point else SymInt
-    values = [kind(leaf(Input(first + at, label, kind is SymFloat)), tracer) for at, label in enumerate(labels)]
+    values: list[Any] = [
+        kind(leaf(Input(first + at, label, kind is SymFloat)), tracer) for at, label in enumerate(labels)
+    ]
     return [value != 0 for value in values] if dtype.name == "bool" else values
 
 

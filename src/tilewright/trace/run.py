@@ -35,16 +35,18 @@ from .lengths import symbolic_len
 from .nesting import Nesting
 from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer, is_number, is_symbolic
 from .oracle import Oracle
+from .outside import Shielded
 from .randomness import warning_of_draws
 from .reads import ReadPending
 from .record import Trace, returned_buffers
 from .recorder import untraceable
 from .state import snapshot_of
+from .state.walk import is_array
 from .tensor import SymTensor
 from .tracer import HostCode, Tracer, Trial, TrialEnded
 from .views import Memory
 
-_FAULTS = (Error, NameError, AttributeError, ImportError, MemoryError, RecursionError, OSError, Warning)
+_FAULTS = (Error, Shielded, NameError, AttributeError, ImportError, MemoryError, RecursionError, OSError, Warning)
 
 
 def is_fault(error: Exception) -> bool:
@@ -131,6 +133,15 @@ class _Arguments:
             return Form("uint"), SymUnsigned(self._register(signed(value), name), tracer)
         return Form("int"), SymInt(self._register(value, name), tracer)
 
+    def captured(self, infos: Sequence[TensorInfo | None]) -> Form:
+        """Reads the hidden last argument."""
+        forms = []
+        for info, place in zip(infos, self._tracer.caller.places(), strict=True):
+            form, traced = self.read(info, place.text)
+            self._tracer.outside.capture(place.value(), place.text, traced)
+            forms.append(form)
+        return Form("tuple", items=tuple(forms))
+
     def _tensor(self, info: TensorInfo, name: str) -> SymTensor:
         tracer = self._tracer
         address = self._register(info.address, f"{name}.data_ptr()")
@@ -168,8 +179,6 @@ def _result_form(value: Any, tracer: Tracer, returned: dict[int, SymTensor]) -> 
         raise untraceable("the function returns a dict with a key that is not a string", "Use strings, or a tuple.")
     if (container := container_items(value)) and not hasattr(value, "_fields"):
         return Form(container[0], items=tuple(_result_form(item, tracer, returned) for item in container[1]))
-    if hasattr(value, "__dlpack__"):
-        tracer.own(value)
     raise untraceable(
         f"the function returns a {type(value).__name__}",
         "A result is a tensor, number, string, dtype or None, or a plain tuple, list or dict of these.",
@@ -215,18 +224,19 @@ def trace(
     caller: Caller | None = None,
     nesting: Nesting | None = None,
 ) -> Trace:
-    """`values` has one entry for each parameter, with tensors as `TensorInfo`."""
+    """`values` has one entry for each parameter, with tensors as `TensorInfo`, and then any captured tensors."""
     tracer = kind(target, oracle, _tensor_type(), trial, caller or Caller(), nesting)
     tracer.definition = code.place
     reader = _Arguments(tracer, code)
     bound = code.signature.bind_partial()
     forms = []
-    for (name, parameter), value in zip(bound.signature.parameters.items(), values, strict=True):
+    for (name, parameter), value in zip(bound.signature.parameters.items(), values, strict=False):
         form, traced = reader.read(value, name)
         forms.append(form)
         bound.arguments[name] = parameter.default if type(value) is str and value == OWN_DEFAULT else traced
     if not tracer.tensors:
         raise ArgumentError(f"{code.name}: no argument is a tensor, so there is no device to run on")
+    forms += map(reader.captured, values[len(forms) :])
     oracle.start(reader.inputs, reader.last_strides)
     root = Root(str(target), tuple(forms), DEVICE_INPUTS + len(reader.inputs), configuration)
     tracer.registers = root.inputs
@@ -236,6 +246,7 @@ def trace(
             for member in reader.members:
                 tracer.pin(member)
             result = tracer.call(code, configuration, bound.args, bound.kwargs)
+            result = tracer.adopt(result, lambda value: is_array(value) and not tracer.outside.is_constant(value))
             returned = returned_buffers(tracer, result)
             return Trace.of(root, tracer, _result_form(result, tracer, returned), returned)
 
@@ -244,6 +255,8 @@ def trace(
         return contextvars.copy_context().run(run)
     except ReadPending:
         return Trace.of(root, tracer, Form("none"), returned_buffers(tracer, None))
+    except Shielded as carrier:
+        raise carrier.args[0] from None
     except TrialEnded:
         return Trace.ended_by(None, root, tracer)
     except Exception as error:

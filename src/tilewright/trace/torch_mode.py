@@ -11,13 +11,16 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from .. import _native
+from ..errors import ArgumentError, TraceError
 from ..log import warn
 from ..plan.binary import Target
 from ..plan.dtypes import as_dtype
 from . import calls
 from .layouts import format_strides, sizes_from
 from .numbers import is_integer, is_symbolic, specialize
+from .outside import Shielded
 from .recorder import current, origin, untraceable
+from .state.walk import is_array
 from .tensor import SymTensor
 from .torch_state import Getter, mode_getters
 
@@ -179,7 +182,13 @@ class Mode(TorchFunctionMode):  # type: ignore[misc]
         if name.removesuffix("_like") in _FILLS:
             return _create(name, list(args), options)
         if not all(map(outside.is_constant, _tensors((*args, *options.values())))):
-            return _dispatch(function, args, _without_placement(name, options) if name in _FACTORIES else options)
+            try:
+                result = _dispatch(function, args, _without_placement(name, options) if name in _FACTORIES else options)
+            except (TraceError, ArgumentError) as error:
+                if args and is_array(args[0]):
+                    raise Shielded(error) from None
+                raise
+            return outside.real(result)  # so that `self.steps += 1` leaves the module its own tensor
         if name in _FACTORIES and _is_for_the_device(args, options.get("device")):
             return calls.call(name, *args, **_without_placement(name, options))
         if name in _RANDOM:

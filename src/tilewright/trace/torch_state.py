@@ -34,6 +34,15 @@ _FLAG_PREFIXES = ("allow_", "fp32_precision", "deterministic", "benchmark", "ena
 LIST_SUBMODULES = frozenset(
     "children modules named_children named_modules get_submodule keys values items apply __call__".split()
 )
+LIST_TENSORS = frozenset("parameters named_parameters buffers named_buffers state_dict get_parameter".split())
+USE_ALL_OF_A_MODULE = LIST_TENSORS | {"forward", "__call__"}
+
+
+def forward_hooks(module: object) -> list[dict[int, object]]:
+    """Returns the tables of the hooks that run when an `nn.Module` is called."""
+    own, shared = vars(module), vars(sys.modules["torch.nn.modules.module"])
+    names = "_forward_pre_hooks", "_forward_hooks"
+    return [*(own[name] for name in names if name in own), *(shared[f"_global{name}"] for name in names)]
 
 
 @functools.cache  # its keys are those of `_MODES`

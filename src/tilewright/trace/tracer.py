@@ -29,10 +29,11 @@ from .choices import Choice, Scope
 from .launches import Launched, Request, read_launch
 from .numbers import SymInt, expr_of, is_integer, is_number, specialize
 from .oracle import Oracle
-from .outside import Outside, is_real_array
+from .outside import Outside
 from .reads import Cut
 from .recorder import Recorder, origin, untraceable
 from .state import snapshot_of
+from .state.walk import is_array
 from .tensor import SymTensor
 from .views import Memory
 
@@ -181,25 +182,26 @@ class Tracer(Recorder):
 
     def own(self, tensor: Any) -> SymTensor:
         """Returns the traced tensor that stands for one that host code holds."""
-        if not isinstance(tensor, SymTensor):
-            tensor = self.outside.traced(tensor)
-        if tensor is None or tensor.memory.tracer is not self:
+        found = tensor if isinstance(tensor, SymTensor) else self.outside.traced(tensor)
+        if found is None and (problem := self.outside.problems.get(id(tensor))):
+            raise ArgumentError(f"{origin()}: {problem}")
+        if found is None or found.memory.tracer is not self:
+            self.caller.has_met_a_tensor |= found is None
             raise untraceable(
-                "this tensor is neither an argument nor allocated by the host code",
-                "A plan cannot hold a tensor from outside: pass it as an argument.",
+                "this tensor is neither an argument nor allocated by the host code, and cannot be captured here",
+                "Pass it as an argument.",
             )
-        found: SymTensor = tensor
         return found
 
-    def adopt(self, value: Any) -> Any:
+    def adopt(self, value: Any, wanted: Callable[[object], bool] = is_array) -> Any:
         """Returns the value with `own` applied to each real array in it, in tuples, lists and dicts too."""
         if type(value) in (tuple, list):
-            items = list(map(self.adopt, value))
+            items = [self.adopt(item, wanted) for item in value]
             return value if all(map(operator.is_, items, value)) else type(value)(items)
         if type(value) is dict:
-            items = self.adopt(given := list(value.values()))
+            items = self.adopt(given := list(value.values()), wanted)
             return value if items is given else dict(zip(value, items, strict=True))
-        return self.own(value) if is_real_array(value) else value
+        return self.own(value) if wanted(value) else value
 
     def allocate(self, shape: layouts.Shape, dtype: DataType, strides: layouts.Shape | None = None) -> SymTensor:
         if not layouts.all_of(size >= 0 for size in shape):
@@ -221,6 +223,8 @@ class Tracer(Recorder):
 
     def attribute(self, tensor: SymTensor, name: str) -> object:
         """Returns an attribute that the caller set on an argument, or MISSING."""
+        if (real := self.outside.real(tensor)) is not tensor:  # its attributes are Python state
+            return getattr(real, "__dict__", {}).get(name, MISSING)
         index = tensor.memory.index
         is_argument = index < len(self.addresses) and tensor is self.tensors[index]
         return self.caller.attribute(index, name, tensor.memory.name) if is_argument else MISSING

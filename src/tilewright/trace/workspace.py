@@ -21,8 +21,9 @@ def workspace_bounds(paths: Mapping[Trace, Path]) -> dict[Trace, float]:
         assert isinstance(oracle, RangeOracle)
         for step in (step for step in path.steps if step.results):
             register += step.results
-            most = max(bounds.get(callee, 0) for callee in next(calls).traces)
-            nested[register - 1] = leaf(Variable("a callee's workspace", Range(0, most)))
+            if step.guard.kind == "call":
+                most = max(bounds.get(callee, 0) for callee in next(calls).traces)
+                nested[register - 1] = leaf(Variable("a callee's workspace", Range(0, most)))
         done: dict[Expr, Expr] = {}
         for expr in postorder((path.leaf.workspace,)):
             if expr.operands:

@@ -219,6 +219,11 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxSynchronize() {
+  CALL;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamSynchronize(CUstream stream) {
   CALL;
   NEED(context_of(stream) && !is_capturing(stream));

@@ -142,6 +142,11 @@ hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* stat
   return hipSuccess;
 }
 
+hipError_t hipDeviceSynchronize() {
+  CALL;
+  return hipSuccess;
+}
+
 hipError_t hipStreamSynchronize(hipStream_t stream) {
   CALL;
   NEED(device_of(stream) == current && !is_capturing(stream));

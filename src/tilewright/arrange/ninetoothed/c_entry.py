@@ -10,7 +10,8 @@ from typing import Any
 
 from ... import _native
 from ...errors import ArgumentError, DeviceError
-from ...jit.function import Function, pack
+from ...jit.function import Function
+from ...jit.saving import contents_of
 from ...store.c_text import Names, string
 from ...store.files import write_whole
 from ...store.header import header
@@ -178,7 +179,7 @@ def write_entry(
         "/* Returns 0, or a tw_status whose message tw_last_error() has. */",
         f"{prototype};\n",
     ]
-    bundle, cuda = pack([kernel]), caller == "cuda"
+    bundle, cuda = contents_of([kernel]), caller == "cuda"
     driver = 'dlopen("libcuda.so.1", RTLD_NOW)' if cuda else "NULL"
     definition = [
         header(bundle, "bundle", embed=True),
@@ -192,6 +193,6 @@ def write_entry(
         "  return TW_ERROR_NO_PLAN;\n}\n",
     ]
     Path(output_dir).mkdir(parents=True, exist_ok=True)
-    files = {"twb": bundle, "c": "\n".join(definition).encode(), "h": "\n".join(declaration).encode()}
+    files = {"twb": bundle.pack(), "c": "\n".join(definition).encode(), "h": "\n".join(declaration).encode()}
     for suffix, content in files.items():
         write_whole(Path(output_dir, f"{name}.{suffix}"), content)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ... import language as ntl
 from ...errors import RefusedError
@@ -40,7 +41,7 @@ def arange(
         raise RefusedError(f"a range of {result} cannot be made from {start}, {end} and {step}")
     if not ((step > 0) & (start <= end)) | ((step < 0) & (start >= end)):
         raise RefusedError(f"steps of {step} do not lead from {start} to {end}")
-    count = -((start - end) // step) if exact else math.ceil((end - start) / step)
+    count: Any = -((start - end) // step) if exact else math.ceil((end - start) / step)
     function = functools.partial(_stepped, (int64 if exact else float64, result))
     numbers = (start, step) if exact else (start * 1.0, step * 1.0)
     return generate("arange", function, checks.output(out, (count,), result), *numbers)
@@ -107,7 +108,7 @@ def pad(
     if mode != "constant" and value != 0:
         raise RefusedError(f"the mode {mode!r} takes no value")
     check_fits(input.element, value)
-    shape, befores, inner = list(input.shape), [], input
+    shape, befores, inner = list(input.shape), list[Size](), input
     for dim, before, after in zip(range(input.ndim)[::-1], pad[::2], pad[1::2], strict=False):
         size, widest = shape[dim], host.max(before, after)
         shape[dim] = size + before + after

@@ -195,7 +195,9 @@ def index_put(
     input: SymTensor, indices: Indices, values: Operand, accumulate: bool = False, *, out: SymTensor | None = None
 ) -> SymTensor:
     (at, mask), *others = [(at, index) for at, index in enumerate(indices) if index is not None]
-    if _is_mask(mask) and not (others or accumulate or getattr(values, "ndim", 0)):  # this needs no read
+    if _is_mask(mask) and not (
+        others or accumulate or (isinstance(values, SymTensor) and values.ndim)
+    ):  # this needs no read
         checks.shape("the mask", mask, input.shape[at : at + mask.ndim])
         spread = mask.to(boolean)[(..., *[None] * (input.ndim - at - mask.ndim))]
         return ops.masked_fill(input, spread, values, out=out)

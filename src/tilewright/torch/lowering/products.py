@@ -91,7 +91,7 @@ def outer(input: SymTensor, vec2: SymTensor) -> SymTensor:
 
 
 def _labels(text: str, rank: int | None, spare: int = 0) -> list[Hashable]:
-    """Returns a label for each dimension. Those under an ellipsis are numbered from the last, so that they broadcast."""
+    """Returns a label for each dimension. Those under an ellipsis count from the last, so that they broadcast."""
     before, dots, after = text.partition("...")
     letters = before + after
     covered = spare if rank is None else rank - len(letters)

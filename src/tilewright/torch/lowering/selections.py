@@ -1,4 +1,4 @@
-"""Rules whose results, or their sizes, depend on data. Each reads one number with `item()`, and so waits for the device."""
+"""Rules whose results, or their sizes, depend on data. Each reads one number, and so waits for the device."""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ from ..._native import MISSING
 from .. import torch_state
 from ..bytecode import reads_of
 from ..packages import is_library, package_of
+from ..snapshot import Check
 from .walk import PLAIN, Walk
 
 # Where Triton's wrappers of a kernel keep the user's code and values.
@@ -29,6 +30,7 @@ def guard_code(walk: Walk, code: types.CodeType, scope: dict[str, Any]) -> None:
     for name in sorted(reads.globals):
         if name in scope or name in reads.optional:
             walk.item(scope, name, name, name)
+    walk.counters(scope, "", reads.counters)
     for level, module in sorted(reads.imports):
         with contextlib.suppress(ImportError):  # a relative import outside a package
             parts = importlib.util.resolve_name("." * level + module, scope.get("__package__")).split(".")
@@ -64,7 +66,7 @@ def guard_function(walk: Walk, function: types.FunctionType, text: str, name: st
     for variable, cell, value in zip(code.co_freevars, cells, contents, strict=True):
         if variable in loaded:
             walk.check("cell", cell, None, value)
-            walk.record(value, variable, variable)
+            walk.record(value, variable, variable, Check("cell", cell, None, None))
     guard_function_attributes(walk, function, text, name)
 
 
@@ -83,7 +85,7 @@ def guard_method(walk: Walk, function: object, owner: object, text: str) -> None
         first = function.__code__.co_varnames[0] if function.__code__.co_argcount else None
         walk.follow(owner, first or text, first)
     elif "__wrapped__" in vars(function):  # a decorator's wrapper, which may be around the user's method
-        walk.follow(owner, text)
+        walk.follow(owner, "self")
     if type(function) is types.FunctionType and not walk.is_followed(function):
         _guard_plain_attributes(walk, owner, text)
 

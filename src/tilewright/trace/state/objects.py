@@ -6,6 +6,7 @@ import collections
 import contextvars
 import functools
 import gc
+import inspect
 import os
 import threading
 import types
@@ -98,15 +99,37 @@ def guard_instance(walk: Walk, value: Any, text: str, name: str | None) -> None:
         return
     walk.check("instance", value, kind, own)
     tables = [own, *(own.get(table, {}) for table in ("_parameters", "_buffers", "_modules") if is_module)]
+    for table in tables:
+        walk.counters(table, f"{text}.", walk.reads.counters)
     if opened:
         walk.follow(own, f"vars({text})")
     elif is_module and (name is None or walk.keys(name) or torch_state.LIST_SUBMODULES & attributes):
         walk.follow(own.get("_modules"), text)
+    if is_module and (name is None or torch_state.USE_ALL_OF_A_MODULE & attributes):
+        _guard_call_of_module(walk, value, text, attributes)
     if name is None:  # most names in the code are those of other objects' attributes
         attributes &= walk.reads.optional.union(*tables, *map(vars, kind.__mro__[:-1]))
     for attribute in sorted(attributes):
         for table in [table for table in tables if attribute in table] or tables:
             walk.item(table, attribute, f"{text}.{attribute}", attribute)
+
+
+def _guard_call_of_module(walk: Walk, module: Any, text: str, attributes: frozenset[str]) -> None:
+    """Guards an `nn.Module`'s hooks, and all its fields if code that is not followed reads them."""
+    own, forward = vars(module), getattr(type(module), "forward", None)
+    for hooks in torch_state.forward_hooks(module):
+        walk.check("size", hooks, None, len(hooks))
+        walk.snapshot.values.append((f"the hooks of {text}", len(hooks)))
+        for key in list(hooks):
+            walk.item(hooks, key, f"a hook of {text}")
+    is_followed = type(forward) is types.FunctionType and walk.is_followed(inspect.unwrap(forward))
+    if not is_followed or torch_state.LIST_TENSORS & attributes:
+        for table in (own.get(name, {}) for name in ("_parameters", "_buffers", "_modules")):
+            walk.check("size", table, None, len(table))
+            for key in list(table):
+                walk.item(table, key, f"{text}.{key}")
+        for key in [key for key in own if not key.startswith("_")]:
+            walk.item(own, key, f"{text}.{key}")
 
 
 def guard_members(walk: Walk, kind: type, owner: object, text: str, name: str | None) -> None:
@@ -118,6 +141,8 @@ def guard_members(walk: Walk, kind: type, owner: object, text: str, name: str | 
         skipped = _UNCALLED if owner is kind else _UNCALLED | _CONSTRUCTORS
         methods = {key for table in tables for key in table if type(table[key]) is types.FunctionType}
         wanted |= {key for key in methods if key.startswith("__")} - skipped | {"forward", "get"}
+    if "apply" in wanted:  # of an `autograd.Function`
+        wanted |= {"forward", "setup_context"}
     if walk.is_opened(owner, name):
         wanted |= {key for key in defined if not key.startswith("__")}
     for attribute in sorted(wanted & (defined | walk.reads.optional)):

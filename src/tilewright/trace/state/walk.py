@@ -11,7 +11,7 @@ from typing import Any
 from ..._native import MISSING
 from ..bytecode import Reads
 from ..packages import is_library, is_unrelated, package_of
-from ..snapshot import Check, Snapshot
+from ..snapshot import Check, Place, Snapshot
 
 PLAIN = (types.NoneType, bool, int, float, complex, str, bytes, range, types.EllipsisType)
 CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
@@ -22,8 +22,12 @@ def is_a(value: object, module: str, name: str) -> bool:
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
+def is_array(value: object) -> bool:
+    return hasattr(type(value), "__dlpack__") and not hasattr(type(value), "_traced")
+
+
 def is_tensor(value: object) -> bool:
-    """Host code can learn nothing of a tensor from outside but its class, unless the user set attributes on it."""
+    """Whether only the value's class is state. All else about a captured tensor is symbolic, but its own attributes."""
     return is_a(value, "torch", "Tensor") and not vars(value)
 
 
@@ -45,6 +49,7 @@ class Walk:
         self._opened: set[int] = set()  # the objects of which any attribute may be read
         self._pending: collections.deque[tuple[Any, str, str | None]] = collections.deque()
         self._seen: set[tuple[int, str | None]] = set()
+        self._tensors: dict[int, int] = {}  # from an id to its position among the snapshot's
         self._checked: set[tuple[int, object]] = set()
 
     def pending(self) -> Iterator[tuple[Any, str, str | None]]:
@@ -54,7 +59,7 @@ class Walk:
 
     def follow(self, value: object, text: str, name: str | None = None) -> None:
         """Queues a value that the code knows as `name`. Without a name, the code may do anything with it."""
-        if type(value) in PLAIN or value is MISSING:
+        if type(value) in PLAIN or value is MISSING or is_tensor(value):
             return
         opens = id(value) not in self._opened and name in self.reads.opened
         name = None if name in self.reads.escaping else name
@@ -64,8 +69,17 @@ class Walk:
             self.snapshot.reached.append(value)
             self._pending.append((value, text, name))
 
-    def record(self, value: object, text: str, name: str | None = None) -> None:
-        self.snapshot.values.append((text, _token(value)))
+    def record(self, value: object, text: str, name: str | None = None, slot: Check | None = None) -> None:
+        """Notes a value. A tensor in a `slot` may be replaced between calls, and any other is checked by identity."""
+        token = _token(value)
+        if is_array(value):
+            places, slot = self.snapshot.tensors, slot or Check("item", {0: value}, 0, None)
+            if (at := self._tensors.setdefault(id(value), len(places))) == len(places):
+                places.append(Place(text, []))
+            if not any(known.subject is slot.subject and known.key == slot.key for known in places[at].slots):
+                places[at].slots.append(slot)
+            self.snapshot.values.append((f"which tensor {text} is", (at,)))
+        self.snapshot.values.append((text, token))
         self.follow(value, text, name)
 
     def check(self, kind: str, subject: object, key: object, expected: object) -> None:
@@ -79,8 +93,13 @@ class Walk:
     def item(self, table: dict[Any, Any], key: object, text: str, name: str | None = None) -> object:
         value = dict.get(table, key, MISSING)
         self.check("item", table, key, value)
-        self.record(value, text, name)
+        self.record(value, text, name, Check("item", table, key, None))
         return value
+
+    def counters(self, table: dict[str, object], prefix: str, names: set[str]) -> None:
+        for name in sorted(names):
+            if is_array(table.get(name)):
+                self.item(table, name, prefix + name, name)
 
     def call(self, getter: Callable[[], object], text: str, name: str | None = None) -> None:
         """Guards a value that can only be had by calling something."""
