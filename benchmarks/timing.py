@@ -42,7 +42,8 @@ def host_sampler(statement: str, names: Mapping[str, Any], calls: int, wait: Cal
 
 
 @functools.cache
-def _side_stream() -> Any:
+def side_stream() -> Any:
+    """The stream on which graphs are captured."""
     import torch
 
     return torch.cuda.Stream()
@@ -58,7 +59,7 @@ def device_sampler(work: Callable[[], Any], calls: int = 10, cold: bool = False)
     work()
     graph, each = torch.cuda.CUDAGraph(), 1 if cold else calls
     torch.cuda.synchronize()
-    with torch.cuda.stream(_side_stream()):  # torch.cuda.graph would also collect garbage, which takes long
+    with torch.cuda.stream(side_stream()):  # torch.cuda.graph would also collect garbage, which takes long
         graph.capture_begin()
         try:
             for _ in range(each):

@@ -51,7 +51,8 @@ def headlines() -> str:
         for case in ("C ÷ bare", "Python ÷ bare", "Python ÷ `torch.add(out=)`")
     )
     tuned, matmuls = tuning.find("First result", "From a cold cache"), speedups("operators")["matmul"]
-    attention, decoding = operators.find("causal attention", "4×32×4096×128"), llama.find("Generating", "Batch 1")
+    attention, decoding = load("attention"), llama.find("Generating", "Batch 1")
+    forward, backward = (attention.find(f"{way}, causal", "4×32×4096×128") for way in ("forward", "backward"))
     lines = [
         (
             "Host time of a launch",
@@ -66,10 +67,11 @@ def headlines() -> str:
             operators,
         ),
         (
-            f"Causal attention, {attention.case}",
-            f"{attention.speedup('FlashAttention-2'):.2f}× FlashAttention-2's speed, "
-            f"and {attention.speedup('cuDNN'):.2f}× cuDNN's",
-            operators,
+            f"Causal attention, {forward.case}",
+            f"{forward.speedup('cuDNN'):.2f}× cuDNN's speed forward and {backward.speedup('cuDNN'):.2f}× backward, "
+            f"which is {forward.speedup('FlashAttention-2'):.2f}× and {backward.speedup('FlashAttention-2'):.2f}× "
+            "FlashAttention-2's",
+            attention,
         ),
         (
             "Decoding a 1.2B Llama, batch 1",

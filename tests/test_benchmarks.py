@@ -52,10 +52,10 @@ def test_the_pages_show_every_results_file_as_it_stands(script):
 def test_a_changed_figure_makes_its_pages_and_its_plot_stale(script, tmp_path, monkeypatch):
     pages = script("make_performance")
     monkeypatch.setattr(pages, "RESULTS", shutil.copytree(FOLDER / "results", tmp_path / "results"))
-    report = pages.load("operators")
-    report.find("causal attention", "4×32×4096×128").figures["Tilewright"] *= 2
-    report.write(pages.RESULTS / "operators.json")
-    expected = {"README.md", "performance.md", "performance-operators.md", "operators.png"}
+    report = pages.load("attention")
+    report.find("forward, causal", "4×32×4096×128").figures["Tilewright"] *= 2
+    report.write(pages.RESULTS / "attention.json")
+    expected = {"README.md", "performance.md", "attention.md", "attention.png"}
     assert {path.name for path in pages.stale()} == expected
 
 

@@ -12,6 +12,7 @@ _FAMILIES = {
     "norm.softmax": "causal_softmax log_softmax softmax",
     "matmul.operators": "matmul mm bmm addmm addmv gemm linear norm_linear gated_linear scaled_mm",
     "attention.operators": "scaled_dot_product_attention paged_attention varlen_attn",
+    "attention.gradients": "scaled_dot_product_attention_backward varlen_attn_backward",
     "attention.kv_cache": "reshape_and_cache rotary_embedding_and_cache",
     "pointwise.arithmetic": "abs acosh add atan clamp cos cosh div exp fmax log maximum minimum mul neg pow "
     "remainder round rsqrt sgn sign sin sqrt sub tanh",

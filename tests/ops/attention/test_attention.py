@@ -2,14 +2,24 @@
 
 import pytest
 import torch
+from ops.attention.references import (
+    BF16,
+    CAUSAL,
+    F16,
+    F32,
+    INF,
+    NAN,
+    close,
+    in_pages,
+    ints,
+    packed_reference,
+    reference,
+    starts,
+)
 
 import tilewright as tw
 from tilewright import ops
 
-F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-TOLERANCES = {F32: 2e-5, F16: 3e-3, BF16: 2e-2}
-CAUSAL = (-1, 0)
-NAN, INF = float("nan"), float("inf")
 sdpa = ops.scaled_dot_product_attention
 
 
@@ -21,54 +31,6 @@ def untuned_and_seeded(untuned):
 @pytest.fixture
 def normal(device):
     return lambda *shape, dtype=F32: torch.randn(shape).to(device.name, dtype)
-
-
-def close(found, expected):
-    tolerance = TOLERANCES[found.dtype]
-    torch.testing.assert_close(found.cpu().double(), expected.cpu().double(), rtol=tolerance, atol=tolerance)
-
-
-def reference(q, k, v, mask=None, window_size=(-1, -1), softcap=None, scale=None, shift=0):
-    """On (..., heads, positions, size). Query i stands at key i + shift."""
-    k, v = (x.cpu().double().repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    scores = q.cpu().double() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    if mask is not None:
-        scores = scores.masked_fill(~mask.cpu(), -INF) if mask.dtype == torch.bool else scores + mask.cpu().double()
-    ahead = torch.arange(k.shape[-2]) - torch.arange(q.shape[-2])[:, None] - shift
-    left, right = (INF if side < 0 else side for side in window_size)
-    return scores.masked_fill((ahead < -left) | (ahead > right), -INF).softmax(-1).nan_to_num(0) @ v
-
-
-def packed_reference(queries, keys, values, **options):
-    """Each is a list of (positions, heads, size)."""
-    results = [
-        reference(*(x.transpose(0, 1) for x in (q, k, v)), shift=len(k) - len(q), **options).transpose(0, 1)
-        for q, k, v in zip(queries, keys, values, strict=True)
-    ]
-    return torch.cat(results)
-
-
-def in_pages(keys, values, page_size, spare=1):
-    """Caches that are NaN wherever nothing was put, and their table, whose unused entries are out of range."""
-    width = max(map(len, keys)) // page_size + spare
-    table = torch.randperm(len(keys) * width).view(len(keys), width)
-    caches = [torch.full((table.numel(), page_size, *x[0].shape[1:]), NAN, dtype=x[0].dtype) for x in (keys, values)]
-    for row, key, value in zip(table, keys, values, strict=True):
-        at = torch.arange(len(key))
-        for cache, rows in zip(caches, (key, value), strict=True):
-            cache[row[at // page_size], at % page_size] = rows.cpu()
-        row[-(-len(key) // page_size) :] = 2**30
-    return [x.to(keys[0].device) for x in (*caches, table.int())]
-
-
-def ints(values, like, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=like.device)
-
-
-def starts(parts):
-    return ints([0, *map(len, parts)], parts[0]).cumsum(0).int()
 
 
 # ---- Dense
@@ -232,6 +194,32 @@ def test_decoding_ignores_unused_slots_whether_split_or_not(normal, heads, key_h
         close(found, packed_reference(q[:, None], keys, values, **options))
 
 
+@pytest.mark.parametrize(("heads", "options"), [(6, {}), (14, {"window_size": (600, 0)})])
+@pytest.mark.ragged
+def test_each_of_a_few_decoded_tokens_sees_the_keys_up_to_its_own(normal, heads, options):
+    for lengths in ([0, 2, 37, 130, *[5] * 70], [1500]):
+        q = normal(len(lengths), heads, 3, 64, dtype=BF16).transpose(1, 2)
+        keys, values = ([normal(n, 2, 64, dtype=BF16) for n in lengths] for _ in "kv")
+        found = ops.paged_attention(q, *in_pages(keys, values, 16), ints(lengths, q), **options)
+        close(found.flatten(0, 1), packed_reference(q, keys, values, **{"window_size": CAUSAL} | options))
+
+
+@pytest.mark.parametrize(("stored", "length"), [(torch.float8_e4m3fn, 1500), (torch.float8_e5m2, 70)])
+@pytest.mark.ragged
+def test_float8_caches_are_written_and_read_under_their_scales(normal, stored, length):
+    q, (k, v) = normal(1, 4, 64, dtype=BF16), normal(2, length, 2, 64, dtype=BF16)
+    v[5, 0, :2], largest = torch.tensor([1e9, -INF]), torch.finfo(stored).max
+    scales = {"k_scale": 0.02, "v_scale": torch.tensor(0.01, device=q.device)}
+    caches = torch.full((2, length // 16 + 1, 16, 2, 64), NAN).to(stored).to(q.device)
+    ops.reshape_and_cache(k, v, *caches, ints(range(length), q), **scales)
+    held = caches.cpu().float().flatten(1, 2)[:, :length]
+    for found, given, scale in zip(held, (k, v), (0.02, 0.01), strict=True):
+        assert torch.equal(found, (given.cpu().float() / scale).clamp(-largest, largest).to(stored).float())
+    table = ints([range(caches.shape[1])], q)
+    found = ops.paged_attention(q, *caches, table, ints([length], q), softcap=5.0, **scales)
+    close(found, packed_reference([q], [held[0] * 0.02], [held[1] * 0.01], softcap=5.0))
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_keys_with_one_huge_score_are_averaged_in_packed_and_split_sequences(normal, dtype):
     q, k = torch.full_like(normal(1, 3, 64, dtype=dtype), 2**20), torch.full_like(normal(700, 1, 64, dtype=dtype), 7e5)
@@ -356,6 +344,7 @@ REFUSALS = {
     "overlaps an input": lambda: sdpa(X, X, X, out=X),
     "seq_lens must have the shape": lambda: ops.paged_attention(Q, *CACHE, TABLE, INDEX[:1]),
     "block_tables must be int32 or int64": lambda: ops.paged_attention(Q, *CACHE, TABLE.float(), INDEX),
+    "only for float8": lambda: ops.paged_attention(Q, *CACHE, TABLE, INDEX, k_scale=2.0),
     "needs seqused_k": lambda: ops.varlen_attn(Q[:, :2], *CACHE, INDEX, None, 1, 1, block_table=TABLE[:1]),
     "cu_seq_k must be a tensor": lambda: ops.varlen_attn(Q, Q, Q, INDEX, None, 1, 1),
     "key must have the shape": lambda: ops.reshape_and_cache(Q, Q, *CACHE, INDEX),

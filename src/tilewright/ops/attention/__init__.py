@@ -1,5 +1,6 @@
-"""Attention over dense, packed and paged sequences, and the KV cache.
+"""Attention over dense, packed and paged sequences, its gradients, and the KV cache.
 
-Start with `operators.py`, which checks the arguments and picks a kernel. `dense.py`, `packed.py` and `paged.py` hold
-the portable kernels, which share `online_softmax.py`. `tiles.py` chooses their tile sizes.
+Start with `operators.py` and `gradients.py`, which check the arguments and pick a kernel. `dense.py`, `packed.py` and
+`paged.py` hold the portable forward kernels, which share `online_softmax.py`, and `backward.py` the backward ones.
+`tiles.py` chooses their tile sizes. `hopper/` has the kernels for Hopper.
 """

@@ -14,7 +14,8 @@ from ...trace.numbers import select
 from ...trace.tensor import SymTensor
 from ..core.checks import Tile
 from ..core.tiles import TileConfig
-from .online_softmax import MASKED, attend, compute_scores, normalize
+from .dropout import Dropout, dropout_factors
+from .online_softmax import apply_mask, attend, compute_scores, log_sum_exp, normalize
 from .options import ScoreOptions, group_size, head_sizes
 from .tiles import padded_head
 
@@ -28,6 +29,7 @@ def _arrangement(
     key: Tensor,
     value: Tensor,
     out: Tensor,
+    lse: Tensor | None,
     mask: Tensor | None,
     *options: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
@@ -59,27 +61,46 @@ def _arrangement(
         return in_launch_order(lines[:, :, None, None].expand((-1, -1, _GROUP, query_tiles)).flatten(1, 3))
 
     masks = mask and in_launch_order(looped_over(tiled(mask, config.block_m, config.block_n), 3))
-    return like_queries(query), like_keys(key), like_keys(value), like_queries(out), masks, *options
+    lses = lse and in_launch_order(tiled(lse, config.block_m, 1).squeeze(3))
+    return like_queries(query), like_keys(key), like_keys(value), like_queries(out), lses, masks, *options
 
 
 def _application(
-    config: TileConfig, is_bias: bool, query: Tile, key: Tile, value: Tile, out: Tile, mask: Tile, *options: Tile
+    config: TileConfig,
+    is_bias: bool,
+    batch_dims: int,
+    query: Tile,
+    key: Tile,
+    value: Tile,
+    out: Tile,
+    lse: Tile,
+    mask: Tile,
+    seed: Tile,
+    threshold: Tile,
+    kept_scale: Tile,
+    *options: Tile,
 ) -> None:
-    queries = query
+    queries, first = query, query[0, 0].offsets(-2).to(ntl.int32)
+
+    def factors(i: Tile) -> Tile:
+        if seed is None:
+            return None
+        sequence = 0
+        for dim in tuple(range(batch_dims)):
+            sequence = sequence * query.source.shape[dim] + query[0, 0].offsets(dim)
+        head, rows = query[0, 0].offsets(-3), first + ntl.arange(0, config.block_m)
+        return dropout_factors(seed, threshold, kept_scale, sequence, head, rows, i * config.block_n, config.block_n)
 
     def read(i: Tile, _: Tile) -> Tile:
         scores = compute_scores(queries, key[i], options)
-        if mask is None:
-            return scores, value[i]
-        if not is_bias:
-            return ntl.where(mask[i], scores, MASKED), value[i]
-        bias = mask[i].to(ntl.float32)
-        return ntl.where(bias == MASKED, MASKED, scores + bias), value[i]
+        return scores if mask is None else apply_mask(scores, mask[i], is_bias), value[i], factors(i)
 
-    first = query[0, 0].offsets(-2).to(ntl.int32)
     length = ntl.cast(key.source.shape[-2], ntl.int32)
-    _, row_sum, accumulator = attend(read, first, first + config.block_m - 1, length, options, config, out.shape[1])
+    last = first + config.block_m - 1
+    row_max, row_sum, accumulator = attend(read, first, last, length, options, config, out.shape[1])
     out = normalize(row_sum, accumulator)
+    if lse is not None:
+        lse = log_sum_exp(row_max, row_sum, options[4])[:, None]
 
 
 def launch_dense(
@@ -87,7 +108,9 @@ def launch_dense(
     key: SymTensor,
     value: SymTensor,
     out: SymTensor,
+    lse: SymTensor | None,
     mask: SymTensor | None,
+    dropout: Dropout,
     options: ScoreOptions,
     config: TileConfig,
     schedule: str,
@@ -98,13 +121,15 @@ def launch_dense(
     key_heads = Symbol("key_heads")
     kernel = make(
         functools.partial(_arrangement, config),
-        functools.partial(_application, config, mask is not None and mask.is_floating_point()),
+        functools.partial(_application, config, mask is not None and mask.is_floating_point(), len(batch)),
         (
             Tensor(shape=(*batch, key_heads * _GROUP, "queries", size)),
             Tensor(shape=(*batch, key_heads, "keys", size)),
             Tensor(shape=(*batch, key_heads, "keys", value_size)),
             Tensor(shape=(*batch, key_heads * _GROUP, "queries", value_size)),
+            None if lse is None else Tensor(shape=(*batch, key_heads * _GROUP, "queries", 1)),
             None if mask is None else Tensor(shape=(*batch, key_heads * _GROUP, "queries", "keys")),
+            *dropout.parameters(),
             *options.parameters(),
         ),
         kernel_name="attention",
@@ -115,7 +140,12 @@ def launch_dense(
     heads = query.shape[-3]
     fits_l2 = math.prod(key.shape[-3:-1]) * (size + value_size) * key.itemsize <= _L2_BYTES
     kernel(
-        *(tensor for tensor in (query, key, value, out, mask) if tensor is not None),
+        *(
+            tensor
+            for tensor in (query, key, value, out, None if lse is None else lse[..., None], mask)
+            if tensor is not None
+        ),
+        *dropout.arguments(),
         *options.arguments(),
         group=group_size(heads, key.shape[-3]),
         section_heads=select(fits_l2, heads, host.min(heads & -heads, 8)),

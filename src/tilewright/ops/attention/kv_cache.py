@@ -3,21 +3,57 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 from ... import language as ntl
 from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
 from ...errors import RefusedError
-from ...plan.dtypes import int32, int64
+from ...plan.dtypes import DTYPES, float32, int32, int64
 from ...trace import host
-from ...trace.numbers import Size, specialize
+from ...trace.numbers import Size, is_number, specialize
 from ...trace.tensor import SymTensor
 from ..core import checks
-from ..core.checks import Tile
+from ..core.checks import Operand, Tile
 from ..core.registry import operator
 
 INDEX_DTYPES = (int32, int64)
+_FLOAT8 = (DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"])
 _TILE_ELEMENTS = 1024
+
+
+class Scales(NamedTuple):
+    """What the elements of float8 caches are multiplied by, to give keys and values. Other caches have None."""
+
+    key: Operand | None = None
+    value: Operand | None = None
+
+    def arguments(self) -> list[Operand]:
+        """Returns what a launch passes."""
+        return [scale for scale in self if scale is not None]
+
+    def parameters(self) -> list[Tensor | None]:
+        """Returns how `make` declares them."""
+        return [None if scale is None else Tensor(0, dtype=float32) for scale in self]
+
+
+def checked_scales(
+    like: SymTensor, key_cache: SymTensor, value_cache: SymTensor, k_scale: Operand | None, v_scale: Operand | None
+) -> Scales:
+    """Checks that both caches have the dtype of `like` or one of float8, and returns their scales."""
+    checks.tensor("key_cache", key_cache, 4, (like.element, *_FLOAT8))
+    checks.tensor("value_cache", value_cache, 4, (key_cache.element,))
+    if key_cache.element not in _FLOAT8:
+        host.require(k_scale is None and v_scale is None, "k_scale and v_scale are only for float8 caches")
+        return Scales()
+
+    def checked(name: str, scale: Operand | None) -> Operand:
+        if scale is None or is_number(scale):
+            return 1.0 if scale is None else scale * 1.0
+        checks.tensor(name, scale, [0], [float32])
+        return scale
+
+    return Scales(checked("k_scale", k_scale), checked("v_scale", v_scale))
 
 
 def page_size(cache: SymTensor) -> int:
@@ -28,11 +64,9 @@ def page_size(cache: SymTensor) -> int:
 
 
 def _check_caches(
-    key_cache: SymTensor, value_cache: SymTensor, slot_mapping: SymTensor, tokens: Size, *inputs: SymTensor
+    key_cache: SymTensor, value_cache: SymTensor, slot_mapping: SymTensor, tokens: Size, *inputs: Operand
 ) -> None:
-    """Checks that the caches can take `tokens` rows of the first input's dtype, and overlap no input."""
-    checks.tensor("key_cache", key_cache, 4, (inputs[0].element,))
-    checks.tensor("value_cache", value_cache, 4, (inputs[0].element,))
+    """Checks that the caches can take `tokens` rows, and overlap no input."""
     checks.shape("value_cache", value_cache, (*key_cache.shape[:3], value_cache.shape[3]))
     checks.tensor("slot_mapping", slot_mapping, 1, INDEX_DTYPES)
     checks.shape("slot_mapping", slot_mapping, (tokens,))
@@ -62,35 +96,52 @@ def _write(cache: Tile, slot: Tile, heads: Tile, columns: Tile, values: Tile, wh
     cache.source[slot // size, slot % size, heads, columns].store(values, where=where)
 
 
-def _cache_arrangement(key: Tensor, value: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+def _cache_arrangement(key: Tensor, value: Tensor, *others: Tensor | None) -> tuple[Tensor | None, ...]:
     heads = _heads_in_a_tile(max(key.size(2), value.size(2)))
     return _by_heads(key, heads), _by_heads(value, heads), *others
 
 
-def _cache_application(key: Tile, value: Tile, key_cache: Tile, value_cache: Tile, slots: Tile) -> None:
-    slot, keys, values = slots.source[key[0, 0].offsets(0)], key, value
+def _cache_application(
+    key: Tile, value: Tile, key_cache: Tile, value_cache: Tile, slots: Tile, key_scale: Tile, value_scale: Tile
+) -> None:
+    def scaled(rows: Tile, scale: Tile) -> Tile:
+        if scale is None:
+            return rows
+        largest = 448.0 if key_cache.source.dtype == ntl.float8e4nv else 57344.0
+        return ntl.clamp(ntl.div_rn(rows.to(ntl.float32), scale), -largest, largest, ntl.PropagateNan.ALL)
+
+    slot, keys, values = slots.source[key[0, 0].offsets(0)], scaled(key, key_scale), scaled(value, value_scale)
     _write(key_cache, slot, key.offsets(1)[:, None], key.offsets(2)[None, :], keys)
     _write(value_cache, slot, value.offsets(1)[:, None], value.offsets(2)[None, :], values)
 
 
 @operator
 def reshape_and_cache(
-    key: SymTensor, value: SymTensor, key_cache: SymTensor, value_cache: SymTensor, slot_mapping: SymTensor
+    key: SymTensor,
+    value: SymTensor,
+    key_cache: SymTensor,
+    value_cache: SymTensor,
+    slot_mapping: SymTensor,
+    *,
+    k_scale: Operand | None = None,
+    v_scale: Operand | None = None,
 ) -> None:
     """Copies (tokens, key heads, head size) into caches of (pages, page size, key heads, head size).
 
     Slot s is row `s % page size` of page `s // page size`. A token whose slot is negative or past the end is skipped.
+    Float8 caches get key / `k_scale` and value / `v_scale`, cut to the dtype's finite range.
     """
     checks.tensor("key", key, 3, checks.FLOATS)
     checks.tensor("value", value, 3, (key.element,))
-    _check_caches(key_cache, value_cache, slot_mapping, key.shape[0], key, value)
+    scales = checked_scales(key, key_cache, value_cache, k_scale, v_scale)
+    _check_caches(key_cache, value_cache, slot_mapping, key.shape[0], key, value, *scales.arguments())
     checks.shape("key", key, (key.shape[0], *key_cache.shape[2:]))
     checks.shape("value", value, (key.shape[0], *value_cache.shape[2:]))
     host.require(host.min(key.shape[2], value.shape[2]) > 0, "a head must have at least one element")
     sources = [Tensor(shape=("tokens", "heads", specialize(tensor.shape[2]))) for tensor in (key, value)]
-    declared = *sources, _declare_cache(key_cache), _declare_cache(value_cache), Tensor(1)
+    declared = *sources, _declare_cache(key_cache), _declare_cache(value_cache), Tensor(1), *scales.parameters()
     kernel = make(_cache_arrangement, _cache_application, declared, kernel_name="reshape_and_cache", num_warps=4)
-    kernel(key, value, key_cache, value_cache, slot_mapping)
+    kernel(key, value, key_cache, value_cache, slot_mapping, *scales.arguments())
 
 
 def _rotary_arrangement(qkv: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
@@ -156,6 +207,8 @@ def rotary_embedding_and_cache(
     checks.tensor("positions", positions, 1, INDEX_DTYPES)
     tokens, columns = qkv.shape
     checks.shape("positions", positions, (tokens,))
+    checks.tensor("key_cache", key_cache, 4, (qkv.element,))
+    checks.tensor("value_cache", value_cache, 4, (qkv.element,))
     inputs = qkv, cos_sin_cache, positions
     _check_caches(key_cache, value_cache, slot_mapping, tokens, *inputs)
     checks.shape("value_cache", value_cache, key_cache.shape)

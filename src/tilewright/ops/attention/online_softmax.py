@@ -21,7 +21,7 @@ from ..core.tiles import TileConfig
 
 MASKED = -math.inf
 LOWEST = -(2 - 2**-23) * 2.0**127  # the least float32: a running maximum that starts finite never gives inf - inf
-_LOWEST = tl.constexpr(LOWEST)
+_LOWEST, _LN_2 = tl.constexpr(LOWEST), tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -35,11 +35,17 @@ def softmax_weights(scores, row_max, log2_scale, exact: tl.constexpr):
     if exact:
         return tl.exp2((scores - row_max[:, None]) * log2_scale)
     else:
-        natural_scale = tl.cast(log2_scale * 0.6931471805599453, tl.float32)
+        natural_scale = tl.cast(log2_scale * _LN_2, tl.float32)
         power_of_two = (natural_scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         row_scale = tl.where(tl.abs(row_max * log2_scale) < 2.0**25, log2_scale, power_of_two)
         shift = tl.maximum(row_max * row_scale, _LOWEST)
         return tl.exp2(scores * row_scale[:, None] - shift[:, None])
+
+
+@triton.jit
+def log_sum_exp(row_max, row_sum, log2_scale):
+    """Returns the natural logarithm of the sum of each query's exponentials, which is -inf if it has seen no key."""
+    return tl.where(row_sum == 0, -float("inf"), row_max * (log2_scale * _LN_2) + tl.log(row_sum))
 
 
 def first_visible(position: Tile, options: Tile) -> Tile:
@@ -63,16 +69,25 @@ def initial_state(rows: int, width: int) -> Tile:
     )
 
 
-def compute_scores(queries: Tile, keys: Tile, options: Tile) -> Tile:
+def compute_scores(queries: Tile, keys: Tile, options: Tile, key_scale: Tile = None) -> Tile:
     """Returns the scores of a tile of queries and a tile of keys, before any mask or bias."""
     tanh_scale, scale, _, _, _ = options
-    products = ntl.dot(queries, ntl.trans(keys), input_precision="ieee")
+    unscaled = ntl.dot(queries, ntl.trans(keys), input_precision="ieee")
+    products = unscaled if key_scale is None else unscaled * key_scale
     capped = products if tanh_scale is None else ntl.libdevice.tanh(products * tanh_scale)
     return capped if scale is None else capped * scale
 
 
-def update_state(state: Tile, scores: Tile, values: Tile, options: Tile) -> Tile:
-    """Returns the state after one more tile of keys."""
+def apply_mask(scores: Tile, mask: Tile, is_bias: bool) -> Tile:
+    """Returns the scores under a tile of a mask. A bias of -inf hides a key whatever its score."""
+    if not is_bias:
+        return ntl.where(mask, scores, MASKED)
+    bias = mask.to(ntl.float32)
+    return ntl.where(bias == MASKED, MASKED, scores + bias)
+
+
+def update_state(state: Tile, scores: Tile, values: Tile, options: Tile, factors: Tile = None) -> Tile:
+    """Returns the state after one more tile of keys. `factors` are those of dropout."""
     old_max, old_sum, accumulator = state
     _, scale, _, _, log2_scale = options
     row_max = ntl.maximum(old_max, ntl.max(scores, 1))
@@ -80,7 +95,8 @@ def update_state(state: Tile, scores: Tile, values: Tile, options: Tile) -> Tile
     rescale = ntl.exp2((old_max - row_max) * log2_scale)
     row_sum = old_sum * rescale + ntl.sum(weights, 1)
     rescaled = accumulator * rescale[:, None]
-    return row_max, row_sum, ntl.dot(weights.to(values.dtype), values, rescaled, input_precision="ieee")
+    kept = weights if factors is None else weights * factors
+    return row_max, row_sum, ntl.dot(kept.to(values.dtype), values, rescaled, input_precision="ieee")
 
 
 def normalize(row_sum: Tile, accumulator: Tile) -> Tile:
@@ -99,8 +115,9 @@ def attend(
 ) -> Tile:
     """Returns the final state of the queries at the positions from `first` to `last`.
 
-    `read(i, used)` gives the scores and the values of tile i of the keys. `used` marks the keys that some query sees,
-    and is None for a tile that all of them see whole. Only the other tiles, at the window's edges, pay for a mask.
+    `read(i, used)` gives the scores, the values and the dropout factors or None, of tile i of the keys. `used` marks
+    the keys that some query sees, and is None for a tile that all of them see whole. Only the other tiles, at the
+    window's edges, pay for a mask.
     """
     _, _, left, _, _ = options
     block_n = config.block_n
@@ -109,10 +126,10 @@ def attend(
 
     def masked_step(state: Tile, i: Tile) -> Tile:
         keys = i * block_n + ntl.arange(0, block_n)
-        scores, values = read(i, keys < end if left is None else (keys >= start) & (keys < end))
+        scores, values, factors = read(i, keys < end if left is None else (keys >= start) & (keys < end))
         before_end = keys[None, :] < end_of_visible(positions, length, options)
         visible = before_end if left is None else before_end & (keys[None, :] >= positions - left)
-        return update_state(state, ntl.where(visible, scores, MASKED), values, options)
+        return update_state(state, ntl.where(visible, scores, MASKED), values, options, factors)
 
     row_max, row_sum, accumulator = initial_state(config.block_m, width)
     stop = ntl.cdiv(end, block_n)
@@ -122,8 +139,8 @@ def attend(
         for i in range(start // block_n, whole_start):
             row_max, row_sum, accumulator = masked_step((row_max, row_sum, accumulator), i)
     for i in range(whole_start, whole_stop):
-        scores, values = read(i, None)
-        row_max, row_sum, accumulator = update_state((row_max, row_sum, accumulator), scores, values, options)
+        scores, values, factors = read(i, None)
+        row_max, row_sum, accumulator = update_state((row_max, row_sum, accumulator), scores, values, options, factors)
     for i in range(whole_stop, stop):
         row_max, row_sum, accumulator = masked_step((row_max, row_sum, accumulator), i)
     return row_max, row_sum, accumulator

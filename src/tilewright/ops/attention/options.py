@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 from ...arrange.frontend.tensor import Tensor
 from ...errors import RefusedError
+from ...plan.dtypes import DataType, as_dtype
 from ...trace import host
 from ...trace.numbers import Scalar, Size, is_integer, is_number, select, specialize
 from ...trace.tensor import SymTensor
 from ..core import checks
+from ..core.broadcasting import broadcast_argument
+from .kv_cache import INDEX_DTYPES
 
 LOG2_E = math.log2(math.e)
 MAX_LENGTH = 2**30  # of a sequence: positions have 32 bits, and a window is added to them
@@ -70,11 +73,14 @@ def score_options(
     return ScoreOptions(None, select(factor < 0, -1.0, 0.0), left, right, select(factor < 0, -factor * LOG2_E, 1.0))
 
 
-def head_sizes(query: SymTensor, key: SymTensor, value: SymTensor) -> tuple[int, int]:
-    """Returns the head sizes of the keys and of the values, as constants, after checking them and the dtypes."""
+def head_sizes(query: SymTensor, key: SymTensor, value: SymTensor, stored: DataType | None = None) -> tuple[int, int]:
+    """Returns the head sizes of the keys and of the values, as constants, after checking them and the dtypes.
+
+    Keys and values must have the dtype `stored`, by default the query's.
+    """
     checks.tensor("query", query, dtypes=checks.FLOATS)
-    checks.tensor("key", key, dtypes=(query.element,))
-    checks.tensor("value", value, dtypes=(query.element,))
+    checks.tensor("key", key, dtypes=(stored or query.element,))
+    checks.tensor("value", value, dtypes=(stored or query.element,))
     if key.shape[-1] != query.shape[-1]:
         raise RefusedError(f"the head size of the query is {query.shape[-1]}, but that of the keys is {key.shape[-1]}")
     for size in (query.shape[-1], value.shape[-1]):
@@ -92,3 +98,25 @@ def group_size(heads: Size, key_heads: Size, enable_gqa: bool = True) -> Size:
         raise RefusedError(f"the query has {heads} heads and the keys have {key_heads}. Pass enable_gqa=True.")
     at_least_one: Size = host.max(group, 1)
     return at_least_one
+
+
+def broadcast_mask(mask: SymTensor | None, shape: Sequence[Size]) -> SymTensor | None:
+    """Checks `attn_mask`, and returns it broadcast to the shape of the scores."""
+    if mask is None:
+        return None
+    checks.tensor("attn_mask", mask, dtypes=(as_dtype("bool"), *checks.FLOATS))
+    return broadcast_argument("attn_mask", mask, shape)
+
+
+def check_indices(name: str, tensor: SymTensor | None, rank: int, rows: Size) -> None:
+    checks.tensor(name, tensor, rank, INDEX_DTYPES)
+    assert tensor is not None
+    checks.shape(name, tensor, (rows, *tensor.shape[1:]))
+
+
+def count_sequences(cu_seq_q: SymTensor) -> Size:
+    """Checks the starts of packed queries, and returns how many sequences there are."""
+    checks.tensor("cu_seq_q", cu_seq_q, 1, INDEX_DTYPES)
+    count: Size = cu_seq_q.shape[0] - 1
+    host.require(count >= 0, "cu_seq_q must have one more element than there are sequences")
+    return count

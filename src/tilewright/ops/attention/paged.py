@@ -1,4 +1,4 @@
-"""The kernels of `paged_attention`, which decodes one query in each sequence from a paged cache.
+"""The kernels of `paged_attention`, which decodes one or a few queries in each sequence from a paged cache.
 
 When there are too few sequences to fill the device, each one's keys are split among several programs, and a second
 kernel merges what they found, as in Flash-Decoding.
@@ -18,11 +18,11 @@ from ...trace.numbers import Size, select, specialize
 from ...trace.tensor import SymTensor
 from ..core.checks import Tile
 from ..core.tiles import TileConfig
-from .kv_cache import page_size
+from .kv_cache import Scales, page_size
 from .online_softmax import LOWEST, MASKED, first_visible, initial_state, normalize, update_state
 from .options import ScoreOptions
 from .ragged import clamp_length, declare_heads, page_and_row, scores_and_values, table_capacity
-from .tiles import decode_config, padded_head
+from .tiles import decode_config, padded_head, resident_decoders
 
 _MAX_SPLITS = 32
 _MAX_UNSPLIT_KEYS = 512  # these take less time than the launch that merges splits
@@ -39,20 +39,21 @@ def _decode_arrangement(
     sums: Tensor | None,
     *others: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
-    """A program takes the query heads that share a head of keys, so that the keys are read once."""
+    """A program takes the query heads that share a head of keys, for all tokens, so that the keys are read once."""
 
     def tiled(tensor: Tensor, *columns: int) -> Tensor:
-        tiles = tensor.tile((1, 1, 1, block_m, *columns)).squeeze([4] * len(columns))
+        tiles = tensor.flatten(3, 5).tile((1, 1, 1, block_m, *columns)).squeeze([4] * len(columns))
         tiles.dtype = tiles.dtype.squeeze((0, 1, 2))
         return tiles
 
-    queries = tiled(query.unsqueeze(1).expand((-1, partial.shape[1], -1, -1, -1)), padded_head(query.size(-1)))
+    queries = tiled(query.unsqueeze(1).expand((-1, partial.shape[1], -1, -1, -1, -1)), padded_head(query.size(-1)))
     results = tiled(partial, padded_head(partial.size(-1))), maxima and tiled(maxima), sums and tiled(sums)
     return queries, key, value, *results, *others
 
 
 def _decode_application(
     config: TileConfig,
+    is_one_token: bool,
     query: Tile,
     key: Tile,
     value: Tile,
@@ -61,11 +62,14 @@ def _decode_application(
     sums: Tile,
     lengths: Tile,
     table: Tile,
+    key_scale: Tile,
+    value_scale: Tile,
     *options: Tile,
 ) -> None:
     sequence, split, head = [partial[0, 0].offsets(dim) for dim in (0, 1, 2)]
     length = clamp_length(lengths.source[sequence], table_capacity(key, table))
-    queries, start, end = query, first_visible(length - 1, options), length
+    first_position = length - ntl.cast(query.source.shape[2], ntl.int32)
+    queries, start, end = query, first_visible(first_position, options), length
     if sums is not None:
         # Shares follow the length that is on the device, so a captured launch stays balanced as it grows.
         share = ntl.cdiv(ntl.cdiv(length - start, config.block_n), partial.source.shape[1]) * config.block_n
@@ -75,9 +79,15 @@ def _decode_application(
     for first in range(start, end, config.block_n):
         keys = first + ntl.arange(0, config.block_n)
         index = (*page_and_row(key, table, sequence, keys), head)
-        scores, values = scores_and_values(queries, key, value, index, keys < end, options)
-        visible = ntl.where(keys[None, :] < end, scores, MASKED)
-        row_max, row_sum, accumulator = update_state((row_max, row_sum, accumulator), visible, values, options)
+        scores, values = scores_and_values(queries, key, value, index, keys < end, options, key_scale)
+        visible = keys[None, :] < end
+        if not is_one_token:
+            positions = first_position + query[:, 0].offsets(2).to(ntl.int32)[:, None]
+            visible &= (keys[None, :] <= positions) & (keys[None, :] >= first_visible(positions, options))
+        state = row_max, row_sum, accumulator
+        row_max, row_sum, accumulator = update_state(state, ntl.where(visible, scores, MASKED), values, options)
+    if value_scale is not None:
+        accumulator *= value_scale
     if sums is None:
         partial = normalize(row_sum, accumulator)
     else:
@@ -91,8 +101,8 @@ def _merge_arrangement(
     partial: Tensor, maxima: Tensor, sums: Tensor, out: Tensor, log2_scale: Tensor
 ) -> tuple[Tensor, ...]:
     def for_each_head(tensor: Tensor, *tile: int) -> Tensor:
-        tiles = tensor.tile((1, 1, *tile)).squeeze(range(2, tensor.ndim))
-        tiles.dtype = tiles.dtype.squeeze((0, 1))
+        tiles = tensor.tile((1, 1, 1, *tile)).squeeze(range(3, tensor.ndim))
+        tiles.dtype = tiles.dtype.squeeze((0, 1, 2))
         return tiles
 
     statistics = for_each_head(maxima, _MAX_SPLITS), for_each_head(sums, _MAX_SPLITS)
@@ -109,7 +119,8 @@ def _count_splits(capacity: Size, programs: Size, options: ScoreOptions) -> Size
     """Returns among how many programs to split a sequence's keys. Under 2 means that they are not split."""
     visible = capacity if options.left is None else host.min(capacity, options.left + 1)
     most = select(visible <= _MAX_UNSPLIT_KEYS, 1, _MAX_SPLITS)
-    splits: Size = host.min(triton.cdiv(visible, _MIN_SPLIT_KEYS), 4 * host.multiprocessors() // programs, most)
+    resident = resident_decoders() * host.multiprocessors()
+    splits: Size = host.min(triton.cdiv(visible, _MIN_SPLIT_KEYS), resident // programs, most)
     return splits
 
 
@@ -120,30 +131,38 @@ def launch_decode(
     out: SymTensor,
     lengths: SymTensor,
     table: SymTensor,
+    scales: Scales,
     options: ScoreOptions,
 ) -> None:
-    """Launches the decoding kernel, and the merge if keys are split."""
-    (sequences, heads, _), key_heads = query.shape, key.shape[2]
-    size, value_size = specialize(query.shape[2]), specialize(out.shape[2])
-    grouped = key_heads, heads // key_heads
+    """Launches the decoding kernel, and the merge if keys are split. The query may lack its dimension of tokens."""
+    is_one_token = query.ndim == 3
+    query, out = (tensor[:, None] if is_one_token else tensor for tensor in (query, out))
+    (sequences, tokens, heads, _), key_heads = query.shape, key.shape[2]
+    size, value_size, group = specialize(query.shape[3]), specialize(out.shape[3]), heads // key_heads
     splits = _count_splits(table.shape[1] * page_size(key), sequences * key_heads, options)
     programs = sequences * key_heads * host.max(splits, 1)
-    config = decode_config(max(size, value_size), query.itemsize, grouped[1], programs)
-    partial, statistics = out.unflatten(1, grouped)[:, None], []
+    config = decode_config(max(size, value_size), query.itemsize, key.itemsize, tokens * group, programs)
+    partial, statistics = out[:, None], []
     if splits > 1:
-        partial = host.empty((sequences, splits, *grouped, value_size))
-        statistics = [host.empty((sequences, splits, *grouped)) for _ in ("maxima", "sums")]
-    outer = "sequences", "splits" if statistics else 1, "key_heads", "group"
+        partial = host.empty((sequences, splits, tokens, heads, value_size))
+        statistics = [host.empty((sequences, splits, tokens, heads)) for _ in ("maxima", "sums")]
+
+    def by_key_heads(tensor: SymTensor, heads_dim: int) -> SymTensor:
+        return tensor.unflatten(heads_dim, (key_heads, group)).transpose(heads_dim - 1, heads_dim)
+
+    declared_tokens = 1 if is_one_token else "tokens"
+    outer = "sequences", "splits" if statistics else 1, "key_heads", declared_tokens, "group"
     decode = make(
         functools.partial(_decode_arrangement, config.block_m),
-        functools.partial(_decode_application, config),
+        functools.partial(_decode_application, config, is_one_token),
         (
-            Tensor(shape=("sequences", "key_heads", "group", size)),
+            Tensor(shape=("sequences", "key_heads", declared_tokens, "group", size)),
             *declare_heads("key", key, value),
             Tensor(shape=(*outer, value_size)),
             *(Tensor(shape=outer) if statistics else None for _ in ("maxima", "sums")),
             Tensor(shape=("sequences",)),
             Tensor(shape=("sequences", None), other=-1),
+            *scales.parameters(),
             *options.parameters(),
         ),
         kernel_name="paged_attention",
@@ -151,14 +170,17 @@ def launch_decode(
         num_stages=config.num_stages,
         schedule="pointers",
     )
-    decode(query.unflatten(1, grouped), key, value, partial, *statistics, lengths, table, *options.arguments())
+    results = (by_key_heads(tensor, 3) for tensor in (partial, *statistics))
+    decode(by_key_heads(query, 2), key, value, *results, lengths, table, *scales.arguments(), *options.arguments())
     if statistics:
-        inputs = Tensor(shape=(None, None, None, value_size)), Tensor(3, other=LOWEST), Tensor(3)
-        declared = *inputs, *declare_heads("query", out), Tensor(0)
-        merge = make(_merge_arrangement, _merge_application, declared, kernel_name="merge_splits", num_warps=4)
-        merge(
-            partial.view(sequences, splits, heads, value_size).transpose(1, 2),
-            *(tensor.view(sequences, splits, heads).mT for tensor in statistics),
-            out,
-            options.log2_scale,
+        outer = "sequences", declared_tokens, "heads"
+        declared = (
+            Tensor(shape=(*outer, "splits", value_size)),
+            Tensor(shape=(*outer, "splits"), other=LOWEST),
+            Tensor(shape=(*outer, "splits")),
+            Tensor(shape=(*outer, value_size)),
+            Tensor(0),
         )
+        merge = make(_merge_arrangement, _merge_application, declared, kernel_name="merge_splits", num_warps=4)
+        splits_last = partial.permute(0, 2, 3, 1, 4), *(tensor.permute(0, 2, 3, 1) for tensor in statistics)
+        merge(*splits_last, out, options.log2_scale)

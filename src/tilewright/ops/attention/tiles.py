@@ -85,21 +85,59 @@ def prefill_config(
     return host.choose("tiling", map(_Option, dict.fromkeys(configs))).config
 
 
+def backward_configs(head_size: int, itemsize: int, mask_itemsize: int) -> tuple[TileConfig, TileConfig]:
+    """Returns the tiles of the kernel for the queries' gradients, and of that for the keys' and the values'."""
+    traits, width = host.traits(), padded_head(head_size)
+    if traits.is_cpu:
+        return (TileConfig(64, 64, width, 4, 2),) * 2
+    # A program holds the rows whose gradients it sums, and streams those of the other side past them.
+    if itemsize == 4:
+        held, streamed, warps = [32 if width <= 128 else 16] * 2, 16, 4
+    elif traits.shared_memory < _LARGE_SHARED_MEMORY:
+        held, streamed, warps = [64 if width <= 128 else 32] * 2, 32, 4
+    elif width <= 128:
+        held, streamed, warps = ([64, 64], 64, 4) if width <= 64 else ([128, 128], 64, 8)
+    else:
+        held, streamed, warps = [128, 64], 32, 8
+    itemsize = itemsize if traits.tensor_core_dtypes else 4
+
+    def bytes_needed(tiles: TileConfig) -> int:
+        """Here block_m is the side that is held. Weights and their gradients may pass through shared memory too."""
+        row, scores = 2 * width * itemsize, tiles.block_m * tiles.block_n
+        step = tiles.block_n * row + scores * mask_itemsize
+        return tiles.block_m * row + (pipeline_buffers(tiles) + (not traits.wgmma)) * step + 2 * scores * itemsize
+
+    wanted = (TileConfig(rows, streamed, width, warps, 2 if traits.async_copy else 1) for rows in held)
+    of_queries, of_keys = (fit_shared_memory(config, bytes_needed, ("block_n", "block_m")) for config in wanted)
+    return of_queries, of_keys._replace(block_m=of_keys.block_n, block_n=of_keys.block_m)
+
+
 def with_block_table(config: TileConfig) -> TileConfig:
     """Returns `config` for keys in pages. Triton shares the stages between the table and the loads that need it."""
     return config._replace(num_stages=2 * config.num_stages - 1)
 
 
-def decode_config(head_size: int, itemsize: int, group: Size, programs: Size) -> TileConfig:
-    """Returns the tiles for one query in each sequence, where `group` heads share their keys."""
+def resident_decoders() -> int:
+    """Returns how many programs of the decoding kernel a multiprocessor runs at once."""
+    return 3 if host.traits().shared_memory >= _LARGE_SHARED_MEMORY else 4
+
+
+def decode_config(head_size: int, itemsize: int, cache_itemsize: int, rows: Size, programs: Size) -> TileConfig:
+    """Returns the tiles for decoding, where `rows` queries share each head of keys."""
     traits, width = host.traits(), padded_head(head_size)
     if traits.is_cpu:
-        return TileConfig(specialize(triton.next_power_of_2(host.min(group, 16))), 32, width, 4, 2)
+        return TileConfig(specialize(triton.next_power_of_2(host.min(rows, 16))), 32, width, 4, 2)
     if itemsize == 4 or not traits.async_copy:
         config = TileConfig(16, 32 if width <= 128 else 16, width, 4, 2)
-    elif traits.shared_memory >= _LARGE_SHARED_MEMORY and programs <= traits.multiprocessors:
+    elif traits.shared_memory < _LARGE_SHARED_MEMORY:
+        config = TileConfig(16, min(2**13 // width, 128), width, 4, 2)
+    elif programs <= traits.multiprocessors:
         # Each program has a multiprocessor to itself and waits for memory, so it asks for much at once.
         config = TileConfig(16, min(2**14 // width, 256), width, 8, 3)
+    elif rows > 16:
+        config = TileConfig(64, min(2**13 // width, 64), width, 4, 3)
+    elif cache_itemsize == 1:
+        config = TileConfig(16, min(2**14 // width, 256), width, 4, 3)
     else:
-        config = TileConfig(16, min(2**13 // width, 128), width, 4, 2)
+        return with_block_table(TileConfig(16, min(2**13 // width, 128), width, 4, 3))
     return _fitted(config, itemsize)
