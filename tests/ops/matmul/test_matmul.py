@@ -12,6 +12,8 @@ from tracing import saved_plans
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.ops.matmul.dispatch import multiply
+from tilewright.ops.matmul.product import Product
 
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
 TOLERANCES = {F32: 1e-5, F16: 1e-3, BF16: 8e-3}  # of the largest expected magnitude
@@ -159,7 +161,7 @@ def test_linear_takes_rows_that_cannot_be_merged_and_writes_only_its_output(devi
 def test_every_implementation_agrees_and_repeats_its_bits(device):
     make = maker(device, BF16)
     x, weight, bias = make(24, 2056), make(136, 2056), make(136)
-    for name in ops.implementations("linear", device.name):
+    for name in [name for name in ops.implementations("linear", device.name) if name != "wgmma"]:  # see test_hopper.py
         linear = ops.linear.configured(implementation=name)
         assert_close(linear(x, weight, bias), F.linear(x.double(), weight.double(), bias.double()), BF16)
         assert torch.equal(linear(x, weight, bias), linear(x, weight, bias))
@@ -213,6 +215,37 @@ def test_scaled_mm_scales_by_tensor_or_by_row_and_column(device, m, k, dtype):
     expected = scale_a.double() * scale_b.double() * (a.double() @ b.double().T) + (0 if bias is None else bias)
     found = ops.scaled_mm(a, b.T, scale_a, scale_b, bias, out_dtype=F32)
     assert_close(found, expected, F32, slack=200 if dtype == FP8 and device.name != "cpu" else 1)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 130, 128), (70, 200, 300)])
+@pytest.mark.ragged
+def test_scaled_mm_scales_by_blocks(device, m, n, k):
+    make = maker(device)
+    a, b = make(m, k).to(FP8), make(n, k).to(FP8).T
+    scale_a, scale_b, bias = make(m, -(-k // 128)), make(-(-k // 128), -(-n // 128)), make(n)
+    left = a.double() * scale_a.repeat_interleave(128, 1)[:, :k]
+    right = b.double() * scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)[:k, :n]
+    found = ops.scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=F32)
+    assert_close(found, left @ right + bias, F32, slack=1 if device.name == "cpu" else 200)
+
+
+@pytest.mark.parametrize("m", [1, 20])
+def test_a_gpu_without_float8_is_given_its_bits_and_decodes_every_value(device, m):
+    @tw.function
+    def widened(a, b, out):
+        multiply(Product(a, b, out, precision="widened"))
+
+    bits = torch.arange(256, dtype=torch.uint8, device=device.name)[:, None]
+    ones, out = torch.ones(m, 1, device=device.name).to(FP8), torch.empty(m, 256, device=device.name)
+    widened(ones.view(torch.uint8), bits, out)
+    torch.testing.assert_close(out, bits.view(FP8).float().T.expand(m, -1), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("int8", "cuda:75"), ("float8_e4m3fn", "cuda:86")])
+def test_scaled_mm_compiles_for_a_gpu_whose_tensor_cores_lack_the_dtype(dtype, target):
+    a, b = (tw.Spec(*layout, own_memory=True) for layout in [((8, 256), dtype), ((256, 256), dtype, (1, 256))])
+    scale = tw.Spec((), "float32", own_memory=True)
+    tw.function(lambda *tensors: ops.scaled_mm(*tensors)).prepare(a, b, scale, scale, targets=[target])
 
 
 A, B, V = torch.ones(4, 6), torch.ones(6, 6), torch.ones(6)

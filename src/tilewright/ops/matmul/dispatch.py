@@ -6,17 +6,25 @@ from dataclasses import replace
 
 from triton import cdiv
 
+from ...errors import RefusedError
 from ...plan.dtypes import float32, int32
 from ...trace import host
 from ...trace.numbers import Scalar, Size, guard
+from ...trace.recorder import current
 from ...trace.tensor import SymTensor
-from ..core.registry import anywhere, on_gpus, pick_implementation, with_tma
+from ..core.registry import Serves, anywhere, on_gpus, pick_implementation, with_tma
 from ..core.tiles import TileConfig
 from . import kernels, tiles
 from .packing import has_no_repeats, pack, pack_for_tma
 from .product import Product, Signature
 
-IMPLEMENTATIONS = {"matrix_vector": anywhere, "split_k": on_gpus, "tma": with_tma, "pointers": anywhere}
+IMPLEMENTATIONS: dict[str, Serves] = {
+    "matrix_vector": anywhere,
+    "split_k": on_gpus,
+    "tma": with_tma,
+    "pointers": anywhere,
+    "wgmma": lambda target: target.traits.wgmma,  # never the default, until its cost model is fitted
+}
 
 
 def pick(default: str) -> str:
@@ -47,7 +55,7 @@ def launch_matrix_vector(
 
 def _launch_tiled(product: Product, config: TileConfig, schedule: str) -> None:
     kernel = kernels.tiled_product(product.signature(), config, schedule, product.precision, False)
-    kernel(product.left, product.right, product.out, *product.epilogue_arguments())
+    kernel(product.left, product.right, *product.block_scales or (), product.out, *product.epilogue_arguments())
 
 
 def _launch_split_k(product: Product, config: TileConfig, schedule: str, split_k: Size) -> None:
@@ -59,6 +67,11 @@ def _launch_split_k(product: Product, config: TileConfig, schedule: str, split_k
     kernel = kernels.tiled_product(no_epilogue, config, schedule, product.precision, True)
     kernel(product.left, product.right, parts, STEPS=steps)
     kernels.sum_of_parts(signature)(parts, product.out, *product.epilogue_arguments())
+
+
+def _launch_block_scaled(product: Product) -> None:
+    host.require(pick("pointers") == "pointers", "only the implementations wgmma and pointers take scales for blocks")
+    _launch_tiled(product, tiles.block_scaled_config(), "pointers")
 
 
 def _launch_on_cpu(product: Product) -> None:
@@ -82,8 +95,20 @@ def _launch_with_tma(product: Product, config: TileConfig) -> None:
     _launch_tiled(product, config, "persistent" if persists else "descriptors")
 
 
+def _launch_wgmma(product: Product) -> None:
+    from . import hopper  # other implementations have no need of Gluon
+
+    if not (accepted := hopper.accept(pack_for_tma(product) if product.left.itemsize <= 2 else product)):
+        raise RefusedError(f"the implementation wgmma {hopper.REQUIREMENTS}")
+    hopper.multiply(accepted, host.choose("tiles", hopper.options(accepted)))
+
+
 def _launch_on_gpu(product: Product) -> None:
-    config, split_k = tiles.gpu_config(*product.sizes, product.left.itemsize, product.precision)
+    if current().is_configured("implementation") and pick("pointers") == "wgmma":
+        return _launch_wgmma(product)
+    if product.block_scales:
+        return _launch_block_scaled(product)
+    config, split_k = tiles.gpu_config(product)
     tma = host.traits().tma and (product.left.itemsize < 4 or product.precision == "tf32")
     implementation = pick("split_k" if split_k is not None else "tma" if tma else "pointers")
     if implementation == "split_k":
@@ -103,7 +128,9 @@ def multiply(product: Product) -> None:
     if batch * m * n == 0:
         return
     if k == 0:
-        return launch_matrix_vector(product)
+        return launch_matrix_vector(replace(product, block_scales=None))
+    if product.block_scales:
+        return _launch_block_scaled(product) if host.traits().is_cpu else _launch_on_gpu(product)
     few_rows = suits_matrix_vector(product.right, m)
     if (few_rows or suits_matrix_vector(product.left, n)) and pick("matrix_vector") == "matrix_vector":
         launch_matrix_vector(product.transposed() if few_rows else product)

@@ -15,7 +15,7 @@ from ...arrange.host.kernel import Kernel, make
 from ...plan.dtypes import float32
 from ..core.checks import Tile
 from ..core.tiles import TileConfig
-from .product import ACTIVATIONS, Precision, Signature
+from .product import ACTIVATIONS, SCALE_BLOCK, Precision, Signature
 
 STEPS = Symbol("STEPS")  # the tiles of K in each part of a split product
 _PARTS_PER_LOAD = 8  # partial sums that are loaded at once
@@ -79,6 +79,16 @@ def _accumulator(shape: Sequence[int], integer: bool) -> Tile:
     return ntl.zeros(shape, ntl.int32 if integer else ntl.float32)
 
 
+def _decode(factor: Tile) -> Tile:
+    """Returns the float16 of a uint8 that holds a float8_e4m3fn, and any other tile as it is."""
+    if factor.dtype.is_uint8():
+        bits = factor.to(ntl.uint16)
+        # The exponents' biases differ by 8, and the greatest magnitude is the only NaN.
+        halves = ntl.where(bits & 0x7F == 0x7F, 0x7E00, (bits & 0x80) << 8 | (bits & 0x7F) << 7)
+        return halves.to(ntl.uint16).to(ntl.float16, bitcast=True) * 256
+    return factor
+
+
 def _apply_epilogue(total: Tile, activation: str | None, *epilogue: Tile) -> Tile:
     scale_a, scale_b, bias, residual, alpha, beta = epilogue
     value = total.to(ntl.float32)
@@ -102,24 +112,44 @@ def tiled_product(signature: Signature, config: TileConfig, schedule: str, preci
     imprecise = config.block_k if precision == "promoted" else None
     inputs = "tf32" if precision == "tf32" else "ieee"
 
-    def arrangement(left: Tensor, right: Tensor, out: Tensor, *epilogue: Tensor | None) -> Arranged:
+    def arrangement(
+        left: Tensor,
+        right: Tensor,
+        scales_a: Tensor | None,
+        scales_b: Tensor | None,
+        out: Tensor,
+        *epilogue: Tensor | None,
+    ) -> Arranged:
         (tiles, rest), steps = _arrange_epilogue(signature, config, out, epilogue), STEPS if split else -1
         rows = _k_loops(left, config.block_m, config.block_k, steps, -1, tiles.shape[-1])
         columns = _k_loops(right, config.block_n, config.block_k, steps, -2, tiles.shape[-2])
         columns.dtype.dtype = columns.dtype.dtype.permute((1, 0))
-        return rows, columns, tiles, *rest
+        return rows, columns, scales_a, scales_b, tiles, *rest
 
-    def application(left: Tile, right: Tile, out: Tile, *epilogue: Tile) -> None:
+    def multiply_add(left: Tile, right: Tile, total: Tile) -> Tile:
+        if precision == "widened":  # one step's sum of int8 products is exact in float32
+            return total + ntl.dot(_decode(left).to(ntl.float16), _decode(right).to(ntl.float16)).to(total.dtype)
+        return ntl.dot(left, right, total, inputs, max_num_imprecise_acc=imprecise, out_dtype=total.dtype)
+
+    def application(left: Tile, right: Tile, scales_a: Tile, scales_b: Tile, out: Tile, *epilogue: Tile) -> None:
         total = _accumulator(out.shape, signature.integer)
         for k in range(left.shape[0]):
-            total = ntl.dot(left[k], right[k], total, inputs, max_num_imprecise_acc=imprecise, out_dtype=total.dtype)
+            if scales_a is None:
+                total = multiply_add(left[k], right[k], total)
+            else:
+                block = k * config.block_k // SCALE_BLOCK
+                scale_a = scales_a.source[out.offsets(0), block].load()
+                scale_b = scales_b.source[out.offsets(1) // SCALE_BLOCK, block].load()
+                product = multiply_add(left[k], right[k], _accumulator(out.shape, False))
+                total += product * (scale_a[:, None] * scale_b[None, :])
         out.store(total if split else _apply_epilogue(total, *epilogue))
 
     factors = _declare(signature, "M", "K"), _declare(signature, "N", "K")
+    block_scales = [Tensor(2) if signature.block_scaled else None for _ in factors]
     return make(
         arrangement,
         application,
-        (*factors, _declare(signature, "M", "N", parts=split), *_declare_epilogue(signature)),
+        (*factors, *block_scales, _declare(signature, "M", "N", parts=split), *_declare_epilogue(signature)),
         kernel_name="partial_products" if split else "product",
         num_warps=config.num_warps,
         num_stages=config.num_stages,
@@ -185,11 +215,11 @@ def matrix_vector(signature: Signature, config: TileConfig, gated: bool, normed:
         up_sums = _accumulator((config.block_m, lanes), signature.integer)
         squares = _accumulator((1, lanes), signature.integer)
         for k in range(left.shape[0]):
-            vector = right[k].to(wide)
+            vector = _decode(right[k]).to(wide)
             if normed:
                 squares += sum_neighbours(vector * vector)
                 vector = vector * gain[k]
-            sums += sum_neighbours(left[k].to(wide) * vector)
+            sums += sum_neighbours(_decode(left[k]).to(wide) * vector)
             if gated:
                 up_sums += sum_neighbours(up[k].to(wide) * vector)
         scale = ntl.rsqrt(ntl.sum(squares) / right.source.shape[-1] + eps) if normed else 1

@@ -6,24 +6,27 @@ Sums are in float32, and float32 inputs keep all their bits unless `allow_tf32` 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+
+from triton import cdiv
 
 from ... import ops
 from ...errors import RefusedError
-from ...plan.dtypes import DTYPES, DataType, as_dtype, bfloat16, float32, int8
+from ...plan.dtypes import DTYPES, as_dtype, bfloat16, float32, int8, uint8
 from ...trace import host
-from ...trace.layouts import Shape, all_of, view_strides
-from ...trace.numbers import Scalar, Size
+from ...trace.layouts import all_of, view_strides
+from ...trace.numbers import Scalar, Size, guard
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.broadcasting import broadcast_argument, broadcast_shapes
 from ..core.registry import operator_with
 from .dispatch import IMPLEMENTATIONS, launch_matrix_vector, multiply, pick, suits_matrix_vector
-from .product import ACTIVATIONS, Precision, Product
+from .product import ACTIVATIONS, SCALE_BLOCK, Precision, Product
 
 _ANY_RANK = range(1, 16)  # a split product needs one more dimension
 _FLOAT8 = tuple(dtype for name, dtype in DTYPES.items() if name.startswith("float8"))
+_E4M3 = DTYPES["float8_e4m3fn"]
 _Ranks = int | Iterable[int] | None
 
 
@@ -40,11 +43,6 @@ def _check_inner_sizes(names: str, a: SymTensor, b: SymTensor, k_of_a: Size, k_o
         raise RefusedError(
             f"the sizes to sum over differ: {k_of_a} in {first} and {k_of_b} in {second} ({a.shape} and {b.shape})"
         )
-
-
-def _check_broadcast(name: str, value: SymTensor, shape: Shape, dtypes: Sequence[DataType]) -> None:
-    checks.tensor(name, value, dtypes=dtypes)
-    broadcast_argument(name, value, shape)
 
 
 def _precision(a: SymTensor, allow_tf32: bool) -> Precision:
@@ -103,7 +101,8 @@ def _gemm(
         raise RefusedError(f"the batches of {factors.replace(' ', ' and ')} differ ({a.shape} and {b.shape})")
     sizes = *a.shape[:-1], *b.shape[-1:] * (b.ndim > 1)
     if c is not None:
-        _check_broadcast(addend, c, sizes, (a.element,))
+        checks.tensor(addend, c, dtypes=(a.element,))
+        broadcast_argument(addend, c, sizes)
     out = checks.output(out, sizes, a.element, (a, b), (c,))
     column = (...,) if b.ndim > 1 else (..., None)
     product = Product(a, right, out[column], precision=_precision(a, allow_tf32))
@@ -297,6 +296,24 @@ def gated_linear(
     return out
 
 
+def _scales_blocks(b: SymTensor, scale_a: SymTensor, scale_b: SymTensor) -> bool:
+    """Returns whether `scale_b` has a number for each block of `b`, which is more than one."""
+    if scale_a.ndim != 2 or scale_b.ndim != 2:
+        return False
+    matches = all_of(count == cdiv(size, SCALE_BLOCK) for count, size in zip(scale_b.shape, b.shape, strict=True))
+    return guard(matches & (scale_b.numel() != 1), "the scales are for blocks")
+
+
+def _product_of_8_bits(a: SymTensor, b: SymTensor, out: SymTensor, promoted: bool) -> Product:
+    """Returns `a @ b` in the precision that the target needs for these dtypes."""
+    traits = host.traits()
+    lacking = {int8, _E4M3} - {DTYPES.get(name) for name in traits.tensor_core_dtypes}
+    if traits.is_cpu or not lacking & {a.element, b.element}:
+        return Product(a, b.mT, out, precision="promoted" if promoted and traits.wgmma else "full")
+    a, b = (factor.view(uint8) if factor.element is _E4M3 else factor for factor in (a, b))
+    return Product(a, b.mT, out, precision="widened")
+
+
 @operator_with(IMPLEMENTATIONS)
 def scaled_mm(
     a: SymTensor,
@@ -311,16 +328,24 @@ def scaled_mm(
 ) -> SymTensor:
     """`scale_a * scale_b * (a @ b) + bias` for int8 or float8 matrices, in bfloat16 by default.
 
-    The float32 scales have one element, or the shapes (M, 1) and (1, N). int8 sums are in int32, and so are exact while
-    K is under 2**17. `use_fast_accum` leaves float8 sums to Hopper's tensor cores, which keep about 14 bits. `b` is
-    best column-major.
+    The float32 scales have one element, or the shapes (M, 1) and (1, N). float8 may instead be scaled by blocks, 1 by
+    128 of `a` and 128 by 128 of `b`, with scales of (M, ceil(K / 128)) and (ceil(K / 128), ceil(N / 128)).
+
+    int8 sums are in int32, and so are exact while K is under 2**17. Without scales for blocks, `use_fast_accum` leaves
+    float8 sums to Hopper's tensor cores, which keep about 14 bits. `b` is best column-major.
     """
     checks.tensor("a", a, 2, (int8, *_FLOAT8))
     checks.tensor("b", b, 2, (int8,) if a.element is int8 else _FLOAT8)
     _check_inner_sizes("a b", a, b, a.shape[1], b.shape[0])
     m, n = a.shape[0], b.shape[1]
-    _check_broadcast("scale_a", scale_a, (m, 1), (float32,))
-    _check_broadcast("scale_b", scale_b, (1, n), (float32,))
+    checks.tensor("scale_a", scale_a, dtypes=(float32,))
+    checks.tensor("scale_b", scale_b, dtypes=(float32,))
+    by_blocks = a.element is not int8 and _scales_blocks(b, scale_a, scale_b)
+    if not by_blocks:
+        broadcast_argument("scale_a", scale_a, (m, 1))
+        broadcast_argument("scale_b", scale_b, (1, n))
+    else:
+        checks.shape("scale_a", scale_a, (m, cdiv(a.shape[1], SCALE_BLOCK)))
     if bias is not None:
         checks.tensor("bias", bias, dtypes=checks.FLOATS)
         checks.shape("bias", bias, (n,))
@@ -328,6 +353,9 @@ def scaled_mm(
     if dtype not in checks.FLOATS:
         raise RefusedError(f"the result must be float32, float16 or bfloat16, not {dtype}")
     out = checks.output(out, (m, n), dtype, (a, b, scale_a, scale_b, bias))
-    promoted = a.element is not int8 and not use_fast_accum and host.traits().wgmma
-    multiply(Product(a, b.mT, out, scale_a, scale_b, bias, precision="promoted" if promoted else "full"))
+    product = _product_of_8_bits(a, b, out, promoted=by_blocks or (a.element is not int8 and not use_fast_accum))
+    if by_blocks:
+        multiply(replace(product, block_scales=(scale_a, scale_b.mT), bias=bias))
+    else:
+        multiply(replace(product, scale_a=scale_a, scale_b=scale_b, bias=bias))
     return out

@@ -17,7 +17,7 @@ from .product import Product
 _WORTH_PACKING = 2**27  # multiplications
 
 
-def _is_aligned(matrix: SymTensor, pitch: int = 16) -> Condition:
+def is_aligned(matrix: SymTensor, pitch: int = 16) -> Condition:
     """Returns whether TMA can read each matrix of the batch, and its lines are a multiple of `pitch` bytes apart."""
     *batch, row, column = ((step > 0) & (step * matrix.itemsize % pitch == 0) for step in matrix.stride())
     lines = (row & (matrix.stride(-1) == 1)) | (column & (matrix.stride(-2) == 1))
@@ -37,7 +37,7 @@ def pack(matrix: SymTensor) -> SymTensor:
     packed: SymTensor = host.empty((*outer, cdiv(columns, 64) * 64), matrix.element)[..., :columns]
     if matrix.stride(-1) != 1:
         kernels.pack(matrix.ndim, 32, 32)(matrix, packed)
-    elif _is_aligned(matrix) & (columns * matrix.itemsize % 8 == 0):  # Triton would move one element at a time
+    elif is_aligned(matrix) & (columns * matrix.itemsize % 8 == 0):  # Triton would move one element at a time
         kernels.pack(matrix.ndim, 4, 256)(matrix.view(int64), packed.view(int64))
     else:
         kernels.pack(matrix.ndim, 4, 512)(matrix, packed)
@@ -46,7 +46,7 @@ def pack(matrix: SymTensor) -> SymTensor:
 
 def _pack_if_misaligned(matrix: SymTensor, worth_a_copy: Condition, reads: Size) -> SymTensor:
     # TMA is slow on lines that straddle the cache's 32-byte sectors, so a matrix that is often read is still copied.
-    aligned = _is_aligned(matrix, 32) | (_is_aligned(matrix) & (reads < 2048))
+    aligned = is_aligned(matrix, 32) | (is_aligned(matrix) & (reads < 2048))
     # Few tensors start between two vectors. Copying even small ones spares a bundle a second set of kernels for them.
     worth_a_copy = worth_a_copy | (matrix.data_ptr() % 16 != 0)
     if guard(aligned, f"TMA can read {matrix.memory.name}") or not worth_a_copy & has_no_repeats(matrix):

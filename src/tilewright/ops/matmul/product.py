@@ -14,7 +14,9 @@ from ..core import scalars
 ACTIVATIONS = {"relu": scalars.relu, "silu": scalars.silu, "gelu": scalars.gelu, "gelu_tanh": scalars.gelu_by_tanh}
 
 # "tf32" rounds float32 inputs for the tensor cores. "promoted" moves the sums of float8 inputs to float32 at each step.
-Precision = Literal["full", "tf32", "promoted"]
+# "widened" multiplies 8-bit inputs as float16, on a GPU that lacks their dtype. float8_e4m3fn is then given as uint8.
+Precision = Literal["full", "tf32", "promoted", "widened"]
+SCALE_BLOCK = 128  # the side of the blocks that `Product.block_scales` apply to
 # The last two sizes of a tensor of the epilogue: "M" and "N", or 1 where it broadcasts.
 OperandShape = tuple[str | int, str | int]
 
@@ -27,6 +29,7 @@ class Signature(NamedTuple):
     operands: tuple[OperandShape | None, ...] = (None,) * 4  # for scale_a, scale_b, bias and residual
     numbers: tuple[bool, bool] = (False, False)  # whether there is an alpha, and a beta
     activation: str | None = None
+    block_scaled: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Product:
     """out = activation(alpha * scale_a * scale_b * (left @ right.mT) + beta * bias) + residual
 
     `left` is (..., M, K) and `right` is (..., N, K), with the batch of `out`. The other tensors broadcast to `out`.
+
+    A single matrix may have `block_scales`, which multiply the factors. Those of `left` are (M, blocks along K), and
+    those of `right` are (blocks along N, blocks along K).
     """
 
     left: SymTensor
@@ -47,6 +53,7 @@ class Product:
     beta: Scalar | None = None
     activation: str | None = None
     precision: Precision = "full"
+    block_scales: tuple[SymTensor, SymTensor] | None = None
 
     @property
     def sizes(self) -> tuple[Size, Size, Size, Size]:
@@ -62,6 +69,7 @@ class Product:
 
     def transposed(self) -> Product:
         """Returns the same work with the roles of `left` and `right` exchanged, which writes to `out.mT`."""
+        assert not self.block_scales, "the two factors have blocks of different shapes"
         scale_a, scale_b, bias, residual = (t if t is None else t.mT for t in self.operands)
         swapped = replace(self, left=self.right, right=self.left, out=self.out.mT)
         return replace(swapped, scale_a=scale_a, scale_b=scale_b, bias=bias, residual=residual)
@@ -71,7 +79,8 @@ class Product:
             t if t is None else (1 if t.shape[-2] == 1 else "M", 1 if t.shape[-1] == 1 else "N") for t in self.operands
         )
         numbers = self.alpha is not None, self.beta is not None
-        return Signature(self.out.ndim - 2, self.left.element is int8, shapes, numbers, self.activation)
+        integer, block_scaled = self.left.element is int8, self.block_scales is not None
+        return Signature(self.out.ndim - 2, integer, shapes, numbers, self.activation, block_scaled)
 
     def epilogue_arguments(self) -> list[SymTensor | Scalar]:
         """Returns the arguments that follow `out` in a kernel with this product's signature."""

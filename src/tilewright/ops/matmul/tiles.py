@@ -9,7 +9,7 @@ from triton import cdiv
 from ...trace import host
 from ...trace.numbers import Size, guard
 from ..core.tiles import TileConfig, fit_shared_memory, matmul_shared_memory
-from .product import Precision
+from .product import Product
 
 # For 16-bit operands. Each has its speed on a full device, in hundredths of the best one's. Those for asynchronous
 # tensor cores were measured on an H100.
@@ -66,8 +66,10 @@ def _split_k(config: TileConfig, batch: Size, m: Size, n: Size, k: Size) -> Size
     return parts
 
 
-def _candidates(itemsize: int, precision: Precision) -> tuple[dict[TileConfig, int], TileConfig]:
+def _candidates(product: Product) -> tuple[dict[TileConfig, int], TileConfig]:
     """Returns the configs to choose from, largest first and with their speeds, and the config for few rows."""
+    precision = product.precision
+    itemsize = 2 if precision == "widened" else product.left.itemsize
     if itemsize == 4 and precision != "tf32":
         return _NO_TENSOR_CORES, _FEW_ROWS_NO_TENSOR_CORES
     promoted = precision == "promoted"  # its second set of sums takes as many registers again
@@ -85,19 +87,18 @@ def _candidates(itemsize: int, precision: Precision) -> tuple[dict[TileConfig, i
     return usable, adapted(_FEW_ROWS)
 
 
-def gpu_config(
-    batch: Size, m: Size, n: Size, k: Size, itemsize: int, precision: Precision
-) -> tuple[TileConfig, Size | None]:
+def gpu_config(product: Product) -> tuple[TileConfig, Size | None]:
     """Returns the tile sizes, and the number of parts that K is split into, or None if it is not split."""
-    speeds, few_rows = _candidates(itemsize, precision)
+    batch, m, n, k = product.sizes
+    speeds, few_rows = _candidates(product)
     smallest = few_rows if m <= few_rows.block_m else list(speeds)[-1]
     split_k = _split_k(smallest, batch, m, n, k)
     if split_k > 1:
         return smallest, split_k
     if smallest is few_rows:
         return few_rows, None
-    options = {_label(config): config for config in (_fastest(speeds, batch, m, n), *speeds)}
-    config = options[host.choose("tiles", options)]
+    offered = {_label(config): config for config in (_fastest(speeds, batch, m, n), *speeds)}
+    config = offered[host.choose("tiles", offered)]
     if config.block_n == 256 and _programs(config, batch, m, n) <= host.traits().multiprocessors:
         # A single wave gains nothing by persisting, so the memory for a tile of results can hold another stage.
         return config._replace(num_stages=4), None
@@ -112,6 +113,11 @@ def transposed_config(config: TileConfig, batch: Size, n: Size) -> TileConfig:
     alone = batch * cdiv(n, config.block_n) <= host.traits().multiprocessors
     block_k = config.block_k * (2 if alone else 1)
     return config._replace(block_m=config.block_n, block_n=config.block_m, block_k=block_k)
+
+
+def block_scaled_config() -> TileConfig:
+    """Returns tiles whose steps lie within one block of scales."""
+    return TileConfig(64, 64, 64, 4, 3 if host.traits().async_copy else 2)
 
 
 def cpu_config(n: Size) -> TileConfig:
