@@ -14,6 +14,7 @@ from timing import output_of
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.jit.function import Function
 from tilewright.store.bundle import Contents
 
 TARGET, CORES = "cuda:90", 2
@@ -26,12 +27,12 @@ METHOD = (
 )
 
 
-def softmaxes(count: int) -> tuple[tw.Function, list[object]]:
+def softmaxes(count: int) -> tuple[Function, list[object]]:
     specs = [tw.Spec((f"rows{i}", tw.Dim(f"width{i}", max=2**16)), "float32") for i in range(count)]
     return tw.function(lambda matrices: [ops.softmax(x, -1) for x in matrices]), [specs]
 
 
-def encoder() -> tuple[tw.Function, list[object]]:
+def encoder() -> tuple[Function, list[object]]:
     return tw.function(Encoder().encode), list(Encoder().specs("bfloat16"))
 
 

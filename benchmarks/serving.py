@@ -15,6 +15,7 @@ from timing import c_library, host_sampler, interleaved
 from torch.utils._pytree import tree_map
 
 import tilewright as tw
+from tilewright.jit.function import Function
 
 MODEL, MOST_BATCH, REQUESTS = Encoder(), 64, 10_000
 METHOD = (
@@ -37,7 +38,7 @@ def check(found: torch.Tensor, weights: Any, *inputs: torch.Tensor) -> None:
     assert error <= 2 * allowed, (error, allowed)
 
 
-def time_beside_bare(report: Report, encode: tw.Function, weights: Any) -> None:
+def time_beside_bare(report: Report, encode: Function, weights: Any) -> None:
     bare = c_library(Path(__file__).with_suffix(".c"))
     for batch, length in (1, 16), (8, 128), (32, 384):
         tokens, mask = request(batch, length)
@@ -61,7 +62,7 @@ def time_beside_bare(report: Report, encode: tw.Function, weights: Any) -> None:
         report.add_times("Host time of a request", f"{batch} × {length} tokens", times, note=note)
 
 
-def time_random_requests(report: Report, encode: tw.Function, weights: Any, count: int) -> None:
+def time_random_requests(report: Report, encode: Function, weights: Any, count: int) -> None:
     draw, times = random.Random(0), []
     gc.freeze()  # as a service would, so that no collection walks all of PyTorch's objects
     for number in range(count):

@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 
 from tilewright import ops
+from tilewright.trace import calls
 
 PAGE = Path(__file__).with_name("reference.md")
 # The modules of tilewright.ops that each section covers.
@@ -28,6 +29,11 @@ INTRODUCTION = """\
 # Operator reference
 
 Everything in `tilewright.ops`. [Operators](operators.md) has the rules that they share, and what they refuse."""
+RULES = """\
+## PyTorch's operators in host code
+
+[Host code](host-code.md#pytorchs-maths) may call these as functions of `torch` or `torch.nn.functional`, as methods,
+and in place, wherever PyTorch has that form. PyTorch's Python functions that are made of them work too."""
 
 
 def entry(name):
@@ -43,7 +49,8 @@ def page():
         names = [name for name in ops.__all__ if getattr(ops, name).__module__ in homes]
         index.append(f"| {title} | {', '.join(f'[{name}](#{name})' for name in names)} |")
         entries += [f"## {title}", *map(entry, names)]
-    return "\n\n".join([INTRODUCTION, "\n".join(index), *entries]) + "\n"
+    rules = ", ".join(f"`{name}`" for name in calls.names())
+    return "\n\n".join([INTRODUCTION, "\n".join(index), *entries, RULES, rules]) + "\n"
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ struct LaunchConfig {
   X(cuCtxGetDevice, int*)                                                                                   \
   X(cuCtxPushCurrent_v2, void*)                                                                             \
   X(cuCtxPopCurrent_v2, void**)                                                                             \
-  X(cuCtxSynchronize, void)                                                                                 \
+  X(cuCtxSynchronize, )                                                                                     \
   X(cuStreamGetCtx, void*, void**)                                                                          \
   X(cuStreamIsCapturing, void*, int*)                                                                       \
   X(cuStreamSynchronize, void*)                                                                             \

@@ -44,7 +44,7 @@ struct Properties {
   X(hipSetDevice, int)                                                                                   \
   X(hipStreamGetDevice, void*, int*)                                                                     \
   X(hipStreamIsCapturing, void*, int*)                                                                   \
-  X(hipDeviceSynchronize, void)                                                                          \
+  X(hipDeviceSynchronize, )                                                                              \
   X(hipStreamSynchronize, void*)                                                                         \
   X(hipModuleLoadData, void**, const void*)                                                              \
   X(hipModuleUnload, void*)                                                                              \

@@ -61,7 +61,7 @@ WEIGHTS = np.zeros((2, 32), np.float32)  # the harness has 256 bytes of constant
 def add_into(x, y, out):
     """It reads values, with a buffer that outlasts that, and captures a tensor."""
     doubled, count = affine(x, 2, 0), y[0].to(tw.int64).item()
-    return affine(doubled[:count], 1, count) if count else affine(WEIGHTS, 1, 1)
+    return affine(doubled[:count], 1, count) if count else affine(x[:1], 1, 1, WEIGHTS) is None
 
 
 def _prepared(body, *specs, **options):

@@ -72,7 +72,7 @@ void grafts() {
   const Function tuned = bundle["tuned"];
   on_eight_threads([&](int index) {
     for (int n = 1; index == 0 && n < count; ++n)
-      tw::extend_function(*tuned.get(), tw::read_container((path + std::to_string(n)).c_str()));
+      tw::extend_function(*tuned.get(), tw::read_container((path + std::to_string(n)).c_str()).front);
     for (int n = 0; n < count; std::this_thread::yield()) {
       try {
         CHECK(tuned(TensorView(numbers, {n})).integer() == n);

@@ -209,11 +209,11 @@ def counts_up(x):
     ("body", "bound", "message"),
     [
         (
-            lambda x: [len(row) for row in (x, x.T)],
+            lambda x: [int(size) for size in x.shape],
             3000,
             r"4096 plans.*\n  test_prepare.py:\d+: .* Dim\('n'\).* 3000 values",
         ),
-        (lambda x: len(x), 5000, r"more than 4096 here. Narrow Dim\('n'\)"),
+        (lambda x: int(x.shape[0]), 5000, r"more than 4096 here. Narrow Dim\('n'\)"),
         (counts_up, None, r"test_prepare.py:\d+: .* more than 128 times.*Narrow Dim\('n'\)"),
     ],
 )

@@ -46,7 +46,7 @@ def test_a_large_range_is_announced_after_one_trace_with_its_dim_and_line(capsys
         traces.append(capsys.readouterr().err)
         if len(traces) > 1:
             raise KeyboardInterrupt(traces[-1])
-        return len(x)  # here
+        return int(x.shape[0])  # here
 
     with pytest.raises(KeyboardInterrupt) as caught:
         tw.function(lambda x: body(x)).prepare(tw.Spec((tw.Dim("rows", max=900),), "float32"), targets="cpu")
@@ -68,7 +68,7 @@ def test_a_quiet_build_tells_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(log, "_FIRST_LINE_SECONDS", 1e-4)
     (tmp_path / "many.py").write_text(
         "import tilewright as tw\n"
-        "tw.function(lambda x: len(x)).prepare(tw.Spec((tw.Dim('n', max=501),), 'float32'), targets='cpu')\n"
+        "tw.function(lambda x: int(x.shape[0])).prepare(tw.Spec((tw.Dim('n', max=501),), 'float32'), targets='cpu')\n"
     )
     assert main(["build", "many.py", "--quiet"]) == 0 and capsys.readouterr().err == ""
     assert main(["build", "many.py"]) == 0 and "501 plans or more" in capsys.readouterr().err

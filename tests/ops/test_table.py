@@ -41,7 +41,7 @@ def test_an_operator_agrees_on_pytorchs_own_samples(row, device):
 def binaries_for(name, args, kwargs, target):
     """Returns what `prepare` compiles for one call of an operator."""
     function = Function(getattr(ops, name).__wrapped__)  # the operator itself would keep the plans
-    _, paths = function.prepare(*args, targets=[target], **kwargs)._saved()
+    _, paths, _ = function.prepare(*args, targets=[target], **kwargs)._saved()
     plans = [path.leaf for path in paths if isinstance(path.leaf, Plan)]
     return [variant.binary for plan in plans for launch in plan.launches for variant in launch.variants]
 

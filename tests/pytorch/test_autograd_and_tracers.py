@@ -51,11 +51,11 @@ def test_an_attribute_of_a_tensor_is_guarded_or_refused():
         function(x)
 
 
-def test_a_flag_of_the_backends_is_guarded(monkeypatch):
+def test_a_flag_of_the_backends_is_guarded():
     function = tw.function(lambda x: torch.backends.cudnn.benchmark)
     for value in (True, False, True):
-        monkeypatch.setattr(torch.backends.cudnn, "benchmark", value)
-        assert function(torch.ones(1)) is value
+        with torch.backends.cudnn.flags(benchmark=value):
+            assert function(torch.ones(1)) is value
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -48,7 +48,7 @@ EXPRESSIONS = {
     "numbers": lambda x, y, i: (i.new_tensor([[0, x.shape[0]], [7, x.numel()]]), x.new_tensor([0.5, 2])),
     "ranges": lambda x, y, i: (torch.arange(x.shape[1], device=x.device) * x, torch.eye(x.shape[0], device=x.device)),
     "indexing": lambda x, y, i: (x[i], x[:, -i], x[i, None, i], x[..., [0, 2]], x[1, i], x.gather(0, i[None].long())),
-    "assignment": lambda x, y, i: (assigned(x, (slice(1, 3), i), 7), assigned(y, y > 0, 0), assigned(x, [3, 0], x[:2])),
+    "assignment": lambda x, y, i: (assigned(x, (slice(1, 3), i), 7), assigned(y, y > 0, 0), assigned(x, [3, 0], y[:2])),
     "scatters": lambda x, y, i: (x.index_add_(1, i, y[:, :5], alpha=2), y.scatter_(1, i[:4, None].long(), 1.0)),
     "embeddings": lambda x, y, i: (F.embedding(i, x), F.one_hot(i.long(), 4), x.masked_fill(y < 0, -torch.inf)),
     "products": lambda x, y, i: (x @ y.T, F.linear(x, y), torch.outer(x[0], y[0])),

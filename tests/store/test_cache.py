@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import pathlib
 import signal
 import warnings
 
@@ -12,7 +11,7 @@ import pytest
 from tracing import ramp, slow_add
 
 import tilewright as tw
-from tilewright.store import cache
+from tilewright.store import cache, files
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
 
@@ -60,13 +59,13 @@ def test_a_bad_limit_is_an_error_that_names_the_variable(monkeypatch):
 def test_a_cache_that_cannot_be_written_costs_one_warning(fault, cold_cache, monkeypatch, device):
     def write_half(path, content):
         if cold_cache in path.parents:
-            write_bytes(path, content[: len(content) // 2])
+            path.write_bytes(content[: len(content) // 2])
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write_bytes(path, content)
+        return write(path, content)
 
-    write_bytes = pathlib.Path.write_bytes
+    write = files._write
     if fault == "full":
-        monkeypatch.setattr(pathlib.Path, "write_bytes", write_half)
+        monkeypatch.setattr(files, "_write", write_half)
     else:
         cold_cache.write_text("a file in the folder's place stops even root")
 

@@ -88,14 +88,15 @@ def test_processes_share_the_work_across_a_cold_start_a_move_and_an_edit(folder,
 
 def test_a_writer_killed_with_the_lock_and_half_an_entry_holds_nobody_up(folder, cold_cache):
     dying = """
-        import os, pathlib, signal, program
+        import os, signal, program
+        from tilewright.store import files
 
-        def die(path, content, write=pathlib.Path.write_bytes):
+        def die(path, content, write=files._write):
             write(path, content[: len(content) // 2] if path.parent.name == "binaries" else content)
             if path.parent.name == "binaries":
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        pathlib.Path.write_bytes = die
+        files._write = die
         program.main()
     """
     process = start_python(folder / "dying.py", dying)
@@ -110,7 +111,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_the_tuning(folder, cold_cache
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n" + SCRIPT
     )
     screen, terminal = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "TILEWRIGHT_TUNE": "100"}
+    environment = os.environ | {"TERM": "xterm", "TILEWRIGHT_TUNE": "100", "TILEWRIGHT_PROGRESS": "on"}
     with subprocess.Popen([sys.executable, folder / "script.py"], stderr=terminal, env=environment) as process:
         os.close(terminal)
         shown = b""

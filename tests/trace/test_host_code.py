@@ -204,23 +204,16 @@ def test_a_refusal_is_the_hosts_exception_writes_nothing_and_is_saved(tmp_path):
             loaded(ramp(n))
 
 
-OUTSIDE = ramp(4)
-
-
-def reads_data(x):
-    return float(x[0])  # here
-
-
 def uses_numpy(x):
     return np.sum(x)  # here
 
 
-def multiplies(x):
-    return 2 * x  # here
+def has_no_rule(x):
+    return x.cholesky()  # here
 
 
-def closes_over_an_array(x):
-    add_kernel[(1,)](x, OUTSIDE, x, 4, 1024)  # here
+def uses_an_array_that_it_made(x):
+    add_kernel[(1,)](x, np.ones(4, np.float32), x, 4, 1024)  # here
 
 
 def warms_up(x):
@@ -247,10 +240,9 @@ def wants_an_address(x):
 @pytest.mark.parametrize(
     ("body", "remedy"),
     [
-        (reads_data, "do this in a kernel"),
-        (uses_numpy, "do this in a kernel"),
-        (multiplies, "do this in a kernel"),
-        (closes_over_an_array, "pass it as an argument"),
+        (uses_numpy, "Use tilewright.ops.sum"),
+        (has_no_rule, "tilewright.ops, tw.elementwise or a kernel"),
+        (uses_an_array_that_it_made, "Pass it as an argument"),
         (warms_up, "Launch it"),
         (inspects_a_launch, "see explain"),
         (has_a_float_grid, "one to three ints"),
@@ -263,12 +255,12 @@ def test_what_a_plan_cannot_hold_is_an_error_at_its_line(body, remedy):
         tw.function(body)(ramp(4))
 
 
-@pytest.mark.parametrize("result", [object(), {1: 2}, {3}, OUTSIDE])
+@pytest.mark.parametrize("result", [object(), {1: 2}, {3}])
 def test_a_result_that_a_plan_cannot_hold_is_an_error(result):
     def body(x):  # here
         return result
 
-    with pytest.raises(tw.TraceError, match=f"^{marked_line(body)}: .*(returns a|neither an argument)"):
+    with pytest.raises(tw.TraceError, match=f"^{marked_line(body)}: .*returns a"):
         tw.function(body)(ramp(1))
 
 
@@ -295,7 +287,7 @@ def test_a_random_draw_is_warned_of(body):
 
 
 def counts_rows(x):
-    return len(x)  # here
+    return int(x.shape[0])  # here
 
 
 @pytest.mark.parametrize(

@@ -141,25 +141,15 @@ def test_a_dtype_compares_with_names_too_in_a_module_that_imports_pytorch(randn)
 OUTSIDE = torch.ones(4)
 
 
-def launches_on_an_outside_tensor(x):
-    add_kernel[(1,)](x, OUTSIDE, x, 4, 1024)  # here
+def test_a_global_tensor_can_be_launched_on_and_read():
+    @tw.function
+    def body(x):
+        add_kernel[(1,)](x, OUTSIDE, x, 4, 1024)
+        return affine(x, OUTSIDE[0].item(), 0)
 
-
-def reads_an_outside_tensor(x):
-    scale = OUTSIDE[0].item()  # here
-    return affine(x, scale, 0)
-
-
-@pytest.mark.parametrize(
-    ("body", "remedy"),
-    [
-        (launches_on_an_outside_tensor, "pass it as an argument"),
-        (reads_an_outside_tensor, "pass it as an argument"),
-    ],
-)
-def test_what_a_plan_cannot_hold_is_an_error_at_its_line(body, remedy):
-    with pytest.raises(tw.TraceError, match=f"^{marked_line(body)}: .*{remedy}"):
-        tw.function(body)(torch.ones(4))
+    for value in 3, 1:
+        OUTSIDE.fill_(value)
+        assert body(torch.ones(4)).tolist() == [(1 + value) * value] * 4
 
 
 def test_a_draw_from_pytorch_is_warned_of_at_its_line():

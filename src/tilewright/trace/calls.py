@@ -67,10 +67,16 @@ def find(name: str) -> tuple[Rule, bool] | None:
     return (_RULES[name[:-1]], True) if name.endswith("_") and name[:-1] in _RULES else None
 
 
+def names() -> list[str]:
+    """Returns the public names of the operators that have rules."""
+    importlib.import_module("tilewright.torch.lowering")
+    return sorted(name for name in _RULES if not name.startswith("_"))
+
+
 def no_rule(what: str, name: str) -> TraceError:
     """Returns the error for a call that cannot be traced, with the public function that comes closest."""
-    names = importlib.import_module("tilewright.ops").__all__
-    known = f"tilewright.ops.{name}" if name in names else f"torch.{name} or x.{name}()" if find(name) else ""
+    operators = importlib.import_module("tilewright.ops").__all__
+    known = f"tilewright.ops.{name}" if name in operators else f"torch.{name} or x.{name}()" if find(name) else ""
     remedy = f"Use {known}." if known else "Write it with tilewright.ops, tw.elementwise or a kernel of your own."
     return untraceable(f"{what} cannot be traced", f"{remedy} Or do it outside the function.")
 

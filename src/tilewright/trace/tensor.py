@@ -104,6 +104,10 @@ class SymTensor(Strided):
     def is_floating_point(self) -> bool:
         return self.element.is_floating_point
 
+    def is_inference(self) -> bool:
+        """It has no version counter, as PyTorch's inference tensors have none. So caches of tensors pass it by."""
+        return True
+
     def data_ptr(self) -> Any:
         return _BufferAddress(self.offset) if self.memory.address is None else self.memory.address + self.offset
 

@@ -7,10 +7,6 @@ def indices(*shape, among, dtype=torch.int64):
     return T(*shape, dtype=dtype, values=among if isinstance(among, range) else range(among))
 
 
-def indexed(x, given):
-    return x[tuple(slice(None) if index is None else index for index in given)]
-
-
 def index_put(x, given, values, accumulate=False):
     values = values if torch.is_tensor(values) else torch.tensor(values).to(x.dtype)
     return torch.ops.aten.index_put(x, given, values, accumulate)
@@ -82,7 +78,7 @@ ROWS = [
     exact(
         "scatter", [call(*args[:3], 3) for args, _ in SCATTERS] + [call(T(70, 9), 1, indices(70, 1, among=9), T(70, 2))]
     ),
-    exact("index", [call(*pair) for pair in SELECTIONS], indexed),
+    exact("index", [call(*pair) for pair in SELECTIONS], torch.ops.aten.index),
     Row(
         "index_put",
         [call(*pair, value, adds) for pair in SELECTIONS for value in (2, T()) for adds in (False, True)]

@@ -37,6 +37,7 @@ __all__ = [
     "tma_load",
     "tma_store",
     "tma_store_wait",
+    "waits_first",
     "warpgroup_mma",
     "warpgroup_mma_init",
     "warpgroup_mma_wait",
@@ -58,6 +59,12 @@ def jit_plain(function: Callable[..., Any]) -> Any:
     # Triton would read the annotations as part of the kernel, and refuses any global that is not a constexpr.
     scope.update({name: gl.tensor for name in function.__annotations__.values() if name in scope})
     return jit(types.FunctionType(function.__code__, scope, function.__name__))
+
+
+def waits_first(kernel: Any) -> Any:
+    """Marks a kernel that calls `gdc_wait` before it touches memory, so that temporaries can be reused around it."""
+    kernel.fn.waits_first = True
+    return kernel
 
 
 def descriptor(tensor: Any, block_shape: Sequence[int]) -> TensorDescriptor:

@@ -108,10 +108,7 @@ def _launch_dense(
         suits_tma = suits_tma and all_of(tensor.data_ptr() % 16 == 0 for tensor in (query, key, value))
         preferred = ["tma", "generic"] if suits_tma else ["generic", "tma"]
     implementation = pick_implementation(_DENSE_IMPLEMENTATIONS, *preferred)
-    if hopper_config is not None and implementation == "wgmma":
-        hopper.launch_dense(query, key, value, out, lse, mask, options, hopper_config)
-        return
-    uses_tma = implementation == "tma"
+    uses_tma = implementation == "tma" or (implementation == "wgmma" and mask is None)
     config = prefill_config(
         max(head_sizes(query, key, value)),
         query.itemsize,
@@ -119,8 +116,14 @@ def _launch_dense(
         math.prod(query.shape[:-1]),
         mask_itemsize=0 if mask is None else mask.itemsize,
         few_registers=uses_tma and options.tanh_scale is None and options.left is None and dropout.seed is None,
+        after_wgmma=implementation == "wgmma",
     )
-    launch_dense(query, key, value, out, lse, mask, dropout, options, config, "descriptors" if uses_tma else "pointers")
+    if config is not None:
+        schedule = "descriptors" if uses_tma else "pointers"
+        launch_dense(query, key, value, out, lse, mask, dropout, options, config, schedule)
+    else:
+        assert hopper_config
+        hopper.launch_dense(query, key, value, out, lse, mask, options, hopper_config)
 
 
 @operator_with(_PACKED_IMPLEMENTATIONS)
@@ -176,12 +179,15 @@ def varlen_attn(
         if dropout.seed is None:
             hopper_config = hopper.packed_config(query, key, value, out, sequences, (max_q, max_k), options)
         preferred = ["generic"] if hopper_config is None else ["wgmma", "generic"]
-        if pick_implementation(_PACKED_IMPLEMENTATIONS, *preferred) == "wgmma" and hopper_config is not None:
-            hopper.launch_packed(query, key, value, out, lse, sequences, max_k, options, hopper_config)
-        else:
-            config = prefill_config(max(size, value_size), query.itemsize, max_q, query.shape[0] * query.shape[1])
+        is_wgmma = pick_implementation(_PACKED_IMPLEMENTATIONS, *preferred) == "wgmma"
+        queries = query.shape[0] * query.shape[1]
+        config = prefill_config(max(size, value_size), query.itemsize, max_q, queries, after_wgmma=is_wgmma)
+        if config is not None:
             config = config if block_table is None else with_block_table(config)
             launch_packed(query, key, value, out, lse, sequences, dropout, options, config)
+        else:
+            assert hopper_config
+            hopper.launch_packed(query, key, value, out, lse, sequences, max_k, options, hopper_config)
     return out if lse is None else (out, lse)
 
 

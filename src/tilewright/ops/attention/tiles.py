@@ -20,9 +20,11 @@ _LARGE_SHARED_MEMORY = 200 * 1024
 class _Option:
     """A config under the label by which tuning files know it."""
 
-    config: TileConfig
+    config: TileConfig | None  # None for the Hopper kernel, which has tiles of its own
 
     def __str__(self) -> str:
+        if self.config is None:
+            return "wgmma"
         block_m, block_n, _, warps, stages = self.config
         return f"Tiling(rows={block_m}, keys={block_n}, warps={warps}, stages={stages})"
 
@@ -71,10 +73,12 @@ def prefill_config(
     *,
     mask_itemsize: int = 0,
     few_registers: bool = False,
-) -> TileConfig:
+    after_wgmma: bool = False,
+) -> TileConfig | None:
     """Returns the tiles for sequences of `length` queries, with `total_queries` in all heads of all sequences.
 
     A kernel needs `few_registers` if it holds no addresses, window or soft cap. The tuner may pick another candidate.
+    With `after_wgmma` the default is None, for the Hopper kernel, but a stored winner may name portable tiles.
     """
     width = padded_head(head_size)
     if host.traits().is_cpu:
@@ -82,7 +86,7 @@ def prefill_config(
     else:
         candidates = _prefill_candidates(width, itemsize, length, total_queries, mask_itemsize > 0, few_registers)
         configs = [_fitted(config, itemsize, mask_itemsize) for config in candidates]
-    return host.choose("tiling", map(_Option, dict.fromkeys(configs))).config
+    return host.choose("tiling", map(_Option, dict.fromkeys([*[None] * after_wgmma, *configs]))).config
 
 
 def backward_configs(head_size: int, itemsize: int, mask_itemsize: int) -> tuple[TileConfig, TileConfig]:

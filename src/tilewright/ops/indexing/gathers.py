@@ -143,8 +143,8 @@ class _Selection:
 
 @operator
 def index(input: SymTensor, indices: Indices, *, out: SymTensor | None = None) -> SymTensor:
-    """`input[indices]`, for a list of integer tensors in which None stands for `:`. A negative index counts from the
-    end, and one that is out of range gives zeros."""
+    """`input[indices]` by NumPy's rules, for a list of integer tensors in which None stands for `:`. A negative index
+    counts from the end, and one that is out of range gives zeros."""
     selection = _Selection(input, indices)
     out = checks.output(out, selection.shape, input.element, [input, *indices])
     move("load", out, selection.table(input), selection.indices, wraps=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import importlib.util
 import os
@@ -63,8 +64,10 @@ def guard_function(walk: Walk, function: types.FunctionType, text: str, name: st
     guard_code(walk, code, function.__globals__)
     reads = reads_of(code)
     loaded = reads.escaping | {owner for owner, _ in reads.attributes_of | reads.keys_of}
+    # Such a decorator remembers results by their arguments' identities and versions. Traced tensors bypass it.
+    is_cache_of_tensors = "__wrapped__" in vars(function) and {"_version", "is_inference"} <= reads.attributes
     for variable, cell, value in zip(code.co_freevars, cells, contents, strict=True):
-        if variable in loaded:
+        if variable in loaded and not (is_cache_of_tensors and type(value) is collections.deque):
             walk.check("cell", cell, None, value)
             walk.record(value, variable, variable, Check("cell", cell, None, None))
     guard_function_attributes(walk, function, text, name)

@@ -5,7 +5,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ....backends.triton_compat.gluon import constexpr_function, gdc_launch_dependents, gdc_wait, gl, jit, jit_plain
+from ....backends.triton_compat.gluon import (
+    constexpr_function,
+    gdc_launch_dependents,
+    gdc_wait,
+    gl,
+    jit,
+    jit_plain,
+    waits_first,
+)
 from ....trace.launches import Typed
 from ....trace.numbers import Size
 from ....trace.tensor import SymTensor
@@ -124,6 +132,7 @@ def _coalesced(rows, columns, transposed):
     return gl.BlockedLayout([1, 4], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
+@waits_first
 @jit(do_not_specialize=["out_strides"], do_not_specialize_on_alignment=["epilogue"])
 def finish_split_tiles(parts, out, out_strides, work, epilogue, ROWS: gl.constexpr, COLUMNS: gl.constexpr, spec):
     """Adds a block's partial sums in a fixed order, so that every run gives the same bits, and stores its results."""
@@ -153,6 +162,3 @@ def finish_split_tiles(parts, out, out_strides, work, epilogue, ROWS: gl.constex
         for i in gl.static_range(_PARTS_PER_STEP):
             total += gl.load(pointers + (first + i) * stride_part, inside & (first + i < work.split_k), 0)
     gl.store(out + offsets, apply_epilogue(total, epilogue, operands, 0, spec), inside)
-
-
-finish_split_tiles.fn.waits_first = True

@@ -21,6 +21,7 @@ from ....backends.triton_compat.gluon import (
     mbarrier,
     tma_store,
     tma_store_wait,
+    waits_first,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -219,6 +220,7 @@ def _consume(ring, turns, results, buffers, work, epilogue, INDEX: gl.constexpr,
     tma_store_wait(0)
 
 
+@waits_first
 @jit(do_not_specialize_on_alignment=["epilogue"])
 def wgmma_product(left, rights, out, addend, parts, work, epilogue, spec):
     """`rights` has a descriptor of the right matrix for each accumulator, with a block of that one's width."""
@@ -272,6 +274,3 @@ def wgmma_product(left, rights, out, addend, parts, work, epilogue, spec):
             [4, 4, 1],
             [160, 160, 32],
         )
-
-
-wgmma_product.fn.waits_first = True
