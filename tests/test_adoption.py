@@ -1,4 +1,4 @@
-"""A sample of benchmarks/adoption.py, on the CPU. Each test has a process of its own, since the harness patches Triton."""
+"""A sample of benchmarks/adoption.py, on the CPU. The harness patches Triton, so each test has its own process."""
 
 from pathlib import Path
 

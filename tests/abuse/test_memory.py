@@ -39,7 +39,7 @@ def test_from_python(tmp_path):
                     pass
 
         random.seed(0)
-        for count in (calls // 80, calls // 8 - calls // 80):
+        for count in (calls // 8, calls // 8 - calls // 80):  # malloc's own caches take the first round to fill
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(work, [count] * 8))
             print(heap_bytes())

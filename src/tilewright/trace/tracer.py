@@ -51,6 +51,7 @@ class HostCode:
     name: str
     body: Callable[..., Any]
     library: bool = False  # it is an operator, whose tuning results are matched by name
+    later: tuple[str, ...] = ()  # the parameters that an operator has gained since its first release
 
     @functools.cached_property
     def identity(self) -> str:
@@ -84,6 +85,12 @@ class HostCode:
             raise untraceable(f"{self.name}: {error}", f"It takes ({', '.join(self.signature.parameters)}).") from None
         bound.apply_defaults()
         return tuple(bound.arguments.values())
+
+    def tuning_signature(self, values: Sequence[object]) -> str:
+        """Leaves out later parameters that are not in use, so that results which were stored without them apply."""
+        named = zip(self.signature.parameters, map(_signature, values), strict=True)
+        kept = (text for name, text in named if name not in self.later or text not in ("None", "False", "float"))
+        return f"({', '.join(kept)})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -272,7 +279,7 @@ class Tracer(Recorder):
         self._mentioned.update(code.function.__code__.co_consts)
 
         def subject() -> Subject:
-            return Subject(code.name, code.identity, _signature(given), str(self.target))
+            return Subject(code.name, code.identity, code.tuning_signature(given), str(self.target))
 
         with self._entering(subject, sizes, fixed, code.library) as scope:
             result = code.body(*args, **kwargs)

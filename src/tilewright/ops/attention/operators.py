@@ -37,7 +37,7 @@ _DENSE_IMPLEMENTATIONS = {"wgmma": hopper.has_wgmma, "tma": with_tma, "generic":
 _PACKED_IMPLEMENTATIONS = {"wgmma": hopper.has_wgmma, "generic": anywhere}
 
 
-@operator_with(_DENSE_IMPLEMENTATIONS)
+@operator_with(_DENSE_IMPLEMENTATIONS, later="seed return_lse")
 def scaled_dot_product_attention(
     query: SymTensor,
     key: SymTensor,
@@ -126,7 +126,7 @@ def _launch_dense(
         hopper.launch_dense(query, key, value, out, lse, mask, options, hopper_config)
 
 
-@operator_with(_PACKED_IMPLEMENTATIONS)
+@operator_with(_PACKED_IMPLEMENTATIONS, later="dropout_p seed return_lse")
 def varlen_attn(
     query: SymTensor,
     key: SymTensor,

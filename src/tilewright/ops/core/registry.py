@@ -37,7 +37,7 @@ _GENERIC = {"generic": anywhere}
 class Operator(Function):
     """A function of the library. It has the one implementation "generic", unless `offered` lists others."""
 
-    def __init__(self, body: Callable[..., Any], offered: Mapping[str, Serves] | None = None) -> None:
+    def __init__(self, body: Callable[..., Any], offered: Mapping[str, Serves] | None = None, later: str = "") -> None:
         @functools.wraps(body)
         def named(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -48,7 +48,7 @@ class Operator(Function):
                 raise RefusedError(f"{body.__name__}: {error}") from None
 
         super().__init__(named)
-        self._code = dataclasses.replace(self._code, library=True)
+        self._code = dataclasses.replace(self._code, library=True, later=tuple(later.split()))
         self._implementations = offered or _GENERIC
 
     def configured(self, /, **choices: object) -> Operator:
@@ -66,9 +66,12 @@ def operator(body: Callable[..., Any]) -> Operator:
     return Operator(body)
 
 
-def operator_with(offered: Mapping[str, Serves]) -> Callable[[Callable[..., Any]], Operator]:
-    """Declares an operator with several implementations, among which its body calls `pick_implementation`."""
-    return lambda body: Operator(body, offered)
+def operator_with(offered: Mapping[str, Serves], later: str = "") -> Callable[[Callable[..., Any]], Operator]:
+    """Declares an operator with several implementations, among which its body calls `pick_implementation`.
+
+    `later` names the parameters that it has gained since its first release, which users' tuning files lack.
+    """
+    return lambda body: Operator(body, offered, later)
 
 
 def pick_implementation(offered: Mapping[str, Serves], best: str, *others: str) -> str:
