@@ -43,18 +43,18 @@ def copied(values: Any) -> Any:
 
 
 def compare(found: Any, expected: Any) -> None:
-    """The kernels are the same, but sums between them may round differently."""
+    """The kernels are the same, but sums between them may round differently, in the narrowest dtype that is in use."""
     ours, theirs = (
         tree_leaves(tree_map(lambda v: tuple(v) if type(v) is torch.Size else v, x)) for x in (found, expected)
     )
     if len(ours) != len(theirs):
         raise Wrong(f"{len(ours)} values in place of {len(theirs)}")
+    share = 2**-6 if any(getattr(value, "dtype", None) == torch.bfloat16 for value in theirs) else 1e-4
     for at, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         if not isinstance(b, torch.Tensor):
             if a != b:
                 raise Wrong(f"value {at} is {a!r}, not {b!r}")
             continue
-        share = {torch.bfloat16: 2**-6, torch.float16: 2**-9}.get(b.dtype, 2e-3 if b.is_cuda else 1e-4)
         largest = b.detach().float().nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
         try:
             torch.testing.assert_close(a, b, rtol=0, atol=share * largest * b.is_floating_point(), equal_nan=True)
@@ -125,8 +125,9 @@ def differentiated(use: Use, sizes: Sizes) -> list[torch.Tensor]:
     with mock.patch.object(Sizes, "normal", lambda *a, **k: leaves.append(normal(*a, **k)) or leaves[-1]):
         results = [value for value in tree_leaves(use(sizes)) if isinstance(value, torch.Tensor)]
     kept = [result.detach().clone() for result in results]
-    with torch.autograd.set_multithreading_enabled(False):  # a profile function sees only its own thread
-        sum((result * torch.randn_like(result)).sum() for result in results if result.requires_grad).backward()
+    if terms := [(result * torch.randn_like(result)).sum() for result in results if result.requires_grad]:
+        with torch.autograd.set_multithreading_enabled(False):  # a profile function sees only its own thread
+            sum(terms).backward()
     return kept + [leaf.grad for leaf in leaves if leaf.grad is not None]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from fla import layers, modules, ops
@@ -34,6 +35,11 @@ def _attention(function: Callable[..., object], gates: str, s: Sizes, packed: bo
     return function(q, F.normalize(k, dim=-1), v, *given, cu_seqlens=s.boundaries(packed))
 
 
+def _forward_only(function: Callable[..., Any]) -> Callable[..., torch.Tensor]:
+    """The library refuses the backward pass of a decay for each head on Hopper, before Triton 3.7.1."""
+    return lambda *args, **kwargs: function(*args, **kwargs)[0].detach()
+
+
 def _sequence(s: Sizes, packed: bool) -> torch.Tensor:
     return s.per_head(packed, s.hidden // s.heads).flatten(2)
 
@@ -44,9 +50,10 @@ def _rotary(s: Sizes, packed: bool) -> object:
 
 
 _OVER_SEQUENCES: dict[str, Callable[[Sizes, bool], object]] = {
-    "chunk_simple_gla": partial(_attention, ops.chunk_simple_gla, "h"),
+    "chunk_simple_gla": partial(_attention, ops.chunk_simple_gla, ""),
+    "chunk_delta_rule": partial(_attention, ops.chunk_delta_rule, "b"),
     "chunk_gla": partial(_attention, ops.chunk_gla, "k"),
-    "chunk_gated_delta_rule": partial(_attention, ops.chunk_gated_delta_rule, "hb"),
+    "chunk_gated_delta_rule": partial(_attention, _forward_only(ops.chunk_gated_delta_rule), "hb"),
     "recurrent_gla": partial(_attention, ops.fused_recurrent_gla, "k"),
     "recurrent_delta_rule": partial(_attention, ops.fused_recurrent_delta_rule, "b"),
     "hgrn": lambda s, p: fused_recurrent_hgrn(_sequence(s, p), -_sequence(s, p).abs(), cu_seqlens=s.boundaries(p)),
@@ -81,7 +88,7 @@ def model(s: Sizes) -> tuple[torch.nn.Module, Callable[[], torch.Tensor]]:
         def __init__(self) -> None:
             super().__init__()
             self.norms = torch.nn.ModuleList(modules.RMSNorm(s.hidden) for _ in range(2))
-            self.attention = layers.SimpleGatedLinearAttention(hidden_size=s.hidden, num_heads=s.hidden // s.head)
+            self.attention = layers.GatedLinearAttention(hidden_size=s.hidden, num_heads=s.hidden // s.head)
             self.mlp = modules.GatedMLP(s.hidden, intermediate_size=2 * s.hidden)
 
         def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -112,3 +112,11 @@ def test_a_product_past_the_range_of_floats_has_a_range():
     for _ in range(20):
         power = build("mul", power, n)
     assert Facts().range_of(build("add", power, leaf(Variable("m", Range(0))))) == Range(1)
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil"])
+def test_a_rounded_quotient_has_few_values_even_if_its_divisor_has_many(rounding):
+    rows, programs = leaf(Variable("rows", Range(3, 90))), leaf(Variable("programs", Range(2, 2**16)))
+    share = build(rounding, build("fdiv", build("to_float", rows), build("to_float", programs)))
+    wanted = {getattr(math, rounding)(a / b) for a in range(3, 91) for b in range(2, 200)}
+    assert set(values_of(share, Facts(), 100)) == wanted

@@ -133,3 +133,13 @@ def test_len_makes_no_plan_for_each_length():
     for n in range(2, 22):
         assert scale(ramp(n)).tolist() == (ramp(n) * n + 1).tolist()
     assert len(scale.traces) <= 2 and builtins.len is original
+
+
+def test_the_message_of_a_failed_assert_can_show_a_tensor_s_value():
+    @tw.function
+    def checked(labels):
+        if torch.max(labels) >= 5:
+            raise ValueError(f"label {labels.max()} is too large")
+
+    with pytest.raises(ValueError, match="label 7 is too large"):
+        checked(torch.tensor([1, 7]))

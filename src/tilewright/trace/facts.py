@@ -52,7 +52,7 @@ class Facts:
                 return Range.of(OPERATIONS[expr.op](*(operand.low for operand in operands)))
         elif expr.op in ("eq", "lt"):
             return self._compare(expr)
-        elif expr.op in RULES and not expr.real:
+        elif expr.op in RULES and not (expr.real and expr.op == "select"):
             found = found.meet(RULES[expr.op](*operands))
             if expr.op in ("floordiv", "mod") and (quotient := self._quotient(*expr.operands)) is not None:
                 return found.meet(self._range_of_sum(quotient) if expr.op == "floordiv" else _ZERO)

@@ -134,6 +134,15 @@ def _bit_or(a: Range, b: Range) -> Range:
     return Range(max(a.low, b.low), _monotonic(lambda n: next_power_of_2(n + 1) - 1, union(a, b)).high)
 
 
+def _rounded(function: Callable[[Any], Number], a: Range) -> Range:
+    return Range(*(function(end) if abs(end) < INFINITY else end for end in (a.low, a.high)))
+
+
+def _float_quotient(a: Range, b: Range) -> Range:
+    """Rounding never reverses an order, so the ends are exact. It serves `math.ceil(rows / programs)`."""
+    return Range(a.low / b.high, a.high / b.low) if 0 <= a.low < INFINITY and 1 <= b.low < INFINITY else Range()
+
+
 def union(a: Range, b: Range) -> Range:
     """Returns a range that holds both."""
     return Range(min(a.low, b.low), max(a.high, b.high), math.gcd(a.multiple, b.multiple))
@@ -154,5 +163,9 @@ RULES: dict[str, Callable[..., Range]] = {
     "shift_right": lambda a, b: _quotient(a, _power_of_2(b)),
     "next_power_of_2": lambda a: _monotonic(next_power_of_2, a),
     "bit_length": lambda a: _monotonic(int.bit_length, a) if a.low >= 0 else Range(0, 64),
+    "to_float": lambda a: _rounded(float, a),
+    "fdiv": _float_quotient,
+    "floor": lambda a: _rounded(math.floor, a),
+    "ceil": lambda a: _rounded(math.ceil, a),
     "select": lambda condition, a, b: (a if condition.low else b) if condition.single else union(a, b),
 }

@@ -116,6 +116,10 @@ class SymTensor(Strided):
     def __repr__(self) -> str:
         return f"<traced {self.ndim}-D {self.element} tensor {self.memory.name}>"
 
+    def __format__(self, specification: str) -> str:
+        """As in PyTorch, a tensor with no dimensions shows its value, which is a read."""
+        return format(repr(self) if self.ndim else self.item(), specification)
+
     # ---- New tensors and copies
 
     def new_empty(self, *shape: Any, dtype: Any = None, device: Any = None) -> SymTensor:
