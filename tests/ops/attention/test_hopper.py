@@ -24,6 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.store.bundle import Contents
 
 # These refuse a call that the kernel cannot serve, so no test passes by way of the portable kernel.
 sdpa = ops.scaled_dot_product_attention.configured(implementation="wgmma")
@@ -62,6 +63,19 @@ def test_the_widest_heads_compile_within_shared_memory():
 def test_the_backward_pass_compiles():
     tensors = *[spec(2, 4, 300, 128)] * 5, spec(2, 4, 300, dtype="float32")
     tw.function(lambda *tensors: backward(*tensors, is_causal=True)).prepare(*tensors, targets=["cuda:90"])
+
+
+def test_layers_around_the_kernel_share_their_temporaries(tmp_path):
+    def workspace(layers):
+        def stack(x):
+            for _ in range(layers):
+                x = sdpa(x, x, x)
+            return x
+
+        tw.save(tmp_path / "stack.twb", [tw.function(stack).prepare(spec(2, 4, 300, 64), targets=["cuda:90"])])
+        return Contents.read(tmp_path / "stack.twb").functions[0]["ranges"][0]["workspace"]
+
+    assert 0 < workspace(4) == workspace(12)
 
 
 def test_prefill_from_pages_compiles():

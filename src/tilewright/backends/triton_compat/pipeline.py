@@ -59,7 +59,7 @@ def run(
     """Compiles a kernel, unless `check` refuses it before the first stage. Call it within `frontend.compiling`."""
     settings.check_architecture(target)
     compiler = make_backend(triton_target(target))
-    options = compiler.parse_options(settings.options_for(source))
+    options = compiler.parse_options(settings.debug_options(source, target) | settings.options_for(source))
     module = frontend.make_module(source, target, compiler, options)
     check(effects := frontend.effects_of(source, module))
 

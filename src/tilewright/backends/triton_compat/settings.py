@@ -59,6 +59,13 @@ def options_for(source: KernelSource) -> Options:
     }
 
 
+def debug_options(source: KernelSource, target: Target) -> Options:
+    """Leaves line tables out of a generated kernel's cubin. They are most of its bytes, and name no file on disk."""
+    if target.backend != "cuda" or not hasattr(source.kernel.fn, "source_file"):
+        return {}
+    return {"ptx_options": f"{knobs.nvidia.ptxas_options or ''} -suppress-debug-info".strip()}
+
+
 def check_architecture(target: Target) -> None:
     """Refuses TRITON_OVERRIDE_ARCH where it would put one architecture's code under another's name."""
     if (wanted := knobs.runtime.override_arch) and wanted.removeprefix("sm") != str(target.architecture):

@@ -22,6 +22,7 @@ from ....backends.triton_compat.gluon import (
     mbarrier,
     tma_load,
     tma_store_wait,
+    waits_first,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -285,6 +286,7 @@ def _consume(shared, grad_key, grad_value, sums, padding, work, query_tiles, opt
     tma_store_wait(0)
 
 
+@waits_first
 @jit(do_not_specialize=["problem", "padding"])
 def hopper_attention_backward(
     query, key, value, grad_out, grad_key, grad_value, statistics, sums, padding, problem, options, config

@@ -4,13 +4,14 @@
 
 from __future__ import annotations
 
-from ....backends.triton_compat.gluon import fence_async_shared, gdc_launch_dependents, gdc_wait, gl, jit
+from ....backends.triton_compat.gluon import fence_async_shared, gdc_launch_dependents, gdc_wait, gl, jit, waits_first
 from .consumer import consume
 from .pipeline import ROWS, allocate_tiles, make_ring
 from .producer import produce
 from .records import WORK_FIELDS, Shared
 
 
+@waits_first
 @jit(do_not_specialize=["problem", "pages", "lse", "padding"])
 def hopper_attention(query, key, value, out, lse, mask, padding, pages, problem, options, config):
     """Computes attention from TMA descriptors of (batch, head, row, column), or from ragged ones.
