@@ -45,7 +45,7 @@ def summary(name: str) -> str:
 
 def headlines() -> str:
     """Returns the README's table."""
-    launch, tuning, operators, llama = map(load, ("launch", "tuning", "operators", "llama"))
+    launch, tuning, operators, llama, adoption = map(load, ("launch", "tuning", "operators", "llama", "adoption"))
     from_c, from_python, to_torch = (
         launch.find("Ratio of host times", case).figures[OURS]
         for case in ("C ÷ bare", "Python ÷ bare", "Python ÷ `torch.add(out=)`")
@@ -59,6 +59,13 @@ def headlines() -> str:
             f"{from_c:.2f}× the bare driver call's from C, and {from_python:.2f}× from Python, "
             f"which is {to_torch:.2f}× that of `torch.add(out=)`",
             launch,
+        ),
+        (
+            "A training step of a small model, with only the decorator added",
+            " and ".join(
+                f"{row.speedup():.1f}× as fast for {row.case}" for row in adoption.tables()["A training step"]
+            ),
+            adoption,
         ),
         ("Tuning a matmul from a cold cache", f"{tuned.speedup():.1f}× as fast as `triton.autotune`", tuning),
         (

@@ -1,5 +1,7 @@
 """PyTorch's streams, allocator and graphs."""
 
+import gc
+
 import pytest
 import sample_kernels as kernels
 import torch
@@ -30,6 +32,7 @@ def test_a_call_is_queued_on_the_current_stream():
 def test_results_and_temporaries_come_from_pytorch_and_go_back():
     x, y = vectors(2, 1 << 16)
     add_twice(x, y)
+    gc.collect()  # or an earlier test's tensors may be freed in between
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     result = add_twice(x, y)

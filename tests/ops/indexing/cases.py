@@ -42,7 +42,7 @@ WITH_SAMPLES = [
     exact("stack", [call([T(3, 5)] * 3, dim) for dim in (0, 1, -1)] + [call([T(), T()])]),
     exact("diag", [call(T(*shape), n) for shape in ((33,), (0,), (5, 9)) for n in (0, 2, -7)]),
     exact("rot90", [call(T(70, 3, 67), k, (2, 0)) for k in range(-1, 3)] + [call(T(0, 2))]),
-    exact("gather", [call(*args[:3]) for args, _ in SCATTERS]),
+    exact("gather", [call(*args[:3]) for args, _ in SCATTERS], refused=["index must be int64 or int32"]),
     exact(
         "index_select",
         [call(T(9, 3, 70), dim, indices(40, among=3)) for dim in range(3)]

@@ -96,6 +96,7 @@ def launch(
     product = product.transposed() if tiling.swapped else product
     left, right, out = product.left, product.right, product.out
     promoted = product.precision == "promoted"
+    widths = tiling.widths(promoted, is_integer=not product.left.is_floating_point())
     config, out_buffers = tiling.buffers(left.itemsize, out.itemsize, addend is not None)
     spec = Spec(
         *config[:3],
@@ -134,7 +135,7 @@ def launch(
 
     wgmma_product[(host.min(items, host.multiprocessors()),)](
         _describe(left, tiling.rows, config.block_k),
-        tuple(_describe(right, width, config.block_k) for width in tiling.widths(promoted)),
+        tuple(_describe(right, width, config.block_k) for width in widths),
         _describe(out, tiling.rows, tiling.chunk),
         _describe(getattr(product, addend), tiling.rows, tiling.chunk) if addend else None,
         parts,

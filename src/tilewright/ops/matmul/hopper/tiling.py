@@ -55,13 +55,13 @@ class Tiling:
         room = max(self.spare_registers, 0) // (self.rows * self.chunk * out_itemsize // 512)
         return min(self.block_n // self.chunk - out_buffers, out_buffers, room)
 
-    def widths(self, promoted: bool) -> tuple[int, ...]:
+    def widths(self, promoted: bool, is_integer: bool) -> tuple[int, ...]:
         """Returns the widths of the accumulators that make up block_n, since a Triton tensor's sides are powers of two.
 
         A promoted accumulator needs as many registers again for each step's sums, so it is narrower. Three consumers
-        are launched with too few registers for an instruction that is 256 wide.
+        are launched with too few registers for an instruction that is 256 wide, and Triton 3.6 has none for integers.
         """
-        widest = 8192 // self.rows if promoted else 128 if self.consumers == 3 else 256
+        widest = 8192 // self.rows if promoted else 128 if self.consumers == 3 or is_integer else 256
         rest = [1 << bit for bit in range(8, 2, -1) if self.block_n % widest >> bit & 1]
         return (*[widest] * (self.block_n // widest), *rest)
 
