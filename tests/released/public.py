@@ -17,6 +17,15 @@ PINNED = Path(__file__).with_name("public.txt")
 MODULES = ("language", "ops", "torch", "debugging", "visualization")
 INTERNAL = {"Symbol.key", "Symbol.terms", "Tensor.index_map", "Tensor.renewed"}  # for the package's other modules
 RETURNED = {"function(...)": functions.Function, "load(...)": call.Bundle, "load(...)[name]": call.Callable}
+# What a released function or command has gained. It is listed without these too, so that its released line stays.
+LATER = {
+    "tilewright.ops.paged_attention": {"k_scale", "v_scale"},
+    "tilewright.ops.reshape_and_cache": {"k_scale", "v_scale"},
+    "tilewright.ops.scaled_dot_product_attention": {"seed", "return_lse"},
+    "tilewright.ops.varlen_attn": {"dropout_p", "seed", "return_lse"},
+    "tilewright build": {"--tune", "--budget"},
+    "tilewright inspect": {"--guards"},
+}
 
 
 def _signature(value):
@@ -24,6 +33,18 @@ def _signature(value):
     signature = inspect.signature(value)
     parameters = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
     return re.sub(r"<(?:function )?([\w.]+)[^<>]* at 0x\w+>", r"<\1>", str(inspect.Signature(parameters)))
+
+
+def _without(value, later):
+    """Only an optional keyword can be added without breaking a caller, so any other parameter is kept."""
+    parameters = inspect.signature(value).parameters.values()
+    kept = [p for p in parameters if p.name not in later or p.kind != p.KEYWORD_ONLY or p.default is p.empty]
+
+    def released():
+        pass
+
+    released.__signature__ = inspect.Signature(kept)
+    return released
 
 
 def _members(name, kind):
@@ -41,11 +62,16 @@ def _described(name, value):
         yield f"class {name}{_signature(value)}"
         yield from _members(name, value)
     else:
+        if name in LATER:
+            yield f"{name}{_signature(_without(value, LATER[name]))}"
         yield f"{name}{_signature(value) if callable(value) else ''}"
 
 
 def _commands(parser):
     actions = parser._actions
+    if later := LATER.get(parser.prog):
+        kept = (action for action in actions if action.required or (later | {"-h"}).isdisjoint(action.option_strings))
+        yield " ".join([parser.prog, *("|".join(action.option_strings) or action.metavar for action in kept)])
     words = ("|".join(action.option_strings) or action.metavar for action in actions if action.dest != "help")
     yield " ".join([parser.prog, *words])
     for action in actions:
