@@ -135,7 +135,8 @@ def _bit_or(a: Range, b: Range) -> Range:
 
 
 def _rounded(function: Callable[[Any], Number], a: Range) -> Range:
-    return Range(*(function(end) if abs(end) < INFINITY else end for end in (a.low, a.high)))
+    low, high = (function(end) if abs(end) < INFINITY else end for end in (a.low, a.high))
+    return Range(low, high)
 
 
 def _float_quotient(a: Range, b: Range) -> Range:

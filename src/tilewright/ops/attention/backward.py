@@ -7,7 +7,7 @@ over the queries. No two programs add to one element, so the results repeat bit 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 
@@ -252,7 +252,7 @@ def launch_tiles(
     num_stages: int = 1,
 ) -> None:
     """Makes and launches a kernel whose programs find their own rows."""
-    options = {"num_warps": num_warps, "num_stages": num_stages, "schedule": "pointers"}
+    options: dict[str, Any] = {"num_warps": num_warps, "num_stages": num_stages, "schedule": "pointers"}
     kernel = make(_arrangement, application, tuple(declared), kernel_name=name, **options)
     kernel(*(argument for argument in arguments if argument is not None), programs=programs)
 
@@ -261,6 +261,7 @@ def _launch(call: Backward, deltas: SymTensor, of_keys: bool) -> None:
     is_bias = call.mask is not None and call.mask.is_floating_point()
     head_size = max(specialize(tensor.shape[3]) for tensor in (call.key, call.value))
     config = backward_configs(head_size, call.query.itemsize, 0 if call.mask is None else call.mask.itemsize)[of_keys]
+    application: Application
     if of_keys:
         name, application, others = "key", _key_application, (call.grad_key, call.grad_value)
         tiled, tiles = call.key, count_tiles(call.key, call.key_starts, config.block_n)

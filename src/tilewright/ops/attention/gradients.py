@@ -101,7 +101,9 @@ def scaled_dot_product_attention_backward(
 
     gradients = gradient_of(query), gradient_of(key), gradient_of(value)
     tensors = *map(as_4d, (grad_out, query, key, value, out)), as_4d(lse[..., None])[..., 0], *map(as_4d, gradients)
-    _launch(Backward(*tensors, None if mask is None else as_4d(mask), None, None, dropout, options), deterministic)
+    _launch(
+        Backward._make((*tensors, None if mask is None else as_4d(mask), None, None, dropout, options)), deterministic
+    )
     return gradients
 
 
@@ -144,5 +146,5 @@ def varlen_attn_backward(
 
     if (query.numel() > 0) & (key.numel() > 0) & (count > 0):
         tensors = *map(by_heads, (grad_out, query, key, value, out)), lse[None], *map(by_heads, gradients)
-        _launch(Backward(*tensors, None, cu_seq_q, cu_seq_k, dropout, options), deterministic)
+        _launch(Backward._make((*tensors, None, cu_seq_q, cu_seq_k, dropout, options)), deterministic)
     return gradients

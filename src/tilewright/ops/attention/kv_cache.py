@@ -48,8 +48,10 @@ def checked_scales(
         return Scales()
 
     def checked(name: str, scale: Operand | None) -> Operand:
-        if scale is None or is_number(scale):
-            return 1.0 if scale is None else scale * 1.0
+        if scale is None:
+            return 1.0
+        if not isinstance(scale, SymTensor) and is_number(scale):
+            return scale * 1.0
         checks.tensor(name, scale, [0], [float32])
         return scale
 

@@ -173,12 +173,12 @@ def launch_decode(
     results = (by_key_heads(tensor, 3) for tensor in (partial, *statistics))
     decode(by_key_heads(query, 2), key, value, *results, lengths, table, *scales.arguments(), *options.arguments())
     if statistics:
-        outer = "sequences", declared_tokens, "heads"
+        merged = "sequences", declared_tokens, "heads"
         declared = (
-            Tensor(shape=(*outer, "splits", value_size)),
-            Tensor(shape=(*outer, "splits"), other=LOWEST),
-            Tensor(shape=(*outer, "splits")),
-            Tensor(shape=(*outer, value_size)),
+            Tensor(shape=(*merged, "splits", value_size)),
+            Tensor(shape=(*merged, "splits"), other=LOWEST),
+            Tensor(shape=(*merged, "splits")),
+            Tensor(shape=(*merged, value_size)),
             Tensor(0),
         )
         merge = make(_merge_arrangement, _merge_application, declared, kernel_name="merge_splits", num_warps=4)

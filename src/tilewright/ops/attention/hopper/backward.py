@@ -120,7 +120,7 @@ def launch_backward(call: Backward, config: BackwardConfig, deterministic: bool)
         TensorDescriptor(flat, [flat.shape[0]], [1], [block_m], gl.NVMMASharedLayout(0, 32, rank=1)),
         sums,
         None if call.mask is None else (call.mask.view("uint8"), int64(call.mask.stride(0))),
-        BackwardProblem(*map(int32, sizes), packed_tiles),
+        BackwardProblem._make((*map(int32, sizes), packed_tiles)),
         typed_options(call.options),
         BackwardConfig(*map(gl.constexpr, config)),
         num_warps=4,

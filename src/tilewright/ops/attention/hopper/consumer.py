@@ -4,7 +4,8 @@ The tensor cores run asynchronously. Each step issues Q·K for one tile of keys 
 the softmax of the first product while the second still runs.
 """
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
+# Gluon has no lists, so kernels grow tuples in loops, which mypy cannot type.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment, misc"
 
 from __future__ import annotations
 

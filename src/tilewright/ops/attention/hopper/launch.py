@@ -38,14 +38,14 @@ def has_wgmma(target: Target) -> bool:
 
 def _shared_bytes(config: KernelConfig, mask_itemsize: int) -> int:
     block_m = config.consumers * _ROWS
-    step = config.block_n * (2 * (config.key_width + config.value_width) + block_m * mask_itemsize)
-    rows = 2 * block_m * (config.query_stages * config.key_width + min(config.value_width, _RESULT_COLUMNS))
+    step: int = config.block_n * (2 * (config.key_width + config.value_width) + block_m * mask_itemsize)
+    rows: int = 2 * block_m * (config.query_stages * config.key_width + min(config.value_width, _RESULT_COLUMNS))
     return config.stages * step + rows + _BARRIER_BYTES
 
 
 def _is_worthwhile(queries: Size, keys: Size, total_queries: Size) -> Condition:
     """Returns whether a call is large enough for this kernel. One that names its implementation always is."""
-    is_large = (host.min(queries, keys) >= _MIN_LENGTH) & (total_queries >= _MIN_TOTAL_QUERIES)
+    is_large: Condition = (host.min(queries, keys) >= _MIN_LENGTH) & (total_queries >= _MIN_TOTAL_QUERIES)
     return current().is_configured("implementation") or is_large
 
 
@@ -141,7 +141,7 @@ def launch_dense(
         whole_mask,
         padding,
         None,
-        Problem(*sizes, is_dynamic, counter, None, spans),
+        Problem._make((*sizes, is_dynamic, counter, None, spans)),
     )
     _launch(arguments, items, options, config)
 
@@ -212,6 +212,6 @@ def launch_packed(
         None,
         None,
         pages,
-        Problem(*sizes, True, counter, tiles, None),
+        Problem._make((*sizes, True, counter, tiles, None)),
     )
     _launch(arguments, heads * tiles.shape[0], options, config)

@@ -1,6 +1,7 @@
 """The producer warp of the Hopper kernel. It picks the program's tiles of queries, and issues every TMA load."""
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
+# Gluon has no lists, so kernels grow tuples in loops, which mypy cannot type.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment, var-annotated"
 
 from __future__ import annotations
 

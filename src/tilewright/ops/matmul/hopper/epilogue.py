@@ -1,5 +1,6 @@
-# mypy: allow-untyped-defs, allow-untyped-calls
 """The epilogue of the Hopper kernel, and the second kernel that adds up and finishes the tiles that were split."""
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
 
 from __future__ import annotations
 

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-untyped-calls
 """The Hopper kernel for matrix products, in Gluon.
 
 There is one program on each multiprocessor, and it loops over the items of `schedule.py`. One warp, the producer, has
@@ -8,6 +7,9 @@ The producer runs ahead into the next tile while the consumers finish this one, 
 
 Every function's `spec` is the `Spec` of `launch.py`.
 """
+
+# Gluon has no lists, so kernels grow tuples in loops, which mypy cannot type.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment, misc"
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton import cdiv
 
@@ -98,6 +98,8 @@ def launch(
     promoted = product.precision == "promoted"
     widths = tiling.widths(promoted, is_integer=not product.left.is_floating_point())
     config, out_buffers = tiling.buffers(left.itemsize, out.itemsize, addend is not None)
+    operands = zip(Epilogue._fields, product.operands, strict=False)
+    sides: dict[str, Any] = {name: operand if operand is None else _sides(operand) for name, operand in operands}
     spec = Spec(
         *config[:3],
         stages=config.num_stages,
@@ -114,7 +116,7 @@ def launch(
         block_scaled=product.block_scales is not None,
         activation=product.activation,
         addend=None,
-        **{name: t if t is None else _sides(t) for name, t in zip(Epilogue._fields, product.operands, strict=False)},
+        **sides,
     )
 
     batch, m, n, k = product.sizes
@@ -133,6 +135,7 @@ def launch(
         (split_tiles * split_k, config.block_m, config.block_n), int32 if left.element is int8 else float32
     )
 
+    preloaded: dict[str, Any] = {addend: None} if addend else {}  # TMA loads it, so the epilogue does not
     wgmma_product[(host.min(items, host.multiprocessors()),)](
         _describe(left, tiling.rows, config.block_k),
         tuple(_describe(right, width, config.block_k) for width in widths),
@@ -140,8 +143,8 @@ def launch(
         _describe(getattr(product, addend), tiling.rows, tiling.chunk) if addend else None,
         parts,
         work,
-        _epilogue(replace(product, **{addend: None}) if addend else product),
-        _constants(spec._replace(addend=addend, **{addend: None}) if addend else spec),
+        _epilogue(replace(product, **preloaded)),
+        _constants(spec._replace(addend=addend, **preloaded)),
         num_warps=4,
         maxnreg=min(_REGISTERS // (128 * (tiling.consumers + 1)) // 8 * 8, 168),
         launch_pdl=True,

@@ -1,9 +1,10 @@
-# mypy: allow-untyped-defs, allow-untyped-calls
 """The order in which the Hopper kernel's programs take the tiles of a product.
 
 The work is a list of items, and program p takes items p, p + programs, and so on. The first items are whole tiles. The
 tiles of a last wave that would leave most multiprocessors idle are split along K into several items each.
 """
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
 
 from __future__ import annotations
 

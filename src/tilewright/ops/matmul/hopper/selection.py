@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from triton import cdiv
 
@@ -27,7 +28,7 @@ _TENSORS = "left", "right", "out", "scale_a", "scale_b", "bias", "residual"
 
 def _with_one_batch_dimension(product: Product) -> Product | None:
     """Returns the product with all its tensors viewed as (batch, rows, columns), if their strides allow that."""
-    batch, views = product.out.shape[:-2], {}
+    batch, views = product.out.shape[:-2], dict[str, Any]()
     for name, tensor in zip(_TENSORS, (product.left, product.right, product.out, *product.operands), strict=True):
         if tensor is not None:
             tensor, shape = tensor.expand(*batch, *tensor.shape[-2:]), (math.prod(batch), *tensor.shape[-2:])

@@ -1,8 +1,10 @@
-# mypy: allow-untyped-defs, allow-untyped-calls
 """How the Hopper kernel moves blocks through TMA, and how a tile's results leave a consumer's registers.
 
 Results go in chunks of a few columns, each through a buffer in shared memory.
 """
+
+# Gluon has no lists, so kernels grow tuples in loops, which mypy cannot type.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment"
 
 from __future__ import annotations
 
