@@ -84,3 +84,11 @@ def test_what_a_rule_cannot_do_is_refused(body, message):
 def test_the_rules_do_not_import_pytorch():
     code = "import sys, tilewright.torch.lowering; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_compiled_helper_is_traced_as_plain_python_and_is_still_compiled_outside():
+    graphs = []
+    helper = torch.compile(lambda x: (x * x).sum(0), backend=lambda graph, _: graphs.append(graph) or graph)
+    function, x = tw.function(lambda x: helper(x) + 1), torch.ones(3, 2)
+    assert function(x).tolist() == [4, 4] and not graphs
+    assert helper(x).tolist() == [3, 3] and len(graphs) == 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import triton
-from tracing import affine, counted, plan_count, ramp, reloaded
+from tracing import affine, affine_kernel, counted, plan_count, ramp, reloaded
 
 import tilewright as tw
 from tilewright import ops
@@ -143,3 +143,14 @@ def test_the_message_of_a_failed_assert_can_show_a_tensor_s_value():
 
     with pytest.raises(ValueError, match="label 7 is too large"):
         checked(torch.tensor([1, 7]))
+
+
+def test_a_tensor_in_a_grid_is_read():
+    @tw.function
+    def add_one_to_blocks(x, blocks):
+        affine_kernel[(blocks[0],)](x, x, x.numel(), 1.0, 1.0, 64)
+
+    for blocks in 1, 3, 0:
+        x = np.zeros(200, np.float32)
+        add_one_to_blocks(x, np.array([blocks]))
+        assert x.sum() == 64 * blocks

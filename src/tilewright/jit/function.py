@@ -23,6 +23,7 @@ from ..plan.tree import Interface, Path, Plan
 from ..plan.values import CAPTURED
 from ..store.bundle import Contents
 from ..trace.caller import Caller, Member
+from ..trace.host_code import HostCode
 from ..trace.lower import compiled
 from ..trace.nesting import call_nested
 from ..trace.outside import keeping_tensors
@@ -31,7 +32,6 @@ from ..trace.record import Trace
 from ..trace.run import bind_specs, interface_of, trace
 from ..trace.snapshot import Place
 from ..trace.state import snapshot_of
-from ..trace.tracer import HostCode
 from ..tune.examples import Inputs
 from ..tune.tuner import Tuner
 from .declaration import Declaration

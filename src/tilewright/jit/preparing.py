@@ -21,11 +21,11 @@ from ..plan.values import Form
 from ..store import tuning as tuning_store
 from ..store.bundle import Contents
 from ..trace.caller import Caller
+from ..trace.host_code import HostCode
 from ..trace.prepare import explore
 from ..trace.record import Trace
 from ..trace.run import trace
 from ..trace.specs import Described, described_arguments
-from ..trace.tracer import HostCode
 from ..trace.workspace import workspace_bounds
 from ..tune.ahead import DEFAULT_SECONDS, Budget, RangeTuner
 from ..tune.buckets import Buckets

@@ -15,13 +15,14 @@ from ..jit.function import Function
 from ..plan.dtypes import as_dtype
 from ..plan.expr import OPERATIONS, Expr, bits_of, next_power_of_2
 from ..plan.values import Form, TensorInfo
+from ..trace.host_code import HostCode
 from ..trace.launches import Launched
 from ..trace.oracle import CallOracle
 from ..trace.record import Trace
 from ..trace.recorder import untraceable
 from ..trace.run import bind_specs, trace
 from ..trace.tensor import SymTensor
-from ..trace.tracer import HostCode, Tracer, tensors_in
+from ..trace.tracer import Tracer, tensors_in
 
 _SYMBOLIC = {op: OPERATIONS[op] for op in "add sub mul floordiv mod floor ceil fadd fsub fmul fdiv".split()}
 _SYMBOLIC |= {"min": torch.sym_min, "max": torch.sym_max, "to_float": torch.sym_float}

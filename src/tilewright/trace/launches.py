@@ -146,7 +146,9 @@ def read_launch(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, An
         raise untraceable(f"{kernel.__name__}: {error}", f"It takes ({names}).") from None
     if callable(grid):
         grid = grid(dict(bound))
-    if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3 or not all(map(is_integer, grid)):
+    if isinstance(grid, tuple | list):  # Triton takes a tensor of one integer as a size, and so reads it
+        grid = [size.item() if isinstance(size, SymTensor) else size for size in grid]
+    if not isinstance(grid, list) or not 1 <= len(grid) <= 3 or not all(map(is_integer, grid)):
         raise untraceable(f"the grid of {kernel.__name__} is not valid", "A grid is a tuple of one to three ints.")
 
     reader = _ArgumentReader(kernel)

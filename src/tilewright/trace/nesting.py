@@ -19,6 +19,7 @@ from ..plan.expr import ZERO, Expr, Number
 from ..plan.tree import Callee, Guard, Root, Step
 from ..plan.values import DEVICE_INPUTS, Form
 from .boundary import Packer, Pattern, Unpacker, form_id
+from .host_code import HostCode
 from .launches import Launched
 from .oracle import MustInline, Oracle
 from .record import NestedCall, Outputs, Trace, returned_buffers
@@ -27,7 +28,7 @@ from .snapshot import Snapshot
 from .state import snapshot_of
 from .state.walk import is_array
 from .tensor import SymTensor
-from .tracer import HostCode, Tracer
+from .tracer import Tracer
 
 _MAX_DEPTH = 16
 

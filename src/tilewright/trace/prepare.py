@@ -19,6 +19,7 @@ from ..plan.tuning import TuningResult
 from .caller import Caller
 from .facts import Facts
 from .growth import Growth
+from .host_code import HostCode
 from .intervals import Impossible
 from .lower import Lowering, finish_compiling, start_compiling
 from .nesting import Nesting, Site
@@ -27,7 +28,6 @@ from .outcomes import Explored, Question
 from .range_oracle import RangeOracle, Script
 from .record import Trace, with_callees
 from .run import is_fault, trace
-from .tracer import HostCode
 
 _MOST_INLINED_CALLS = 8  # on one path. With more, tracing equal calls once is worth the call steps.
 

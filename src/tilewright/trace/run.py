@@ -30,8 +30,8 @@ from . import caches
 from .caller import Caller
 from .device import driver_for_host_code
 from .dtypes import expects_torch
+from .host_code import HostCode
 from .launches import Launched
-from .lengths import symbolic_len
 from .nesting import Nesting
 from .numbers import SymBool, SymFloat, SymInt, SymUnsigned, expr_of, is_integer, is_number, is_symbolic
 from .oracle import Oracle
@@ -43,7 +43,7 @@ from .recorder import untraceable
 from .state import snapshot_of
 from .state.walk import is_array
 from .tensor import SymTensor
-from .tracer import HostCode, Tracer, Trial, TrialEnded
+from .tracer import Tracer, Trial, TrialEnded
 from .views import Memory
 
 _FAULTS = (Error, Shielded, NameError, AttributeError, ImportError, MemoryError, RecursionError, OSError, Warning)
@@ -190,8 +190,8 @@ def _recording(tracer: Tracer, code: HostCode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warning_of_draws(f"{code.place}: {code.name}", code.function))
         stack.enter_context(caches.kept_apart())
-        if code.calls_len:
-            stack.enter_context(symbolic_len())
+        for override in code.overrides:
+            stack.enter_context(override.held())
         set_target(tracer.target, driver_for_host_code)
         _native.recorder.set(tracer)
         if tracer.watches_torch:

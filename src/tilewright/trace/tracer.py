@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import operator
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,22 +15,22 @@ from ..backends.triton_compat.kernels import Autotuned
 from ..call import label_of
 from ..errors import ArgumentError, RefusedError
 from ..plan.binary import Target
-from ..plan.dtypes import DTYPES, DataType, find_dtype
+from ..plan.dtypes import DTYPES, DataType
 from ..plan.expr import ZERO, Expr, Input, build, constant, leaf
 from ..plan.tree import Guard, Step
 from ..plan.tuning import Labels, Subject, TuningKey, bucket_id, model_id
-from ..plan.values import DEVICE_MODEL, container_items, dense_strides, static_form
+from ..plan.values import DEVICE_MODEL, container_items, dense_strides
 from ..store.identity import tuning_identity
 from . import calls, choices, layouts
 from .caller import Caller
 from .choices import Choice, Scope
+from .host_code import HostCode
 from .launches import Launched, Request, read_launch
-from .numbers import SymInt, expr_of, is_integer, is_number, specialize
+from .numbers import SymInt, expr_of, is_number, specialize
 from .oracle import Oracle
 from .outside import Outside
 from .reads import Cut
 from .recorder import Recorder, origin, untraceable
-from .state import snapshot_of
 from .state.walk import is_array
 from .tensor import SymTensor
 from .views import Memory
@@ -44,53 +42,6 @@ if TYPE_CHECKING:
 _MODEL = leaf(Input(DEVICE_MODEL, "the device model"))
 # Taken once, since a hook that counts or logs would give its kernel another identity in each trace.
 _autotuners: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-
-
-@dataclass(frozen=True, eq=False)
-class HostCode:
-    name: str
-    body: Callable[..., Any]
-    library: bool = False  # it is an operator, whose tuning results are matched by name
-    later: tuple[str, ...] = ()  # the parameters that an operator has gained since its first release
-
-    @functools.cached_property
-    def identity(self) -> str:
-        return tuning_identity(self.body)
-
-    @functools.cached_property
-    def function(self) -> Any:
-        """The user's own, beneath wrappers and partials."""
-        layers = [self.body]
-        while inner := getattr(layers[-1], "__wrapped__", None) or getattr(layers[-1], "func", None):
-            layers.append(inner)
-        return next((layer for layer in layers[::-1] if hasattr(layer, "__code__")), lambda: None)
-
-    @functools.cached_property
-    def calls_len(self) -> bool:
-        return not self.library and "len" in snapshot_of(self.body).names
-
-    @property
-    def place(self) -> str:
-        return f"{os.path.basename(self.function.__code__.co_filename)}:{self.function.__code__.co_firstlineno}"
-
-    @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.body)
-
-    def values(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """One for each parameter, however the call was written."""
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise untraceable(f"{self.name}: {error}", f"It takes ({', '.join(self.signature.parameters)}).") from None
-        bound.apply_defaults()
-        return tuple(bound.arguments.values())
-
-    def tuning_signature(self, values: Sequence[object]) -> str:
-        """Leaves out later parameters that are not in use, so that results which were stored without them apply."""
-        named = zip(self.signature.parameters, map(_signature, values), strict=True)
-        kept = (text for name, text in named if name not in self.later or text not in ("None", "False", "float"))
-        return f"({', '.join(kept)})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,17 +62,6 @@ def tensors_in(value: Any) -> Iterator[SymTensor]:
     elif not is_number(value) and (container := container_items(value)):
         for item in container[1]:
             yield from tensors_in(item)
-
-
-def _signature(value: Any) -> str:
-    if isinstance(value, SymTensor):
-        return f"{value.ndim}-D {value.element}"
-    if is_number(value) and type(value) is not bool:
-        return "int" if is_integer(value) else "float"
-    if container := container_items(value):
-        return f"({', '.join(map(_signature, container[1]))})"
-    value = find_dtype(value) or value
-    return str(value) if static_form(value) else "object"
 
 
 class Tracer(Recorder):

@@ -16,12 +16,12 @@ from ..errors import CompileError
 from ..plan.binary import Target
 from ..plan.dtypes import DTYPES
 from ..plan.values import TensorInfo, dense_strides
+from ..trace.host_code import HostCode
 from ..trace.launches import Typed
 from ..trace.lower import compile_launches
 from ..trace.oracle import CallOracle
 from ..trace.run import trace
 from ..trace.tensor import SymTensor
-from ..trace.tracer import HostCode
 from .sandbox import Sandbox, Unsafe, runnable
 
 _BLOCK = 1024

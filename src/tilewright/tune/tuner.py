@@ -24,11 +24,12 @@ from ..plan.tree import Path
 from ..plan.tuning import Labels, Timing, TuningKey, TuningResult, show_labels
 from ..store import tuning as store
 from ..trace.choices import Scope
+from ..trace.host_code import HostCode
 from ..trace.lower import compiled
 from ..trace.nesting import Nesting
 from ..trace.oracle import CallOracle
 from ..trace.record import Trace, with_callees
-from ..trace.tracer import HostCode, Trial
+from ..trace.tracer import Trial
 from .bench import REFUSED, DeviceBench
 from .sandbox import Sandbox, Unsafe
 from .search import Candidate, search, winner_of

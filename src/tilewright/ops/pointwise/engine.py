@@ -19,12 +19,12 @@ from ...jit.function import Function
 from ...plan.dtypes import DTYPES, DataType, as_dtype, float32, float64, int64
 from ...plan.values import dense_strides
 from ...trace import calls, host
+from ...trace.host_code import HostCode
 from ...trace.layouts import all_of, statically_equal
 from ...trace.nesting import call_nested
 from ...trace.numbers import Scalar, Size, guard, is_integer
 from ...trace.recorder import current
 from ...trace.tensor import SymTensor
-from ...trace.tracer import HostCode
 from ..core import checks
 from ..core.broadcasting import broadcast_shapes, broadcast_to
 from ..core.checks import Operand, Tile
