@@ -44,7 +44,8 @@ class HostCode:
         if self.library:
             return []
         snapshot = snapshot_of(self.body)
-        return [SYMBOLIC_LEN] * ("len" in snapshot.names) + [EAGER_PYTORCH] * any(map(is_compiled, snapshot.reached))
+        needed = {SYMBOLIC_LEN: "len" in snapshot.names, EAGER_PYTORCH: any(map(is_compiled, snapshot.reached))}
+        return [override for override, is_needed in needed.items() if is_needed]
 
     @property
     def place(self) -> str:
