@@ -161,6 +161,8 @@ const tw_driver cpu = {
     nullptr,
     nullptr,
     nullptr,
+    nullptr,
+    nullptr,
 };
 
 }  // namespace tw::drivers

@@ -199,6 +199,59 @@ struct Pool {
   }
 };
 
+const char* allocate(const tw_scope* scope, size_t bytes, void** data) {
+  keep_pool_memory<Pool>(scope, is_capturing);
+  return CU(cuMemAllocAsync, data, bytes, scope->stream);
+}
+
+const char* release(const tw_scope* scope, void* data) { return CU(cuMemFreeAsync, data, scope->stream); }
+
+// Lasting memory is mapped in pages of 2 MiB. The pool grows in steps of 32 MiB and keeps what is freed, and
+// cuMemAlloc's memory ends with its context.
+MemoryProperties memory_of(const tw_scope* scope) {
+  return {kPinned, 0, {kOnDevice, scope->device}, nullptr, {}};
+}
+
+// Rounds `bytes` up to whole pages. It gives 0 on a device that cannot map memory.
+const char* in_whole_pages(const tw_scope* scope, size_t bytes, size_t* rounded) {
+  const MemoryProperties memory = memory_of(scope);
+  int can_map = 0;
+  size_t page = 0;
+  TW_TRY(CU(cuDeviceGetAttribute, &can_map, kHasVirtualMemory, scope->device));
+  if (can_map) TW_TRY(CU(cuMemGetAllocationGranularity, &page, &memory, kSmallestPage));
+  *rounded = page ? (bytes + page - 1) / page * page : 0;
+  return nullptr;
+}
+
+const char* map_new_pages(const tw_scope* scope, void* address, size_t bytes) {
+  const MemoryProperties memory = memory_of(scope);
+  const MemoryAccess access{memory.location, kReadAndWrite};
+  uint64_t pages = 0;
+  TW_TRY(CU(cuMemCreate, &pages, bytes, &memory, 0));
+  const char* problem = CU(cuMemMap, address, bytes, 0, pages, 0);
+  cuMemRelease(pages);  // the mapping keeps them
+  if (!problem && (problem = CU(cuMemSetAccess, address, bytes, &access, 1))) cuMemUnmap(address, bytes);
+  return problem;
+}
+
+const char* allocate_lasting(const tw_scope* scope, size_t bytes, void** data) {
+  size_t mapped = 0;
+  TW_TRY(in_whole_pages(scope, bytes, &mapped));
+  if (!mapped) return allocate(scope, bytes, data);
+  TW_TRY(CU(cuMemAddressReserve, data, mapped, 0, nullptr, 0));
+  const char* problem = map_new_pages(scope, *data, mapped);
+  if (problem) cuMemAddressFree(*data, mapped);
+  return problem;
+}
+
+const char* release_lasting(const tw_scope* scope, void* data, size_t bytes) {
+  size_t mapped = 0;
+  TW_TRY(in_whole_pages(scope, bytes, &mapped));
+  if (!mapped) return release(scope, data);
+  TW_TRY(CU(cuMemUnmap, data, mapped));
+  return CU(cuMemAddressFree, data, mapped);
+}
+
 struct Events {
   static const char* create(void** event) { return CU(cuEventCreate, event, 0); }
   static const char* record(void* event, void* stream) { return CU(cuEventRecord, event, stream); }
@@ -221,11 +274,8 @@ const tw_driver cuda = {
     leave,
     load,
     launch,
-    [](const tw_scope* scope, size_t bytes, void** data) {
-      keep_pool_memory<Pool>(scope, is_capturing);
-      return CU(cuMemAllocAsync, data, bytes, scope->stream);
-    },
-    [](const tw_scope* scope, void* data) { return CU(cuMemFreeAsync, data, scope->stream); },
+    allocate,
+    release,
     [](const tw_scope* scope, void* to, const void* from, size_t bytes) {
       return CU(cuMemcpyAsync, to, from, bytes, scope->stream);
     },
@@ -237,6 +287,8 @@ const tw_driver cuda = {
     is_capturing,
     encode_tensor_map,
     [](const tw_scope*) { return checked("cuCtxSynchronize", cuCtxSynchronize()); },
+    allocate_lasting,
+    release_lasting,
 };
 
 }  // namespace tw::drivers

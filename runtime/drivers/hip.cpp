@@ -159,6 +159,8 @@ const tw_driver hip = {
     is_capturing,
     nullptr,
     [](const tw_scope*) { return checked("hipDeviceSynchronize", hipDeviceSynchronize()); },
+    nullptr,
+    nullptr,
 };
 
 }  // namespace tw::drivers

@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-#define TW_DRIVER_VERSION 2
+#define TW_DRIVER_VERSION 3
 
 typedef struct tw_device_info {
   char model[256];   /* tuning results are kept under this name */
@@ -93,6 +93,10 @@ typedef struct tw_driver {
   /* Since version 2. Waits for every stream of the context. Without it, only the null stream is waited for.
    */
   const char* (*synchronize_all)(const tw_scope* scope);
+  /* Since version 3; give both or neither. Memory for a bundle's weights, which is in no stream's order,
+   * serves every context of the device and outlives them. Without these, it comes from `allocate`. */
+  const char* (*allocate_lasting)(const tw_scope* scope, size_t bytes, void** data);
+  const char* (*release_lasting)(const tw_scope* scope, void* data, size_t bytes);
 } tw_driver;
 
 /* Loads a shared library that exports `const tw_driver* tw_driver_table(void)`. The driver takes the place of

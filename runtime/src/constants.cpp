@@ -15,6 +15,18 @@ std::vector<int64_t> numbers_at(const Json& json, std::string_view key, int64_t 
   return numbers;
 }
 
+const char* allocate_copy(const Scope& scope, int64_t bytes, void** copy) {
+  const tw_driver& driver = scope.driver;
+  return (has_lasting_memory(driver) ? driver.allocate_lasting : driver.allocate)(&scope, size_t(bytes),
+                                                                                  copy);
+}
+
+void release_copy(const Scope& scope, void* copy, int64_t bytes) {
+  const tw_driver& driver = scope.driver;
+  has_lasting_memory(driver) ? driver.release_lasting(&scope, copy, size_t(bytes))
+                             : driver.release(&scope, copy);
+}
+
 }  // namespace
 
 Constants::Constants(const Json& manifest, std::shared_ptr<Mapping> mapping)
@@ -36,7 +48,7 @@ Constants::~Constants() {
       const Scope scope(*device, nullptr);
       // Calls on any stream may still be reading it.
       check(wait_for_all_streams(scope));
-      scope.driver.release(&scope, copy);
+      release_copy(scope, copy, bytes_);
     } catch (const Error&) {  // the context is broken, which its next use reports
     }
   }
@@ -60,14 +72,14 @@ char* Constants::address_on(const Device& device, void* stream) {
     fail(TW_ERROR_DEVICE, "its weights are not on ", name_of(device.location),
          " yet, and a graph must not capture their copy. Call it once before the capture.");
   void* copy = nullptr;
-  if (const char* problem = scope.driver.allocate(&scope, size_t(bytes_), &copy))
+  if (const char* problem = allocate_copy(scope, bytes_, &copy))
     fail(TW_ERROR_MEMORY, "cannot allocate ", bytes_, " bytes for its weights: ", problem);
   try {
     check(scope.driver.copy(&scope, copy, mapping_->data(), size_t(bytes_)));
     check(scope.driver.synchronize(&scope));
     copies_[&device] = copy;
   } catch (...) {
-    scope.driver.release(&scope, copy);
+    release_copy(scope, copy, bytes_);
     throw;
   }
   return static_cast<char*>(copy);

@@ -57,4 +57,8 @@ inline const char* wait_for_all_streams(const Scope& scope) {
   return (driver.version > 1 && driver.synchronize_all ? driver.synchronize_all : driver.synchronize)(&scope);
 }
 
+inline bool has_lasting_memory(const tw_driver& driver) {
+  return driver.version > 2 && driver.allocate_lasting && driver.release_lasting;
+}
+
 }  // namespace tw

@@ -206,6 +206,8 @@ extern "C" const tw_driver* tw_driver_table() {
         CHECK(info->rank >= 1 && info->rank <= 5);
         return std::memset(map, 0, 128), Text();
       },
+      nullptr,
+      nullptr,
       nullptr};
   return &driver;
 }

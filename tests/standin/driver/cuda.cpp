@@ -1,5 +1,6 @@
 // Plays libcuda.so.1. The compiler holds each definition to its declaration in the real cuda.h.
 #include <cuda.h>
+#include <sys/mman.h>
 
 #include "model.h"
 
@@ -7,6 +8,8 @@
 #undef cuEventElapsedTime
 
 namespace {
+
+constexpr size_t kPage = 2 << 20;
 
 bool initialised;
 Context* primary[kDevices];
@@ -128,6 +131,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       {CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, INT32_MAX},
       {CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y, 65535},
       {CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z, 65535},
+      {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, !settings["cannot_map"]},
   };
   NEED(is_device(device) && values.count(attribute));
   *value = values.at(attribute);
@@ -351,6 +355,66 @@ CUresult cuMemFreeAsync(CUdeviceptr data, CUstream stream) {
   NEED(context_of(stream));
   call.entry += field("context", context_of(stream));
   return verdict(call, release(call, reinterpret_cast<void*>(data), stream));
+}
+
+CUresult cuMemGetAllocationGranularity(size_t* page, const CUmemAllocationProp*,
+                                       CUmemAllocationGranularity_flags) {
+  CALL;
+  *page = kPage;
+  return CUDA_SUCCESS;
+}
+
+// Reserved addresses count as an allocation, and fault until they are given access.
+CUresult cuMemAddressReserve(CUdeviceptr* data, size_t bytes, size_t, CUdeviceptr, unsigned long long flags) {
+  CALL;
+  NEED(bytes && bytes % kPage == 0 && !flags);
+  void* address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  allocations[address] = 0;  // none of it is the pool's
+  *data = CUdeviceptr(address);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr data, size_t bytes) {
+  CLEANUP;
+  NEED(bytes % kPage == 0 && allocations.erase(reinterpret_cast<void*>(data)));
+  munmap(reinterpret_cast<void*>(data), bytes);
+  return verdict(call, nullptr);
+}
+
+// A handle is the size of its pages.
+CUresult cuMemCreate(CUmemGenericAllocationHandle* pages, size_t bytes, const CUmemAllocationProp* memory,
+                     unsigned long long flags) {
+  CALL;
+  NEED(memory->type == CU_MEM_ALLOCATION_TYPE_PINNED && memory->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+  NEED(is_device(memory->location.id) && bytes && bytes % kPage == 0 && !flags);
+  call.entry += field("bytes", bytes) + field("device", memory->location.id);
+  *pages = bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle) {
+  CLEANUP;
+  return verdict(call, nullptr);
+}
+
+CUresult cuMemMap(CUdeviceptr data, size_t bytes, size_t offset, CUmemGenericAllocationHandle pages,
+                  unsigned long long flags) {
+  CALL;
+  NEED(allocations.count(reinterpret_cast<void*>(data)) && bytes == pages && !offset && !flags);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr data, size_t bytes, const CUmemAccessDesc* access, size_t count) {
+  CALL;
+  NEED(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  NEED(mprotect(reinterpret_cast<void*>(data), bytes, PROT_READ | PROT_WRITE) == 0);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr data, size_t bytes) {
+  CLEANUP;
+  NEED(bytes % kPage == 0 && mprotect(reinterpret_cast<void*>(data), bytes, PROT_NONE) == 0);
+  return verdict(call, nullptr);
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
