@@ -148,6 +148,13 @@ def prompt_inputs(engine: Engine, prompts: list[list[int]], new_tokens: int) -> 
     return [engine.ints(table), engine.ints([length] * count), engine.ints(prompts).flatten(), engine.ints(starts)]
 
 
+def with_parameters_as(dtype: torch.dtype, model: Any) -> Any:
+    """Converts in place, since a second 8B model would not fit. Unlike `to`, it spares the rotary frequencies."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
 def check_logits(model: Any, engine: Engine, prompts: list[list[int]]) -> dict[str, float]:
     """Returns how far the logits of the prompt and of one more token are from float32's, in percent.
 
@@ -158,7 +165,8 @@ def check_logits(model: Any, engine: Engine, prompts: list[list[int]]) -> dict[s
     second = engine.functions["decode"](engine.cache, table, lengths, tokens := first.argmax(-1))
     ids = torch.cat([engine.ints(prompts), tokens[:, None]], 1)
     rough = model(ids, logits_to_keep=2).logits
-    exact = copy.deepcopy(model).float()(ids, logits_to_keep=2).logits
+    exact = with_parameters_as(torch.float32, model)(ids, logits_to_keep=2).logits
+    with_parameters_as(rough.dtype, model)
     ours, peer = ((found - exact).norm() / exact.norm() for found in (torch.stack([first, second], 1), rough))
     assert ours < 2 * peer, (ours, peer)
     return {OURS: 100 * ours.item(), PEER: 100 * peer.item()}
