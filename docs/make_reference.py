@@ -15,7 +15,7 @@ SECTIONS = {
     "Quantized weights": "matmul.quantized.conversion",
     "Attention": "attention.operators attention.gradients attention.kv_cache",
     "Softmaxes and norms": "norm.softmax norm.layer_norm norm.channel_norms",
-    "Embeddings and sampling": "indexing.embeddings sort.sampling",
+    "Embeddings and sampling": "indexing.embeddings indexing.gradients sort.sampling",
     "Mixtures of experts": "moe.routing moe.experts",
     "Arithmetic": "pointwise.arithmetic",
     "Comparisons and bits": "pointwise.logic",
@@ -25,6 +25,7 @@ SECTIONS = {
     "Reductions": "reduce.reductions reduce.statistics",
     "Sorting": "sort.operators",
     "Convolutions and pools": "conv.convolution conv.pooling",
+    "Optimizers": "optim.adamw",
     "Listing implementations": "core.registry",
 }
 INTRODUCTION = """\

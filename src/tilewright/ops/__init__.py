@@ -6,6 +6,7 @@ from typing import Any
 # A family is imported when one of its operators is first used.
 _FAMILIES = {
     "indexing.embeddings": "embedding rotary_embedding",
+    "indexing.gradients": "embedding_backward",
     "pointwise.gated": "gelu_and_mul silu_and_mul",
     "norm.layer_norm": "fused_add_rms_norm layer_norm rms_norm",
     "sort.sampling": "sample",
@@ -34,6 +35,7 @@ _FAMILIES = {
     "norm.channel_norms": "batch_norm instance_norm group_norm",
     "moe.routing": "topk_softmax topk_sigmoid grouped_topk moe_align_block_size",
     "moe.experts": "grouped_matmul moe_sum",
+    "optim.adamw": "adamw",
 }
 
 __all__ = sorted(name for names in _FAMILIES.values() for name in names.split())
