@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .difference import first_difference
     from .export import from_export
+    from .optim import AdamW
     from .registration import register
 
-__all__ = ["first_difference", "from_export", "register"]
-_MODULES = {"first_difference": "difference", "from_export": "export", "register": "registration"}
+__all__ = ["AdamW", "first_difference", "from_export", "register"]
+_MODULES = {"AdamW": "optim", "first_difference": "difference", "from_export": "export", "register": "registration"}
 
 
 def __getattr__(name: str) -> Any:

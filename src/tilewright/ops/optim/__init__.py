@@ -1,0 +1,1 @@
+"""Optimizers: updates of many tensors in one launch."""
