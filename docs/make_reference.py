@@ -14,7 +14,7 @@ SECTIONS = {
     "Matrix products": "matmul.operators",
     "Quantized weights": "matmul.quantized.conversion",
     "Attention": "attention.operators attention.gradients attention.kv_cache",
-    "Softmaxes and norms": "norm.softmax norm.layer_norm norm.channel_norms",
+    "Softmaxes and norms": "norm.softmax norm.layer_norm norm.channel_norms norm.channel_gradients",
     "Embeddings and sampling": "indexing.embeddings indexing.gradients sort.sampling",
     "Mixtures of experts": "moe.routing moe.experts",
     "Arithmetic": "pointwise.arithmetic",
@@ -24,7 +24,7 @@ SECTIONS = {
     "Indexing by tensors": "indexing.gathers",
     "Reductions": "reduce.reductions reduce.statistics",
     "Sorting": "sort.operators",
-    "Convolutions and pools": "conv.convolution conv.pooling",
+    "Convolutions and pools": "conv.convolution conv.pooling conv.gradients",
     "Optimizers": "optim.adamw",
     "Listing implementations": "core.registry",
 }

@@ -32,7 +32,9 @@ _FAMILIES = {
     "conv.pooling": """max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d lp_pool2d lp_pool3d
     adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
     adaptive_avg_pool3d""",
+    "conv.gradients": "convolution_backward max_pool_backward avg_pool_backward adaptive_avg_pool_backward",
     "norm.channel_norms": "batch_norm instance_norm group_norm",
+    "norm.channel_gradients": "batch_norm_backward group_norm_backward",
     "moe.routing": "topk_softmax topk_sigmoid grouped_topk moe_align_block_size",
     "moe.experts": "grouped_matmul moe_sum",
     "optim.adamw": "adamw",

@@ -136,7 +136,7 @@ def _kernel(
     )
 
 
-def _windows(sizes: Sequence[Size], stride: Sizes, padding: Sizes | str, dilation: Sizes) -> tuple[Window, ...]:
+def filter_windows(sizes: Sequence[Size], stride: Sizes, padding: Sizes | str, dilation: Sizes) -> tuple[Window, ...]:
     """Checks the arguments that place a filter of these sizes, and returns its window along each dimension."""
     rank = len(sizes)
     taps = tuple(map(int, sizes))
@@ -206,7 +206,7 @@ def _convolve(
     if bias is not None:
         checks.tensor("bias", bias, 1, (x.element,))
         checks.shape("bias", bias, weight.shape[:1])
-    windows = _windows(weight.shape[2:], stride, padding, dilation)
+    windows = filter_windows(weight.shape[2:], stride, padding, dilation)
     shape = x.shape[0], weight.shape[0], *(w.count(n) for w, n in zip(windows, x.shape[2:], strict=True))
     channels_last = has_channels_last(x)
     if residual is not None:

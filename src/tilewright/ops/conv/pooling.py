@@ -42,9 +42,8 @@ def _arrangement(
     return x, indices and indices.flatten().tile((block,)), out.flatten().tile((block,)), *constants
 
 
-def _span(x: Tile, out: Tile, dim: int, window: Window | None) -> Tile:
-    """Returns, along `dim`: each window's start and size, the greatest size, and the dilation or None if it adapts."""
-    place, length, count = out.offsets(dim), x.source.shape[dim], out.source.shape[dim]
+def window_span(place: Tile, length: Tile, count: Tile, window: Window | None) -> Tile:
+    """Returns, for window `place` of `count`: its start and size, the greatest size, and the dilation or None."""
     if window is not None:
         size, stride, dilation, before, _ = window
         return place * stride - before, size, size, dilation
@@ -54,14 +53,18 @@ def _span(x: Tile, out: Tile, dim: int, window: Window | None) -> Tile:
     return start, end - start, ntl.cdiv(length, count) + (length % count != 0), None
 
 
-def _product(values: Tile) -> Tile:
-    return values[0] * _product(values[1:]) if len(values) > 1 else values[0]
+def _span(x: Tile, out: Tile, dim: int, window: Window | None) -> Tile:
+    return window_span(out.offsets(dim), x.source.shape[dim], out.source.shape[dim], window)
+
+
+def product(values: Tile) -> Tile:
+    return values[0] * product(values[1:]) if len(values) > 1 else values[0]
 
 
 def _load_taps(x: Tile, out: Tile, first_dim: int, spans: Tile, tap: Tile) -> Tile:
     """Loads some taps of each window. Returns their values, whether they exist, and their indices within a channel."""
     places: Tile = ()
-    present, flat, pitch = (tap < _product([span[2] for span in spans]))[None, :], 0, 1
+    present, flat, pitch = (tap < product([span[2] for span in spans]))[None, :], 0, 1
     for dim, (start, taps, most, gap) in reversed(tuple(enumerate(spans, first_dim))):
         place = start[:, None] + (tap % most * (gap or 1))[None, :]
         present &= (place >= 0) & (place < x.source.shape[dim])
@@ -78,7 +81,7 @@ def _max_pool(x: Tile, indices: Tile, out: Tile, windows: Windows, first_dim: in
     spans = [_span(x, out, dim, window) for dim, window in enumerate(windows, first_dim)]
     best = ntl.full((out.shape[0], lanes), -math.inf, ntl.float32)
     found = ntl.full((out.shape[0], lanes), -1, ntl.int64)
-    for tap in range(0, _product([span[2] for span in spans]), lanes):
+    for tap in range(0, product([span[2] for span in spans]), lanes):
         value, present, place = _load_taps(x, out, first_dim, spans, tap + ntl.arange(0, lanes))
         better = present & ((value > best) | (value != value))
         best = ntl.where(better, value, best)
@@ -91,7 +94,7 @@ def _max_pool(x: Tile, indices: Tile, out: Tile, windows: Windows, first_dim: in
         indices = ntl.where(has_nan, ntl.max(found, 1, where=best != best), ntl.minimum(earliest, ntl.max(found, 1)))
 
 
-def _count_taps(span: Tile, length: Tile, border: int) -> Tile:
+def count_taps(span: Tile, length: Tile, border: int) -> Tile:
     """Returns how many taps of each window lie within the input and `border` elements of its padding."""
     return (ntl.minimum(span[0] + span[1], length + border) - ntl.maximum(span[0], -border)).to(ntl.float32)
 
@@ -114,13 +117,13 @@ def _mean_pool(
     power: float | None,
 ) -> None:
     spans = [_span(x, out, dim, window) for dim, window in enumerate(windows, first_dim)]
-    taps, total = _product([span[2] for span in spans]), ntl.zeros((out.shape[0], lanes), ntl.float32)
+    taps, total = product([span[2] for span in spans]), ntl.zeros((out.shape[0], lanes), ntl.float32)
     for tap in range(0, taps, lanes):
         value, present, _place = _load_taps(x, out, first_dim, spans, tap + ntl.arange(0, lanes))
         total += value if power is None else ntl.where(present, _power(value, power), 0)
     borders = [window[3] if window and padded else 0 for window in windows]
-    counts = [_count_taps(spans[i], x.source.shape[first_dim + i], border) for i, border in enumerate(borders)]
-    mean = ntl.sum(total, 1) / (divisor or _product(counts))
+    counts = [count_taps(spans[i], x.source.shape[first_dim + i], border) for i, border in enumerate(borders)]
+    mean = ntl.sum(total, 1) / (divisor or product(counts))
     out = mean if power is None else _power(mean * taps, 1 / power)
 
 
@@ -162,15 +165,22 @@ def _pool(
     return (out, indices[0][(0,) * (x.ndim - input.ndim)]) if indexed else out
 
 
-def _fixed_windows(
-    rank: int, input: SymTensor, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
+def fixed_windows(
+    lengths: Sequence[Size], size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> tuple[Windows, list[Size]]:
-    """Returns the windows of an ordinary pool, and how many of them fit along each dimension."""
+    """Returns the windows of an ordinary pool, and how many of them fit along each of these lengths."""
+    rank = len(lengths)
     sizes, borders = per_dimension("kernel_size", size, rank), per_dimension("padding", padding, rank, 0)
     strides = sizes if stride is None or stride in ((), []) else per_dimension("stride", stride, rank)
     windows = tuple(map(Window, sizes, strides, per_dimension("dilation", dilation, rank), borders, borders))
     host.require(all(w.before <= w.size // 2 for w in windows), "padding must be at most half of kernel_size")
-    return windows, [w.count(n, bool(ceil_mode)) for w, n in zip(windows, batched(input, rank).shape[2:], strict=True)]
+    return windows, [w.count(n, bool(ceil_mode)) for w, n in zip(windows, lengths, strict=True)]
+
+
+def checked_divisor(divisor_override: int | None) -> int | None:
+    divisor = specialize(divisor_override)
+    host.require(divisor is None or (is_integer(divisor) and divisor != 0), "divisor_override must be an int but 0")
+    return divisor
 
 
 def _adaptive_windows(rank: int, input: SymTensor, size: OutputSize) -> tuple[Windows, list[Size]]:
@@ -202,7 +212,7 @@ def _pools(rank: int) -> list[Operator]:
         out: SymTensor | None = None,
     ) -> Pooled:
         """The greatest of each window of {shape}, or NaN if it has one. Indices are int64, within a channel."""
-        windows = _fixed_windows(rank, input, kernel_size, stride, padding, dilation, ceil_mode)
+        windows = fixed_windows(batched(input, rank).shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
         return _pool(input, out, *windows, _max_pool, indexed=bool(return_indices))
 
     def avg_pool(
@@ -217,9 +227,8 @@ def _pools(rank: int) -> list[Operator]:
         out: SymTensor | None = None,
     ) -> Pooled:
         """The mean of each window of {shape}. What `ceil_mode` adds beyond the padding is never counted."""
-        divisor = specialize(divisor_override)
-        host.require(divisor is None or (is_integer(divisor) and divisor != 0), "divisor_override must be an int but 0")
-        windows = _fixed_windows(rank, input, kernel_size, stride, padding, 1, ceil_mode)
+        divisor = checked_divisor(divisor_override)
+        windows = fixed_windows(batched(input, rank).shape[2:], kernel_size, stride, padding, 1, ceil_mode)
         return _pool(input, out, *windows, _mean_pool, bool(count_include_pad), divisor, None)
 
     def lp_pool(
@@ -234,7 +243,7 @@ def _pools(rank: int) -> list[Operator]:
         """`sum(x ** p) ** (1 / p)` over each window of {shape}, for a finite p. A clipped one is scaled up."""
         power = float(norm_type) if is_number(norm_type) else 0
         host.require(power != 0 and math.isfinite(power), "norm_type must be a finite number other than 0")
-        windows = _fixed_windows(rank, input, kernel_size, stride, 0, 1, ceil_mode)
+        windows = fixed_windows(batched(input, rank).shape[2:], kernel_size, stride, 0, 1, ceil_mode)
         return _pool(input, out, *windows, _mean_pool, False, None, power)
 
     def adaptive_max_pool(

@@ -133,3 +133,10 @@ def number(name: str, value: Scalar) -> Scalar:
     if not is_number(value):
         raise RefusedError(f"{name} must be a number, not a {value.__class__.__name__}")
     return value
+
+
+def output_mask(mask: Sequence[bool]) -> list[bool]:
+    """Returns which of the gradients of a layer's input, weight and bias are wanted."""
+    if not isinstance(mask, tuple | list) or len(mask) != 3 or not all(map(is_number, mask)):
+        raise RefusedError(f"output_mask must have a bool for each of the input, the weight and the bias, not {mask!r}")
+    return [bool(is_wanted) for is_wanted in mask]

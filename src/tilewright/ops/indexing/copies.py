@@ -39,7 +39,7 @@ def flipped(tensor: SymTensor, dim: int) -> SymTensor:
     return tensor._with(tensor.shape, steps, host.max(tensor.shape[dim] - 1, 0) * tensor.stride(dim))
 
 
-def _diagonal(matrix: SymTensor, offset: Size) -> SymTensor:
+def diagonal_of(matrix: SymTensor, offset: Size) -> SymTensor:
     corner = matrix[host.max(-offset, 0) :, host.max(offset, 0) :]
     return corner._with((host.min(*corner.shape),), (sum(corner.stride()),))
 
@@ -178,9 +178,9 @@ def diag(input: SymTensor, diagonal: int = 0, *, out: SymTensor | None = None) -
     checks.tensor("input", input, (1, 2))
     host.require(is_integer(diagonal), "diagonal must be an int")
     if input.ndim == 2:
-        return _copied(_diagonal(input, diagonal), out)
+        return _copied(diagonal_of(input, diagonal), out)
     out = copy_into(checks.output(out, (input.shape[0] + abs(diagonal),) * 2, input.element, [input]), 0)
-    copy_into(_diagonal(out, diagonal), input)
+    copy_into(diagonal_of(out, diagonal), input)
     return out
 
 

@@ -25,19 +25,19 @@ _INDICES = (int64, int32)
 Indices = Sequence[SymTensor | None]
 
 
-def _with_a_dim(tensor: SymTensor) -> SymTensor:
+def with_a_dim(tensor: SymTensor) -> SymTensor:
     return tensor if tensor.ndim else tensor[None]
 
 
 def _along(tensor: SymTensor, dim: int, shape: Shape) -> SymTensor:
     """Views a tensor as the table that `move` takes, for an index of this shape along `dim`."""
-    tensor = _with_a_dim(tensor)
+    tensor = with_a_dim(tensor)
     strides = [0 if at == dim else stride for at, stride in enumerate(tensor.stride())]
     return tensor._with((tensor.shape[dim], *shape), (tensor.stride(dim), *strides))
 
 
 def _check_covers(name: str, tensor: SymTensor, index: SymTensor, but: int | None = None) -> None:
-    sizes, wanted = _with_a_dim(tensor).shape, _with_a_dim(index).shape
+    sizes, wanted = with_a_dim(tensor).shape, with_a_dim(index).shape
     if len(sizes) != len(wanted) or not all_of(wanted[at] <= sizes[at] for at in range(len(sizes)) if at != but):
         raise RefusedError(f"index has the shape {index.shape}, which does not fit in that of {name}, {tensor.shape}")
 
@@ -60,7 +60,7 @@ def gather(input: SymTensor, dim: int, index: SymTensor, *, out: SymTensor | Non
     out = checks.output(out, index.shape, input.element, [input, index])
     if index.numel() != 0:
         _check_covers("input", input, index, but=dim)
-        move("load", values := _with_a_dim(out), _along(input, dim, values.shape), [index])
+        move("load", values := with_a_dim(out), _along(input, dim, values.shape), [index])
     return out
 
 
@@ -73,7 +73,7 @@ def index_select(input: SymTensor, dim: int, index: SymTensor, *, out: SymTensor
     if not input.ndim and index.numel() != 1:
         raise RefusedError(f"a 0-D tensor takes one index, not {index.numel()}")
     shape = [index.numel() if at == dim else size for at, size in enumerate(input.shape)]
-    values = _with_a_dim(out := checks.output(out, shape, input.element, [input, index]))
+    values = with_a_dim(out := checks.output(out, shape, input.element, [input, index]))
     move("load", values, _along(input, dim, values.shape), [index[(..., *[None] * (values.ndim - 1 - dim))]])
     return out
 
@@ -83,7 +83,7 @@ def _scattered(
 ) -> SymTensor:
     checks.tensor("input", input)
     checks.tensor("index", index, dtypes=_INDICES)
-    dim, shape = normalize_dim(dim, input.ndim), _with_a_dim(index).shape
+    dim, shape = normalize_dim(dim, input.ndim), with_a_dim(index).shape
     out = checks.output(out, input.shape, input.element, [index, src], in_place=[input])
     values = _as_values("src", src, input)
     if index.numel() == 0:
@@ -190,7 +190,7 @@ def searchsorted(
     row for all, or one for each row of `input`."""
     checks.tensor("sorted_sequence", sorted_sequence, range(1, 17))
     checks.tensor("input", input)
-    values = _with_a_dim(input)
+    values = with_a_dim(input)
     if sorted_sequence.ndim > 1:
         checks.shape("input", input, (*sorted_sequence.shape[:-1], values.shape[-1]))
     out = checks.output(out, input.shape, int32 if out_int32 else int64, [sorted_sequence, input])
@@ -198,5 +198,5 @@ def searchsorted(
     routes = tuple((tensor.element, common, compute_dtype(common)) for tensor in (sorted_sequence, input))
     rows = broadcast_to(sorted_sequence, (*values.shape[:-1], length))
     function = functools.partial(_bisected, bool(right), routes)
-    generate("searchsorted", function, _with_a_dim(out), rows, values, length.bit_length())
+    generate("searchsorted", function, with_a_dim(out), rows, values, length.bit_length())
     return out

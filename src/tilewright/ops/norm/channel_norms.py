@@ -59,6 +59,13 @@ def _update_running(squares: bool, fresh: Tile, factor: Tile, momentum: Tile, ru
     running = running.to(ntl.float32) * (1 - momentum) + total * factor * momentum
 
 
+def mean_and_factor(measured: bool, x: Tile, means: Tile, spreads: Tile, group_size: Tile, eps: Tile) -> Tile:
+    """Returns what standardizes each channel of a tile. `spreads` are deviations if `measured`, and else variances."""
+    sample, group = x.offsets(0), x.offsets(1) // group_size
+    mean, spread = means.source[sample, group].to(ntl.float32), spreads.source[sample, group].to(ntl.float32)
+    return mean, moments.inverse(spread, eps) if measured else ntl.rsqrt(spread + eps)
+
+
 def _scale(
     measured: bool,
     x: Tile,
@@ -70,11 +77,8 @@ def _scale(
     bias: Tile,
     out: Tile,
 ) -> None:
-    """`spreads` are deviations if they were `measured`, and else the running variances."""
-    sample, channel = x.offsets(0), x.offsets(1)
-    mean = means.source[sample, channel // group_size].to(ntl.float32)
-    spread = spreads.source[sample, channel // group_size].to(ntl.float32)
-    factor = moments.inverse(spread, eps) if measured else ntl.rsqrt(spread + eps)
+    channel = x.offsets(1)
+    mean, factor = mean_and_factor(measured, x, means, spreads, group_size, eps)
     if weight is not None:
         factor *= weight.source[channel].to(ntl.float32)
     result = moments.standardized(x.to(ntl.float32), mean, factor)
@@ -88,15 +92,16 @@ def _running_kernel(squares: bool) -> Kernel:
     return make(lambda *t: (*t[:3], t[3].tile((128,))), application, tensors, kernel_name="running_moment", num_warps=4)
 
 
+def tiled(x: Tensor, channels: int, block: int) -> Tensor:
+    tiles = x.tile((1, channels, block))
+    tiles.dtype = tiles.dtype.squeeze(0)
+    return tiles
+
+
 @functools.lru_cache(maxsize=128)
 def _scaling_kernel(channels: int, block: int, measured: bool, weighted: bool, biased: bool) -> Kernel:
-    def tiled(x: Tensor) -> Tensor:
-        tiles = x.tile((1, channels, block))
-        tiles.dtype = tiles.dtype.squeeze(0)
-        return tiles
-
     def arrangement(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return tiled(tensors[0]), *tensors[1:-1], tiled(tensors[-1])
+        return tiled(tensors[0], channels, block), *tensors[1:-1], tiled(tensors[-1], channels, block)
 
     affine = [Tensor(1) if present else None for present in (weighted, biased)]
     numbers = Tensor(0), Tensor(0, dtype=float32)
@@ -105,7 +110,7 @@ def _scaling_kernel(channels: int, block: int, measured: bool, weighted: bool, b
     return make(arrangement, application, tensors, kernel_name="normalize", num_warps=4, num_stages=1)
 
 
-def _tile(x: SymTensor) -> tuple[int, int]:
+def tile_for(x: SymTensor) -> tuple[int, int]:
     """Returns how many channels a tile has, and how long a block of each."""
     if has_channels_last(x):
         channels = block_size_for(x.shape[1], 64, 4)
@@ -114,9 +119,9 @@ def _tile(x: SymTensor) -> tuple[int, int]:
     return _TILE // block, block
 
 
-def _measure(x: SymTensor, groups: Size, whole_batch: bool) -> Moments:
+def measure_moments(x: SymTensor, groups: Size, whole_batch: bool) -> Moments:
     """Returns the mean and the biased deviation, as (samples, groups). A whole batch counts as one sample."""
-    (batch, channels, length), (width, block) = x.shape, _tile(x)
+    (batch, channels, length), (width, block) = x.shape, tile_for(x)
     blocks = triton.cdiv(length, block)
     # `grouped` is (samples, groups, members, blocks), and `partials` views it as (batch, blocks, channels).
     if whole_batch:
@@ -141,6 +146,18 @@ def _measure(x: SymTensor, groups: Size, whole_batch: bool) -> Moments:
     return mean[..., 0], deviation[..., 0]
 
 
+def check_vectors(input: SymTensor, **vectors: SymTensor | None) -> None:
+    for name, vector in vectors.items():
+        if vector is not None:
+            checks.tensor(name, vector, 1, tuple(dict.fromkeys((input.element, float32))))
+            checks.shape(name, vector, input.shape[1:2])
+
+
+def check_groups(input: SymTensor, groups: Size) -> None:
+    if not is_integer(groups) or groups < 1 or input.shape[1] % groups:
+        raise RefusedError(f"{input.shape[1]} channels cannot be divided into {groups!r} groups")
+
+
 def _normalize(
     input: SymTensor,
     weight: SymTensor | None,
@@ -155,10 +172,7 @@ def _normalize(
     momentum: Scalar = 0.0,
 ) -> SymTensor:
     vectors = {"weight": weight, "bias": bias, "running_mean": running[0], "running_var": running[1]}
-    for name, vector in vectors.items():
-        if vector is not None:
-            checks.tensor(name, vector, 1, tuple(dict.fromkeys((input.element, float32))))
-            checks.shape(name, vector, input.shape[1:2])
+    check_vectors(input, **vectors)
     tracked = running[0] is not None
     host.require(tracked == (running[1] is not None), "pass both running_mean and running_var, or neither")
     host.require(tracked or measure, "running_mean and running_var are needed unless the input's own are used")
@@ -181,12 +195,12 @@ def _normalize(
     if whole_batch and length == 1:
         x, y = x.transpose(0, 2), y.transpose(0, 2)
     groups = channels if groups is None else groups
-    found = _measure(x, groups, whole_batch) if measure else running
+    found = measure_moments(x, groups, whole_batch) if measure else running
     if tracked and measure:
         _running_kernel(False)(found[0], 1.0, momentum * 1.0, running[0])
         _running_kernel(True)(found[1], count / (count - 1), momentum * 1.0, running[1])
     affine = [vector for vector in (weight, bias) if vector is not None]
-    kernel = _scaling_kernel(*_tile(x), bool(measure), weight is not None, bias is not None)
+    kernel = _scaling_kernel(*tile_for(x), bool(measure), weight is not None, bias is not None)
     kernel(x, *(moment.expand(x.shape[0], groups) for moment in found), channels // groups, eps * 1.0, *affine, y)
     if not direct:
         out.copy_((y.transpose(0, 2) if whole_batch and length == 1 else y).view(out.shape))
@@ -251,6 +265,5 @@ def group_norm(
 ) -> SymTensor:
     """Normalizes each group of channels in each sample of (batch, channels, ...), then scales and shifts it."""
     checks.tensor("input", input, range(2, MAX_RANK + 1), checks.FLOATS)
-    if not is_integer(num_groups) or num_groups < 1 or input.shape[1] % num_groups:
-        raise RefusedError(f"{input.shape[1]} channels cannot be divided into {num_groups!r} groups")
+    check_groups(input, num_groups)
     return _normalize(input, weight, bias, eps, out, groups=num_groups)

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from ... import ops
 from ...errors import RefusedError
 from ...ops.core.dimensions import normalize_dim
-from ...ops.core.promotion import compute_dtype
-from ...ops.core.windows import Sizes, per_dimension
 from ...ops.indexing.segments import reduce_segments
 from ...trace import host
 from ...trace.calls import rule
 from ...trace.layouts import all_of, statically_equal
-from ...trace.numbers import Size
 from ...trace.tensor import SymTensor
 from .declare import Results, graph_rule, internal_result
 from .shapes import movedim
@@ -97,54 +93,20 @@ def embedding_bag(
 
 # ---- The gradients of pools
 
-_Windows = tuple[SymTensor, SymTensor, SymTensor]  # along one dimension: their starts, ends and divisors
-
-
-def _shared_out(grad: SymTensor, input: SymTensor, windows: Sequence[_Windows], divisor: int | None) -> SymTensor:
-    """Gives each element its share of the gradient of each window that holds it, one dimension at a time."""
-    shares = ops.div(grad.to(compute_dtype(grad.element)), divisor or 1)
-    for dim, (starts, ends, counts) in enumerate(windows, grad.ndim - len(windows)):
-        along, places = (*[None] * dim, slice(None), *[None] * (grad.ndim - 1 - dim)), ops.arange(input.shape[dim])
-        first, end = (ops.searchsorted(bounds, places, right=True)[along] for bounds in (ends, starts))
-        shares = reduce_segments("sum", shares if divisor else ops.div(shares, counts[along]), dim, first, end)
-    return shares.to(grad.element)
-
 
 def _enter_pool_gradients(rank: int) -> None:
     @graph_rule(f"avg_pool{rank}d_backward")
-    def fixed(
-        grad: SymTensor,
-        input: SymTensor,
-        size: Sizes,
-        stride: Sizes,
-        padding: Sizes,
-        ceil_mode: bool,
-        count_include_pad: bool,
-        divisor_override: int | None,
-    ) -> SymTensor:
-        def along(count: Size, length: Size, size: int, stride: int, border: int) -> _Windows:
-            starts, counted = ops.arange(-border, count * stride - border, stride), border * count_include_pad
-            return starts, starts + size, ops.clamp(starts + size, None, length + counted) - ops.clamp(starts, -counted)
-
-        geometry = [per_dimension("a size", given, rank, 0) for given in (size, stride or size, padding)]
-        windows = list(map(along, grad.shape[-rank:], input.shape[-rank:], *geometry))
-        return _shared_out(grad, input, windows, divisor_override)
+    def fixed(grad: SymTensor, input: SymTensor, *others: Any) -> SymTensor:
+        return ops.avg_pool_backward(grad, input.shape[-rank:], *others)
 
     @graph_rule(f"_adaptive_avg_pool{rank}d_backward")
     def adaptive(grad: SymTensor, input: SymTensor) -> SymTensor:
-        def along(count: Size, length: Size) -> Any:
-            edges = ops.arange(count + 1) * length
-            starts, ends = edges[:-1] // count, (edges[1:] + (count - 1)) // count
-            return starts, ends, ends - starts
-
-        return _shared_out(grad, input, list(map(along, grad.shape[-rank:], input.shape[-rank:])), None)
+        return ops.adaptive_avg_pool_backward(grad, input.shape[-rank:])
 
     @graph_rule(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
     def greatest(grad: SymTensor, input: SymTensor, *others: Any) -> SymTensor:
         """The last argument has the position of each window's greatest element."""
-        zeros = input.new_zeros(input.shape, dtype=compute_dtype(grad.element)).flatten(-rank)
-        sums = ops.scatter_add(zeros, -1, others[-1].flatten(-rank), grad.flatten(-rank).to(zeros.element))
-        return sums.view(input.shape).to(grad.element)
+        return ops.max_pool_backward(grad, input.shape[-rank:], others[-1])
 
 
 _enter_pool_gradients(2)
