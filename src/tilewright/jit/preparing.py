@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +38,8 @@ from ..tune.tuner import Tuner
 if TYPE_CHECKING:
     from .function import Function
 
+_OBJECTS_PER_COLLECTION = 200_000
+
 
 @dataclass
 class BuildSettings:
@@ -48,6 +52,19 @@ class BuildSettings:
 
 
 build_settings = BuildSettings()
+
+
+@contextlib.contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Makes Python's garbage collections rare. Traces are many objects that all stay, and walking them is slow."""
+    before = gc.get_threshold()
+    if raises := 0 < before[0] < _OBJECTS_PER_COLLECTION:  # another `prepare` may have done so
+        gc.set_threshold(_OBJECTS_PER_COLLECTION, *before[1:])
+    try:
+        yield
+    finally:
+        if raises:
+            gc.set_threshold(*before)
 
 
 def budget_of(tune: object) -> Budget | None:

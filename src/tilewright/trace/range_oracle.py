@@ -225,9 +225,17 @@ class RangeOracle(Oracle):
         return list(dict.fromkeys(wanted))
 
     def _rows_are_aligned(self, request: Request) -> bool:
-        """Whether a launch's rows are whole vectors in every call, so that it gains nothing from knowing more sizes."""
-        dims = ((self._range(size), self._range(stride)) for size, stride in request.dims)
-        return all(size.high <= 1 or (size if step == Range.of(1) else step).multiple % 16 == 0 for size, step in dims)
+        """Whether a launch's rows are whole vectors in every call, so that it gains nothing from knowing more sizes.
+
+        A row that is always shorter than a vector gains nothing either.
+        """
+
+        def is_settled(size: Range, stride: Range) -> bool:
+            if stride == Range.of(1):
+                return size.high < 16 or size.multiple % 16 == 0
+            return size.high <= 1 or stride.multiple % 16 == 0
+
+        return all(is_settled(self._range(size), self._range(stride)) for size, stride in request.dims)
 
     def _properties_by_variant(self, operand: Operand, addresses: Sequence[Expr], by_size: bool) -> list[Property]:
         """Returns what each specialization of a launch assumes of one operand, from the fastest to the most general.

@@ -20,7 +20,7 @@ from . import engine, kernels
 from .engine import Argument, Role, Tiling
 from .kernels import Fold
 
-_TILE = 4096
+_TILE, _SHORT_TILE, _FEW_ROWS = 4096, 1024, 256
 _COLUMNS_TILE, _COLUMNS = 2048, 256  # a tile with an inner dimension, and its greatest width
 
 
@@ -57,8 +57,13 @@ class Walk:
         widest = 16 if is_last and not on_cpu() else _COLUMNS * wider
         columns = [coarse_block_size(size, widest) for size in self._inner_sizes]
         elements, num_warps = (_COLUMNS_TILE * wider, 4) if columns else (_TILE, 8)
-        along = coarse_block_size(self.length, elements // math.prod(columns))
-        if is_last and not columns:  # there are few rows, so a taller tile would be mostly masked
+        # A GPU runs a program for each of few rows at once, so one tile serves all short lengths, with one binary.
+        is_sparse = not columns and not on_cpu() and (is_last or math.prod(self._outer_sizes) <= _FEW_ROWS)
+        if is_sparse:
+            along = elements = _TILE if self.length > 2 * _SHORT_TILE else _SHORT_TILE
+        else:
+            along = coarse_block_size(self.length, elements // math.prod(columns))
+        if is_last and not (columns or is_sparse):  # there are few rows, so a taller tile would be mostly masked
             elements = max(along, 256)
         self.tiling = Tiling(len(kept), (elements // along // math.prod(columns), along, *columns), num_warps)
 
