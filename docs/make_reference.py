@@ -14,7 +14,7 @@ SECTIONS = {
     "Matrix products": "matmul.operators",
     "Quantized weights": "matmul.quantized.conversion",
     "Attention": "attention.operators attention.gradients attention.kv_cache",
-    "Softmaxes and norms": "norm.softmax norm.layer_norm norm.channel_norms norm.channel_gradients",
+    "Softmaxes and norms": "norm.softmax norm.layer_norm norm.gradients norm.channel_norms norm.channel_gradients",
     "Embeddings and sampling": "indexing.embeddings indexing.gradients sort.sampling",
     "Mixtures of experts": "moe.routing moe.experts",
     "Arithmetic": "pointwise.arithmetic",
@@ -25,6 +25,7 @@ SECTIONS = {
     "Reductions": "reduce.reductions reduce.statistics",
     "Sorting": "sort.operators",
     "Convolutions and pools": "conv.convolution conv.pooling conv.gradients",
+    "Losses": "loss.cross_entropy loss.linear",
     "Optimizers": "optim.adamw",
     "Listing implementations": "core.registry",
 }

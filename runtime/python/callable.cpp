@@ -15,6 +15,7 @@ struct Callable {
   PyObject* states;       // borrowed; null for a function of a bundle
   PyObject* names;        // a tuple of interned strings
   Py_ssize_t positional;  // how many parameters may be given by position; -1 if there is *args or **kwargs
+  Diversions diversions;
 };
 
 PyObject* recorder;    // a ContextVar that is set while host code is traced
@@ -37,20 +38,19 @@ bool bind(const Callable& self, PyObject* const* given, Py_ssize_t count, PyObje
   return true;
 }
 
-nb::object forward(PyObject* self, const char* method, PyObject* const* given, Py_ssize_t count,
-                   PyObject* keywords) {
-  const nb::object bound = nb::getattr(self, method);
-  return steal(or_sleep([&] { return PyObject_Vectorcall(bound.ptr(), given, size_t(count), keywords); }));
+// Passes the call on to a method. Returns null if that raises.
+PyObject* forward(PyObject* self, const char* method, PyObject* const* given, Py_ssize_t count,
+                  PyObject* keywords) {
+  const nb::object bound = nb::steal(PyObject_GetAttrString(self, method));
+  if (!bound) return nullptr;
+  return or_sleep([&] { return PyObject_Vectorcall(bound.ptr(), given, size_t(count), keywords); });
 }
 
-// A call whose arguments are refused may be one that `torch.export` makes. Python then records it instead.
+// A call whose arguments are refused may be one that PyTorch is recording. Python then records it instead.
 PyObject* record_or_raise(const Error& error, PyObject* self, PyObject* const* given, Py_ssize_t count,
                           PyObject* keywords) {
   if (error.status == TW_ERROR_ARGUMENT && !PyErr_Occurred()) {
-    const nb::object method = nb::steal(PyObject_GetAttrString(self, "_recorded"));
-    if (!method) return nullptr;
-    PyObject* result =
-        or_sleep([&] { return PyObject_Vectorcall(method.ptr(), given, size_t(count), keywords); });
+    PyObject* result = forward(self, "_recorded", given, count, keywords);
     if (result != Py_NotImplemented) return result;
     Py_DECREF(result);
   }
@@ -63,15 +63,17 @@ PyObject* vectorcall(PyObject* object, PyObject* const* given, size_t flags, PyO
   try {
     PyObject* tracing = nullptr;
     if (PyContextVar_Get(recorder, nullptr, &tracing) != 0) return nullptr;
-    if (nb::steal(tracing).ptr() != Py_None)
-      return forward(object, "_inline", given, count, keywords).release().ptr();
+    if (nb::steal(tracing).ptr() != Py_None) return forward(object, "_inline", given, count, keywords);
     Scratch<PyObject*, 16> bound;
-    if (bind(self, given, count, keywords, bound))
-      return invoke(*self.function, object, self.states, bound.begin(), bound.size()).release().ptr();
-    const nb::object values = forward(object, "_bind", given, count, keywords);
-    bound.resize(0);
-    for (nb::handle value : values) bound.push(value.ptr() == Py_Ellipsis ? nullptr : value.ptr());
-    return invoke(*self.function, object, self.states, bound.begin(), bound.size()).release().ptr();
+    nb::object values;
+    if (!bind(self, given, count, keywords, bound)) {
+      values = steal(forward(object, "_bind", given, count, keywords));
+      bound.resize(0);
+      for (nb::handle value : values) bound.push(value.ptr() == Py_Ellipsis ? nullptr : value.ptr());
+    }
+    nb::object result =
+        invoke(*self.function, object, self.states, self.diversions, bound.begin(), bound.size());
+    return result ? result.release().ptr() : forward(object, "_diverted", given, count, keywords);
   } catch (const Error& error) {
     if (PyErr_ExceptionMatches(call_again)) return PyErr_Clear(), vectorcall(object, given, flags, keywords);
     return record_or_raise(error, object, given, count, keywords);
@@ -130,6 +132,11 @@ void add_callable(nb::module_& module) {
           Py_TYPE(object.ptr())->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
       },
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+
+  module.def("divert", [](nb::handle object, bool gradients, bool autocast) {
+    if (!nb::isinstance(object, type)) nb::raise_type_error("divert() takes a Callable");
+    reinterpret_cast<Callable*>(object.ptr())->diversions = {gradients, autocast};
+  });
 }
 
 }  // namespace tw::python

@@ -182,12 +182,17 @@ nb::object state_and_arrays(const Host& host) {
   return nb::make_tuple(invocation.state, invocation.importer.arrays());
 }
 
-nb::object invoke(tw_function& function, PyObject* owner, PyObject* states, PyObject* const* objects,
-                  size_t count) {
+nb::object invoke(tw_function& function, PyObject* owner, PyObject* states, Diversions diversions,
+                  PyObject* const* objects, size_t count) {
   Invocation invocation;
   Scratch<tw_value, 16> values(count);
-  for (size_t index = 0; index < count; ++index)
+  invocation.importer.has_gradient = diversions.gradients;
+  for (size_t index = 0; index < count; ++index) {
     values[index] = convert_argument(invocation.importer, *function.interface, index, objects[index]);
+    if (invocation.importer.needs_autograd) return {};
+  }
+  invocation.importer.has_gradient = false;  // captured tensors get none
+  if (diversions.autocast && invocation.importer.is_autocast()) return {};
   tw_function* plans = &function;
   if (states) {
     invocation.state = select_state(owner, states, invocation.importer);

@@ -64,6 +64,7 @@ const Library* library_of(PyObject* object) {
                           buffer,
                           optional(adapter, "check"),
                           optional(adapter, "count_write"),
+                          optional(adapter, "is_autocast"),
                           shortcut_of(adapter),
                           adapter.inc_ref().ptr(),
                           empty,

@@ -12,7 +12,7 @@ struct Library {
   const DLPackExchangeAPI* exchange;  // null where the type has none
   bool buffer;                        // it has the buffer protocol
   // For PyTorch, the adapter's methods for what DLPack cannot tell or be told; otherwise null.
-  PyObject *check, *count_write;
+  PyObject *check, *count_write, *is_autocast;
   TorchShortcut shortcut;
   PyObject *adapter, *empty;  // `empty` is null where results come from the exchange API
   // Null, or a way to a result on a GPU that runs no Python: a function of a shape, strides and a dtype, one

@@ -14,14 +14,14 @@ namespace tw::python {
 struct TorchShortcut {
   // Whether nothing in this thread may be recording PyTorch's operators, or computing tangents.
   bool is_eager() const {
-    if (!describe) return false;
-    // For a thread-local variable, dlsym gives the calling thread's address.
-    static thread_local const uint64_t* included_keys;
-    if (!included_keys)
-      included_keys =
-          static_cast<const uint64_t*>(dlsym(library, "_ZN3c104impl26raw_local_dispatch_key_setE"));
-    return included_keys && !(*included_keys & recording) &&
-           PyDict_GetItemWithError(forward_ad, level_name) == no_level;
+    const uint64_t* keys = thread_keys();
+    return keys && !(keys[0] & recording) && PyDict_GetItemWithError(forward_ad, level_name) == no_level;
+  }
+
+  // Returns false if `torch.autocast` is known to be off in this thread.
+  bool may_autocast() const {
+    const uint64_t* keys = thread_keys();
+    return !keys || keys[1] & autocast;
   }
 
   // Returns false for a tensor that may have to be refused, which the public interface then decides.
@@ -55,9 +55,9 @@ struct TorchShortcut {
   uint64_t handle_offset;                // of the at::Tensor in the Python object
   uint64_t keys_offset, storage_offset;  // in the TensorImpl that it points to
   uint64_t data_offset, bytes_offset;    // in the StorageImpl
-  // Dispatch keys: of a lazily negated view, of a tensor with a version counter, and of the modes that
-  // record.
-  uint64_t negated, versioned, recording;
+  // Dispatch keys: of a lazily negated view, of a tensor with a version counter, of the modes that record,
+  // and of autocast.
+  uint64_t negated, versioned, recording, autocast;
   bool (*requires_grad)(const void* impl);
   bool (*gradients_enabled)();
   void (*describe)(const void* handle, DLTensor* tensor);
@@ -66,6 +66,16 @@ struct TorchShortcut {
   PyObject *forward_ad, *level_name, *no_level;  // outside forward mode, forward_ad[level_name] is no_level
 
  private:
+  // The dispatch keys that this thread includes, and those that it excludes, each where it differs from the
+  // default. Null where there is no shortcut.
+  const uint64_t* thread_keys() const {
+    if (!describe) return nullptr;
+    // For a thread-local variable, dlsym gives the calling thread's address.
+    static thread_local const uint64_t* keys;
+    if (!keys)
+      keys = static_cast<const uint64_t*>(dlsym(library, "_ZN3c104impl26raw_local_dispatch_key_setE"));
+    return keys;
+  }
   template <class T>
   static T field(const void* object, uint64_t offset) {
     return *reinterpret_cast<const T*>(static_cast<const char*>(object) + offset);

@@ -83,6 +83,12 @@ nb::list Importer::member_list() const {
   return pairs;
 }
 
+bool Importer::is_autocast() const {
+  const Library* library = count_ ? first()->library : nullptr;
+  return library && library->is_autocast && library->shortcut.may_autocast() &&
+         call_python(library->is_autocast).ptr() == Py_True;
+}
+
 void Importer::count_writes() const {
   for (size_t index = 0; index < count_; ++index) {
     const Array& array = *at(index);
@@ -156,6 +162,8 @@ tw_value Importer::convert_array(PyObject* object, const Library& library, bool 
   if (library.check && torch_mode_ == kUnasked) torch_mode_ = library.shortcut.is_eager() ? kEager : kOther;
   bool needs_gradients = false;
   if (torch_mode_ != kEager || !library.shortcut.read(object, array.tensor, needs_gradients)) {
+    if (has_gradient && needs_gradients && library.shortcut.gradients_enabled())
+      return needs_autograd = true, tw_of_kind(TW_NONE);
     if (checked && library.check) needs_gradients = check_tensor(object, library);
     if (library.exchange) {
       if (library.exchange->dltensor_from_py_object_no_sync(object, &array.tensor) != 0) refuse_unreadable();

@@ -46,6 +46,10 @@ class Importer {
   // Gives None for a tensor that the call could not use, which matters only if the host code does use it.
   tw_value convert_captured(PyObject* object);
   tw_value tuple_of(std::vector<tw_value> items);
+  bool is_autocast() const;
+
+  // With `has_gradient`, a tensor that needs gradients sets `needs_autograd`. Refusing it would be slow.
+  bool has_gradient = false, needs_autograd = false;
 
   // An argument that is a member of an enum. The runtime sees its value, and the host code sees the member.
   struct Member {

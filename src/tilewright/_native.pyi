@@ -91,6 +91,9 @@ def are_alike(a: object, b: object, /) -> bool: ...
 def attach(
     callable: Callable, function: Function, states: object, names: tuple[str, ...], positional: int, /
 ) -> None: ...
+def divert(callable: Callable, gradients: bool, autocast: bool, /) -> None:
+    """Has the calls that need gradients, or those under `torch.autocast`, go to the method `_diverted`."""
+
 def describe_array(array: object, /) -> tuple[Any, tuple[int, int, int]] | str:
     """Returns its `TensorInfo` and its place, or why it cannot be an argument."""
 

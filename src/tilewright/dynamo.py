@@ -1,9 +1,10 @@
-"""Keeps `torch.compile` out of our own Python, and notices `torch.export`."""
+"""Keeps `torch.compile` out of our own Python, and notices when it or `torch.export` is recording a graph."""
 
 from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -30,3 +31,17 @@ def outside_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parame
 def is_exporting() -> bool:
     """Returns whether `torch.export` is running a model, without importing PyTorch."""
     return bool(getattr(sys.modules.get("torch.compiler"), "is_exporting", bool)())
+
+
+def is_compiling() -> bool:
+    """Returns whether `torch.compile` is running a graph on fake tensors, without importing PyTorch."""
+    guards = sys.modules.get("torch._guards")
+    return guards is not None and guards.TracingContext.try_get() is not None
+
+
+def allow_in_graph(function: Callable[..., object]) -> None:
+    """Has Dynamo put calls of a function in its graphs, now or once it is imported."""
+    import wrapt
+
+    reference = weakref.ref(function)
+    wrapt.register_post_import_hook(lambda dynamo: reference() and dynamo.allow_in_graph(reference()), "torch._dynamo")

@@ -223,20 +223,22 @@ def op_db():
     return op_db
 
 
-def check_op_info(row, device, refused=(), count=1, variants=None):
-    """Runs PyTorch's samples for the row's operator. A refusal passes only if its message has one of `refused`."""
+def op_info_cases(row, variants=None):
+    """Yields a description and the arguments of each of PyTorch's samples for the row's operator."""
     infos = [info for info in op_db() if info.name in (row.name, f"nn.functional.{row.name}")]
     infos = [info for info in infos if variants is None or info.variant_test_name in variants]
     assert infos, f"PyTorch has no samples for {row.name}"
     dtypes = row.share_of(row.dtypes)
     pairs = [(info, dtype) for info in infos for dtype in dtypes if dtype in info.supported_dtypes("cpu")]
+    for info, dtype in sampled(pairs, len(pairs), row.name):
+        samples = list(info.sample_inputs("cpu", dtype))
+        for sample in sampled(samples, len(samples), row.name):
+            given = row.reorder(sample.input, *sample.args), sample.kwargs
+            yield f"{row.name}, {dtype}, {sample.summary()}", mapped(torch.Tensor.detach, given)
 
-    def cases():
-        for info, dtype in sampled(pairs, len(pairs), row.name):
-            samples = list(info.sample_inputs("cpu", dtype))
-            for sample in sampled(samples, len(samples), row.name):
-                given = row.reorder(sample.input, *sample.args), sample.kwargs
-                yield f"{row.name}, {dtype}, {sample.summary()}", mapped(torch.Tensor.detach, given)
+
+def check_op_info(row, device, refused=(), count=1, variants=None):
+    """Runs PyTorch's samples for the row's operator. A refusal passes only if its message has one of `refused`."""
 
     def check(args, kwargs):
         try:
@@ -246,4 +248,4 @@ def check_op_info(row, device, refused=(), count=1, variants=None):
                 return False
             raise
 
-    check_cases(cases(), check, count)
+    check_cases(op_info_cases(row, variants), check, count)

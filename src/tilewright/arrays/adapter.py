@@ -37,6 +37,7 @@ class Adapter(Generic[Array]):
     # PyTorch has these, as `Library` in library.h describes them.
     check: Callable[[Array], bool | str] | None = None
     count_write: Callable[[Array], None] | None = None
+    is_autocast: Callable[[], bool] | None = None
     shortcut: bytes | None = None
     empty_on_gpu: object = None
     current_gpu: Callable[[], int] | None = None

@@ -34,8 +34,8 @@ def _check(tensor: torch.Tensor) -> bool | str:
         )
     if tensor.requires_grad and torch.is_grad_enabled():
         return (
-            "needs gradients, which a call would lose. Detach it, call under torch.no_grad(), or call from a "
-            "torch.autograd.Function."
+            "needs gradients, which a call would lose. Give the function a backward pass with @function.gradient, "
+            "detach the tensor, or call under torch.no_grad()."
         )
     if tensor.is_neg():
         return "is a lazily negated view. Call resolve_neg() on it."
@@ -69,6 +69,7 @@ class TorchAdapter(Adapter[torch.Tensor]):
         super().__init__(kind)
         self.check = hidden_from_dynamo(_check)
         self.count_write = hidden_from_dynamo(_count_write)
+        self.is_autocast = torch._C._is_any_autocast_enabled
         self.shortcut = torch_shortcut.find()
         self._empty_on_cpu, self.empty_on_gpu, self.current_gpu = torch_shortcut.allocators(kind)
 

@@ -34,6 +34,7 @@ _FUNCTIONS = (
 )
 # A thread includes one of these dispatch keys while PyTorch traces it or runs a dispatch mode.
 _RECORDING_KEYS = ("Python", "PreDispatch", "Tracer", "Functionalize", "FuncTorchDynamicLayerFrontMode")
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")  # a thread excludes these unless autocast is on
 _STORAGE_BYTES = 56  # of a StorageImpl, up to and with its size
 _IMPL_BYTES = 208  # PyTorch asserts that a TensorImpl is no larger
 
@@ -117,8 +118,8 @@ def find() -> bytes | None:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
             samples = torch.empty(1237, device="cpu"), torch.empty(77, device="cpu")._neg_view()
             (offsets,) = set(map(_layout, samples))
-        keys = _key_bits("Negative"), _key_bits("ADInplaceOrView"), _key_bits(*_RECORDING_KEYS)
+        keys = [_key_bits(*names) for names in (["Negative"], ["ADInplaceOrView"], _RECORDING_KEYS, _AUTOCAST_KEYS)]
     except Exception:  # a PyTorch that lacks these names, or lays tensors out otherwise
         return None
     level = vars(forward_ad), sys.intern("_current_level"), -1  # all three live as long as the process
-    return struct.pack("8Q8P", *offsets, *keys, *functions, library._handle, *map(id, level))
+    return struct.pack("9Q8P", *offsets, *keys, *functions, library._handle, *map(id, level))

@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import _native, call, forking
 from ..backends.registry import parse_target
-from ..dynamo import is_exporting, outside_dynamo
+from ..dynamo import allow_in_graph, is_compiling, is_exporting, outside_dynamo
 from ..errors import ArgumentError
 from ..log import log, progress
 from ..plan.binary import Target
@@ -37,9 +37,19 @@ from ..tune.examples import Inputs
 from ..tune.tuner import Tuner
 from .declaration import Declaration
 from .explain import describe
-from .preparing import Job, Options, build_settings
+from .gradient import Gradient, Rule
+from .preparing import Job, Options, build_settings, seldom_collecting
 from .versions import State, Version, Versions
 from .weights import specs_of
+
+
+class NoGradient(ArgumentError, AttributeError):
+    """Is an `AttributeError` too, so that `hasattr(function, "backward")` says whether there is a gradient."""
+
+
+@functools.cache
+def _autograd() -> types.ModuleType:
+    return importlib.import_module("tilewright.torch.autograd")
 
 
 class Function(call.Callable):
@@ -48,6 +58,8 @@ class Function(call.Callable):
     __qualname__: str
     _is_flat = False  # whether its calls inline every nested function
     _can_capture = True
+    _has_gradient = False  # whether it works under autograd and in the graphs of `torch.compile`
+    _autocast: tuple[str, Sequence[str]] | None = None  # "lower" or "float32", and the parameters that are cast so
 
     def __init__(self, body: Callable[..., Any], name: str | None = None) -> None:
         if not isinstance(body, types.FunctionType | functools.partial | types.MethodType):
@@ -60,6 +72,52 @@ class Function(call.Callable):
         functools.update_wrapper(self, body, updated=())
         parameters = [(parameter.name, parameter.kind) for parameter in self._interface.parameters]
         super().__init__(self._declaration.root, self._code.name, parameters)
+
+    def _attach(self, function: _native.Function) -> None:
+        super()._attach(function)
+        if self._has_gradient:
+            _native.divert(self, True, self._autocast is not None)
+            allow_in_graph(self)
+
+    @functools.cached_property
+    def _rule(self) -> Rule | None:
+        return None
+
+    def gradient(self, backward: Callable[..., Any] | None = None, *, forward: Callable[..., Any] | None = None) -> Any:
+        """Decorates the host code of this function's backward pass, after which it works under PyTorch's autograd.
+
+        That takes the result's gradient, and then by name any of the function's parameters, `<parameter>_shape`,
+        `result` and `needs`. It returns the gradients in the parameters' order, or in a dict. `forward` runs in the
+        function's place under autograd, and returns the result with a value that the backward pass gets as `saved`.
+        """
+        if backward is None:
+            return functools.partial(self.gradient, forward=forward)
+        if self._code.library or hasattr(self, "__get__"):
+            raise ArgumentError(
+                f"{self.__name__} is an operator or a method. Give a gradient to a function that calls it."
+            )
+        if not callable(backward) or not (forward is None or callable(forward)):
+            raise ArgumentError(f"the gradient of {self.__name__} must be a function, and so must its forward=")
+        self._set_gradient(Gradient(backward, forward, zeros=True))
+        return backward
+
+    def _set_gradient(self, gradient: Gradient) -> None:
+        rule = Rule(self.__name__, self._code.signature, gradient)
+        for function in (vars(self).get("_original", self), *self._configurations.values()):
+            vars(function).pop("backward", None)
+            function._rule, function._has_gradient = rule, True
+            function._attach(function._function)
+
+    @functools.cached_property
+    def backward(self) -> Function:
+        """The backward pass as a function of its own, which can be called from host code, prepared and saved.
+
+        It takes the result's gradient and then the arguments, and returns a dict of their gradients. `needs=` names
+        those to compute.
+        """
+        if self._rule is None or self._rule.gradient.backward is None:
+            raise NoGradient(f"{self.__name__} has no gradient")
+        return Function(self._rule.standalone(self), f"{self.__name__}_backward")
 
     def _versions_of(self, configuration: str) -> Versions:
         if configuration not in self._versions:
@@ -107,9 +165,16 @@ class Function(call.Callable):
         return call_nested(self._code, self._function.configuration, args, kwargs)
 
     def _recorded(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_exporting():
+        if self._has_gradient and "torch" in sys.modules and _autograd().applies(self, args, kwargs):
+            return _autograd().call(self, args, kwargs)
+        if not (is_exporting() or is_compiling()):
             return NotImplemented
         return importlib.import_module("tilewright.torch.recording").record_call(self, args, kwargs)
+
+    @outside_dynamo
+    def _diverted(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Is called by the extension for a call that needs gradients, or is under `torch.autocast`."""
+        return _autograd().call(self, args, kwargs)
 
     def _inputs(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Inputs:
         versions, bound = self._versions_of(self._function.configuration), self._bind(*args, **kwargs)
@@ -259,7 +324,7 @@ class Function(call.Callable):
         versions = self._versions_of(self._function.configuration)
         version = versions.select(Caller()).version
         caller, given = version.caller(), given | ({CAPTURED: specs_of(version.places())} if version.captures else {})
-        with forking.working(), progress(f"preparing {self.__name__}") as report:
+        with forking.working(), seldom_collecting(), progress(f"preparing {self.__name__}") as report:
             job = Job(self._code, self._function.configuration, options, caller, report)
             with self._capturing_on_demand(caller, version.captures), keeping_tensors(version.places()):
                 traces = job.traces(given, self._inputs)

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ... import _native
 from ...backends.registry import parse_target
 from ...errors import ArgumentError, RefusedError
 from ...jit.function import Function
+from ...jit.gradient import Rule
 from ...plan.binary import Target
 from ...trace import host
 from ...trace.recorder import current
 
 Serves = Callable[[Target], bool]  # whether a target has an implementation
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
+# What `torch.autocast` does to a direct call: it casts these parameters to its own dtype, or to float32.
+_FACTORS = "input other mat1 mat2 mat vec a b c weight bias residual query key value attn_mask".split()
+_AUTOCAST: dict[str, tuple[str, Sequence[str]]] = {
+    **dict.fromkeys("matmul mm bmm addmm addmv gemm linear norm_linear gated_linear".split(), ("lower", _FACTORS)),
+    **dict.fromkeys("conv1d conv2d conv3d scaled_dot_product_attention varlen_attn".split(), ("lower", _FACTORS)),
+    "linear_cross_entropy": ("lower", ["input", "linear_weight", "linear_bias"]),
+    "cross_entropy": ("float32", ["input"]),
+}
 
 
 def anywhere(target: Target) -> bool:
@@ -37,6 +46,8 @@ _GENERIC = {"generic": anywhere}
 class Operator(Function):
     """A function of the library. It has the one implementation "generic", unless `offered` lists others."""
 
+    _has_gradient = True
+
     def __init__(self, body: Callable[..., Any], offered: Mapping[str, Serves] | None = None, later: str = "") -> None:
         @functools.wraps(body)
         def named(*args: Any, **kwargs: Any) -> Any:
@@ -47,9 +58,17 @@ class Operator(Function):
             except RefusedError as error:
                 raise RefusedError(f"{body.__name__}: {error}") from None
 
+        self._autocast = _AUTOCAST.get(body.__name__)
         super().__init__(named)
         self._code = dataclasses.replace(self._code, library=True, later=tuple(later.split()))
         self._implementations = offered or _GENERIC
+
+    @functools.cached_property
+    def _rule(self) -> Rule | None:
+        from ..gradients.table import find
+
+        gradient = find(self.__name__)
+        return gradient and Rule(self.__name__, self._code.signature, gradient)
 
     def configured(self, /, **choices: object) -> Operator:
         """`implementation=` takes one of the names that `ops.implementations` lists."""

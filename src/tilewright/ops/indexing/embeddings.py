@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import triton
@@ -66,13 +67,13 @@ def _load_pairs(heads: Tile, is_neox: bool) -> Any:
     return ntl.split(ntl.reshape(heads, (heads.shape[0], heads.shape[1] // 2, 2)))
 
 
-def _rotation(is_neox: bool, positions: Tile, cache: Tile, *tensors: Tile) -> None:
+def _rotation(is_neox: bool, backwards: bool, positions: Tile, cache: Tile, *tensors: Tile) -> None:
     # All loads come before the first store, so that they wait for memory together.
     position = positions.load()
     pairs = [_load_pairs(heads, is_neox) for heads in tensors]
     cos, sin = cache[position, 0].to(ntl.float32), cache[position, 1].to(ntl.float32)
     for at, (x, y) in enumerate(pairs):
-        first, second = x * cos - y * sin, y * cos + x * sin
+        first, second = (x * cos + y * sin, y * cos - x * sin) if backwards else (x * cos - y * sin, y * cos + x * sin)
         if is_neox:
             tensors[at][0], tensors[at][1] = first, second
         else:
@@ -80,7 +81,7 @@ def _rotation(is_neox: bool, positions: Tile, cache: Tile, *tensors: Tile) -> No
 
 
 @functools.lru_cache(maxsize=256)
-def _rotary(rank: int, is_neox: bool, pairs: int, counts: tuple[int, ...]) -> Kernel:
+def _rotary(rank: int, is_neox: bool, backwards: bool, pairs: int, counts: tuple[int, ...]) -> Kernel:
     """A program takes one token, and `counts` heads of each tensor. Neox heads are given as (2, half)."""
 
     def arrangement(positions: Tensor, cache: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -104,7 +105,7 @@ def _rotary(rank: int, is_neox: bool, pairs: int, counts: tuple[int, ...]) -> Ke
     head = (2, "half") if is_neox else ("width",)
     tensors = [Tensor(shape=sizes), Tensor(shape=(None, 2, "half"))]
     tensors += [Tensor(shape=(*sizes, None, *head)) for _ in counts]
-    application = functools.partial(_rotation, is_neox)
+    application = functools.partial(_rotation, is_neox, backwards)
     return make(arrangement, application, tensors, kernel_name="rotary_embedding", num_warps=4, schedule="pointers")
 
 
@@ -116,6 +117,36 @@ def _heads(name: str, tensor: SymTensor, positions: SymTensor, head_size: Size) 
         tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
     checks.shape(name, tensor, (*positions.shape, tensor.shape[-2], head_size))
     return tensor
+
+
+def rotate(
+    positions: SymTensor,
+    named: Mapping[str, SymTensor],
+    head_size: Size,
+    cos_sin_cache: SymTensor,
+    is_neox: bool,
+    backwards: bool,
+) -> None:
+    """Turns the query, the key or both in place. `backwards` negates the angles."""
+    checks.tensor("positions", positions, range(1, 13), _INDICES)
+    checks.tensor("cos_sin_cache", cos_sin_cache, 2, FLOATS)
+    half, odd = divmod(cos_sin_cache.shape[1], 2)
+    if not is_integer(head_size) or odd or not (half > 0) & (half <= _PAIRS) & (2 * half <= head_size):
+        raise RefusedError(
+            f"cos_sin_cache has {cos_sin_cache.shape[1]} columns. That must be an even number from 2 to "
+            f"{2 * _PAIRS}, and no more than head_size, which is {head_size}."
+        )
+    tensors = []
+    for name, tensor in named.items():
+        rotated = _heads(name, tensor, positions, head_size).narrow(-1, 0, 2 * half)
+        checks.writable(name, tensor, (positions, cos_sin_cache, named.get("query") if name == "key" else None))
+        tensors.append(rotated.unflatten(-1, (2, half)) if is_neox else rotated)
+    pairs, heads = int(triton.next_power_of_2(half)), [tensor.shape[positions.ndim] for tensor in tensors]
+    most = _PAIRS // pairs
+    groups = triton.cdiv(host.max(*heads, 1), most)
+    shares = tuple(block_size_for(triton.cdiv(count, host.max(groups, 1)), most) for count in heads)
+    kernel = _rotary(positions.ndim, bool(is_neox), backwards, pairs, shares)
+    kernel(positions, cos_sin_cache.unflatten(1, (2, half)), *tensors, groups=groups)
 
 
 @operator
@@ -131,23 +162,6 @@ def rotary_embedding(
     place, and returns them. A row of the cache has n cosines and then n sines, which turn the pairs (i, i + n) if
     `is_neox` and (2i, 2i + 1) otherwise; n is at most 1,024. A position outside the cache makes the pairs 0.
     """
-    checks.tensor("positions", positions, range(1, 13), _INDICES)
-    checks.tensor("cos_sin_cache", cos_sin_cache, 2, FLOATS)
-    half, odd = divmod(cos_sin_cache.shape[1], 2)
-    if not is_integer(head_size) or odd or not (half > 0) & (half <= _PAIRS) & (2 * half <= head_size):
-        raise RefusedError(
-            f"cos_sin_cache has {cos_sin_cache.shape[1]} columns. That must be an even number from 2 to "
-            f"{2 * _PAIRS}, and no more than head_size, which is {head_size}."
-        )
-    tensors = []
-    for name, tensor in {"query": query, **({} if key is None else {"key": key})}.items():
-        rotated = _heads(name, tensor, positions, head_size).narrow(-1, 0, 2 * half)
-        checks.writable(name, tensor, (positions, cos_sin_cache, query if name == "key" else None))
-        tensors.append(rotated.unflatten(-1, (2, half)) if is_neox else rotated)
-    pairs, heads = int(triton.next_power_of_2(half)), [tensor.shape[positions.ndim] for tensor in tensors]
-    most = _PAIRS // pairs
-    groups = triton.cdiv(host.max(*heads, 1), most)
-    shares = tuple(block_size_for(triton.cdiv(count, host.max(groups, 1)), most) for count in heads)
-    kernel = _rotary(positions.ndim, bool(is_neox), pairs, shares)
-    kernel(positions, cos_sin_cache.unflatten(1, (2, half)), *tensors, groups=groups)
+    named = {"query": query} if key is None else {"query": query, "key": key}
+    rotate(positions, named, head_size, cos_sin_cache, is_neox, backwards=False)
     return query, key

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from triton import cdiv
 
@@ -275,6 +276,20 @@ def norm_linear(
     return out
 
 
+def check_gate(activation: str, weight: SymTensor) -> None:
+    if activation not in ("silu", "gelu", "gelu_tanh"):
+        raise RefusedError(f"activation must be one of silu, gelu, gelu_tanh, not {activation!r}")
+    if weight.shape[0] % 2:
+        raise RefusedError(f"weight must have as many rows of up as of gate, but has {weight.shape[0]} in all")
+
+
+def gated(activation: str, both: SymTensor, out: SymTensor | None = None) -> Any:
+    """Returns `activation(gate) * up`, for the two halves of the last dimension of `both`."""
+    if activation == "silu":
+        return ops.silu_and_mul(both, out=out)
+    return ops.gelu_and_mul(both, approximate="tanh" if activation == "gelu_tanh" else "none", out=out)
+
+
 @operator_with(IMPLEMENTATIONS, later="scales zeros")
 def gated_linear(
     input: SymTensor,
@@ -293,10 +308,7 @@ def gated_linear(
     it is a single launch. `scales` and `zeros` are as for `linear`.
     """
     quantized = _check_weight(input, weight, scales, zeros)
-    if activation not in ("silu", "gelu", "gelu_tanh"):
-        raise RefusedError(f"activation must be one of silu, gelu, gelu_tanh, not {activation!r}")
-    if weight.shape[0] % 2:
-        raise RefusedError(f"weight must have as many rows of up as of gate, but has {weight.shape[0]} in all")
+    check_gate(activation, weight)
     if norm_weight is not None:
         _check_norm(input, norm_weight, eps)
     width = weight.shape[0] // 2
@@ -311,10 +323,7 @@ def gated_linear(
         return out
     both = replace(product, out=host.empty((*product.out.shape[:-1], weight.shape[0]), input.element))
     multiply(both if norm_weight is None else _with_normed_input(both, norm_weight, eps))
-    if activation == "silu":
-        ops.silu_and_mul(both.out, out=product.out)
-    else:
-        ops.gelu_and_mul(both.out, approximate="tanh" if activation == "gelu_tanh" else "none", out=product.out)
+    gated(activation, both.out, product.out)
     return out
 
 

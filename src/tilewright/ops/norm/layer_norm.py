@@ -19,7 +19,7 @@ from ..reduce.engine import IMPLEMENTATIONS, per_row
 from . import moments
 from .moments import MOMENTS, ROOT_MEAN_SQUARE
 
-_FLOAT32_EPSILON = 2.0**-23
+FLOAT32_EPSILON = 2.0**-23
 
 
 def _loaded(tile: Tile, absent: float) -> Tile:
@@ -52,10 +52,8 @@ _for_few_rows = functools.partial(_layer_application, False)
 _for_many_rows = functools.partial(_layer_application, True)
 
 
-def _normalize(
-    input: SymTensor, normalized_shape: Size | Sequence[Size], out: SymTensor | None, run: Any, **vectors: Any
-) -> SymTensor:
-    """Calls `run(x, *vectors, out)`, with the normalised dimensions as one and every tensor in the same shape."""
+def normalized_sizes(input: SymTensor, normalized_shape: Size | Sequence[Size], **vectors: Any) -> Sequence[Size]:
+    """Checks the arguments of a norm, and returns `normalized_shape` as a sequence."""
     checks.tensor("input", input, range(1, 17), FLOATS)
     sizes = (normalized_shape,) if is_integer(normalized_shape) else normalized_shape
     if not isinstance(sizes, tuple | list) or not 1 <= len(sizes) <= input.ndim or not all(map(is_integer, sizes)):
@@ -65,6 +63,14 @@ def _normalize(
         if vector is not None:
             checks.tensor(name, vector, dtypes=FLOATS)
             checks.shape(name, vector, sizes)
+    return sizes
+
+
+def _normalize(
+    input: SymTensor, normalized_shape: Size | Sequence[Size], out: SymTensor | None, run: Any, **vectors: Any
+) -> SymTensor:
+    """Calls `run(x, *vectors, out)`, with the normalised dimensions as one and every tensor in the same shape."""
+    sizes = normalized_sizes(input, normalized_shape, **vectors)
     out = checks.output(out, input.shape, input.element, vectors.values(), [input])
     shape = (*input.shape[: -len(sizes)], math.prod(input.shape[-len(sizes) :]))
     direct = len(sizes) == 1 or out.is_contiguous()
@@ -87,7 +93,7 @@ def rms_norm(
     """`input / sqrt(mean(input²) + eps) * weight`, over the last dimensions, whose sizes are `normalized_shape`.
     `eps` is float32's by default. `out` may be `input`.
     """
-    eps = _FLOAT32_EPSILON if eps is None else checks.number("eps", eps) * 1.0
+    eps = FLOAT32_EPSILON if eps is None else checks.number("eps", eps) * 1.0
 
     def run(x: SymTensor, weight: SymTensor | None, to: SymTensor) -> None:
         rows.reduce_rows("rms_norm", ROOT_MEAN_SQUARE, _rms_application, x, None, weight, eps, to)

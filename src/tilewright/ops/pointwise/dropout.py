@@ -69,6 +69,11 @@ def dropout(
     return _drop(input, p, seed, (1 / (1 - p) if p < 1 else 0.0, -0.0, 0.0), out)
 
 
+def alpha_scale(p: Scalar) -> Scalar:
+    """Returns what `alpha_dropout` multiplies the kept elements by."""
+    return ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5 if p < 1 else 0.0
+
+
 @operator
 def alpha_dropout(
     input: SymTensor,
@@ -82,6 +87,6 @@ def alpha_dropout(
     out = _checked(input, p, out)
     if not training:
         return copy_into(out, input)
-    scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5 if p < 1 else 0.0
+    scale = alpha_scale(p)
     shift = -scale * _SELU_FLOOR * p
     return _drop(input, p, seed, (scale, shift, scale * _SELU_FLOOR + shift), out)
