@@ -5,8 +5,7 @@ Gluon is experimental and renames things between releases, so our Gluon kernels 
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from triton.experimental.gluon import constexpr_function, jit
@@ -36,7 +35,6 @@ __all__ = [
     "gdc_wait",
     "gl",
     "jit",
-    "jit_plain",
     "mbarrier",
     "mma_v2",
     "tma_load",
@@ -54,17 +52,6 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # among the warps of one partition
 tma_store_wait = tma.store_wait  # until shared memory has been read, and not until the store is visible
-
-
-def jit_plain(function: Callable[..., Any]) -> Any:
-    """Returns `jit(function)` for a helper that calls other plain Python functions, which are jitted with it."""
-    scope = dict(function.__globals__)
-    for name in function.__code__.co_names:
-        if isinstance(scope.get(name), types.FunctionType):
-            scope[name] = jit_plain(scope[name])
-    # Triton would read the annotations as part of the kernel, and refuses any global that is not a constexpr.
-    scope.update({name: gl.tensor for name in function.__annotations__.values() if name in scope})
-    return jit(types.FunctionType(function.__code__, scope, function.__name__))
 
 
 def waits_first(kernel: Any) -> Any:

@@ -67,7 +67,7 @@ def _exp2(x):
 
 
 @jit
-def _activate(x, NAME: gl.constexpr):
+def activate(x, NAME: gl.constexpr):
     """Applies a function of `core/scalars.py`, with subnormal terms flushed to zero, which halves its instructions."""
     if NAME == "relu":
         x = gl.where(x < 0, 0, x)
@@ -104,11 +104,11 @@ def apply_epilogue(total, epilogue, operands, addend, spec):
             bias *= epilogue.beta
         value += bias
     if not spec.residual_first:
-        value = _activate(value, spec.activation)
+        value = activate(value, spec.activation)
     if spec.addend == "residual":
         value += addend.to(gl.float32)
     elif epilogue.residual is not None:
         value += residual.to(gl.float32)
     if spec.residual_first:
-        value = _activate(value, spec.activation)
+        value = activate(value, spec.activation)
     return value

@@ -26,14 +26,11 @@ from ....backends.triton_compat.gluon import (
     gdc_wait,
     gl,
     jit,
-    jit_plain,
     mma_v2,
     waits_first,
 )
-from ..product import ACTIVATIONS
+from ..hopper.epilogue import activate
 from .mma_unpacking import offset_pairs, shortfall, unpack
-
-_relu, _silu, _gelu, _gelu_tanh = (jit_plain(ACTIVATIONS[name]) for name in ("relu", "silu", "gelu", "gelu_tanh"))
 
 
 @constexpr_function
@@ -178,19 +175,6 @@ def _right_operand(rings, stage, MMA: gl.constexpr, spec):
 
 
 @jit
-def _activated(value, spec):
-    if spec.activation == "relu":
-        value = _relu(value)
-    elif spec.activation == "silu":
-        value = _silu(value)
-    elif spec.activation == "gelu":
-        value = _gelu(value)
-    elif spec.activation == "gelu_tanh":
-        value = _gelu_tanh(value)
-    return value
-
-
-@jit
 def _store(total, out, bias, residual, count, width, spec):
     """Finishes and stores a program's sums, which are (rows, tokens)."""
     outputs: gl.constexpr = spec.block_n // 2 if spec.gated else spec.block_n
@@ -198,7 +182,7 @@ def _store(total, out, bias, residual, count, width, spec):
     if spec.gated:
         pairs = total.reshape(2, outputs, total.shape[1]).permute(2, 1, 0)
         value, up = gl.split(gl.convert_layout(pairs, _in_pairs(layout)))
-        value = gl.convert_layout(_activated(value, spec) * up, layout)
+        value = gl.convert_layout(activate(value, spec.activation) * up, layout)
     else:
         value = gl.convert_layout(total.permute(1, 0), layout)
     tokens = gl.program_id(1) * spec.block_m + gl.arange(0, total.shape[1], gl.SliceLayout(1, layout))[:, None]
@@ -208,7 +192,7 @@ def _store(total, out, bias, residual, count, width, spec):
     if bias is not None:
         value += gl.load(bias.pointer + columns * bias.column_stride, columns < width).to(gl.float32)
     if not spec.gated:
-        value = _activated(value, spec)
+        value = activate(value, spec.activation)
     if residual is not None:
         places = residual.pointer + tokens * residual.row_stride + columns * residual.column_stride
         value += gl.load(places, inside).to(gl.float32)
