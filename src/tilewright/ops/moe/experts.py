@@ -23,26 +23,16 @@ from ..core.checks import Tile
 from ..core.registry import Serves, anywhere, operator, operator_with, pick_implementation
 from ..core.tiles import TileConfig, fit_shared_memory, matmul_shared_memory
 from ..matmul.dispatch import with_wgmma
+from ..matmul.quantized.levels import centered, unpacked, zero_points
+from ..matmul.quantized.weights import Format, checked_format
 from ..pointwise.engine import copy_into
 
 IMPLEMENTATIONS: dict[str, Serves] = {"wgmma": with_wgmma, "generic": anywhere}
-_BIAS = 1.5 * 2**23  # a float32 whose low bits hold any small integer that is added to it
-
-
-def _as_float(levels: Tile) -> Tile:
-    """Returns small integers plus `_BIAS` in float32. A GPU adds integers eight times as fast as it converts them."""
-    return (levels.to(ntl.int32) + 0x4B400000).to(ntl.float32, bitcast=True)
-
-
-def _zero_point(zeros: Tile, expert: Tile, columns: Tile, group: Tile, bits: int, middle: int) -> Tile:
-    """Returns the level that stands for 0 in each column, plus `_BIAS`."""
-    if zeros is None:
-        return middle + _BIAS
-    stored = zeros.source[expert, columns * bits // 8, group].to(ntl.int32)
-    return _as_float((stored >> columns % 2 * 4) & 15 if bits == 4 else stored)[:, None]
+_FLOATS = Format(0, 0, False, 0)  # of weights that are not quantized
 
 
 def _grouped_matmul(
+    format: Format,
     rows: Tile,
     expert: Tile,
     weight: Tile,
@@ -53,13 +43,11 @@ def _grouped_matmul(
     factors: Tile,
     scales: Tile,
     zeros: Tile,
-    bits: int,
-    middle: int,
     steps_in_group: int,
 ) -> None:
     if expert.offsets(0) * rows.shape[0] < used.source[0]:
         steps = weight[expert]
-        block_n, block_k = steps.dtype.shape[0], steps.dtype.shape[1] * (2 if bits == 4 else 1)
+        block_n, block_k = steps.dtype.shape[0], steps.dtype.shape[1] * (2 if format.bits == 4 else 1)
         columns, valid = steps[0].offsets(1), rows.mask & (rows >= 0) & (rows < out.source.shape[0])
         tokens = ntl.where(valid, rows // top_k, -1)
         total = ntl.zeros((rows.shape[0], block_n), ntl.float32)
@@ -72,12 +60,13 @@ def _grouped_matmul(
             values, matrix = x.source[tokens[:, None], depths], steps[step]
             if scales is not None:
                 group = step // steps_in_group if steps_in_group else 0
-                if bits == 4 and block_k == 16:  # too shallow to interleave: see backends/miscompiles.py
-                    levels = _as_float((weight.source[expert, columns[:, None], depths // 2] >> depths % 2 * 4) & 15)
+                if format.bits == 4 and block_k == 16:  # too shallow to interleave: see backends/miscompiles.py
+                    levels = (weight.source[expert, columns[:, None], depths // 2] >> depths % 2 * 4) & 15
                 else:
-                    levels = _as_float(ntl.interleave(matrix & 15, matrix >> 4) if bits == 4 else matrix)
+                    levels = unpacked(matrix, format)
                 scale = (next_scale if prefetches else scales.source[expert, columns, group]).to(ntl.float32)[:, None]
-                matrix = ((levels - _zero_point(zeros, expert, columns, group, bits, middle)) * scale).to(x.dtype)
+                points = zero_points(zeros, (expert,), columns, group, format)
+                matrix = (centered(levels, points) * scale).to(x.dtype)
                 if prefetches and steps_in_group:
                     next_scale = scales.source[expert, columns, (step + 1) // steps_in_group].load()
             total = ntl.dot(values, matrix.T, total, input_precision="ieee")
@@ -87,10 +76,9 @@ def _grouped_matmul(
 
 
 @functools.lru_cache(maxsize=256)
-def _grouped_matmul_kernel(config: TileConfig, present: tuple[bool, ...], bits: int, middle: int, group: int) -> Kernel:
+def _grouped_matmul_kernel(config: TileConfig, present: tuple[bool, ...], format: Format) -> Kernel:
     """Returns the kernel. `present` says which of `topk_weights`, `scales` and `zeros` there are."""
-    stored_k = config.block_k // 2 if bits == 4 else config.block_k
-    constants = bits, middle, group // config.block_k
+    stored_k = config.block_k // 2 if format.bits == 4 else config.block_k
 
     def arrangement(*tensors: Tensor) -> tuple[Tensor | int, ...]:
         rows, experts, weight, *rest = tensors
@@ -99,13 +87,13 @@ def _grouped_matmul_kernel(config: TileConfig, present: tuple[bool, ...], bits: 
         weight.dtype.dtype = weight.dtype.dtype.squeeze((0, 1))
         weight.dtype.dtype.dtype = weight.dtype.dtype.dtype.squeeze(0)
         rows, experts = (t.unsqueeze(1).expand((-1, weight.shape[1])) for t in (rows.tile((config.block_m,)), experts))
-        return rows, experts, weight.expand((rows.shape[0], -1)), *rest, *constants
+        return rows, experts, weight.expand((rows.shape[0], -1)), *rest, format.group_size // config.block_k
 
     optional = [Tensor(rank) if given else None for rank, given in zip((1, 3, 3), present, strict=True)]
     tensors = *map(Tensor, (1, 1, 3, 2, 1, 0, 2)), *optional
     return make(
         arrangement,
-        _grouped_matmul,
+        functools.partial(_grouped_matmul, format),
         tensors,
         kernel_name="grouped_matmul",
         num_warps=config.num_warps,
@@ -124,28 +112,16 @@ def _tile_config(block_m: int, itemsize: int, bits: int, group: int) -> TileConf
     return fit_shared_memory(config, lambda smaller: matmul_shared_memory(smaller, itemsize), ("block_k", "block_n"))
 
 
-def _quantization(
-    x: SymTensor, weight: SymTensor, scales: SymTensor | None, zeros: SymTensor | None
-) -> tuple[int, int]:
-    """Returns the bits of a weight, or 0 for floats, and how many weights share a scale, or 0 for a whole row."""
-    experts, columns, stored = weight.shape
-    bits = 0 if weight.is_floating_point() else 4 if weight.element is uint8 and stored != x.shape[1] else 8
-    if stored * (2 if bits == 4 else 1) != x.shape[1]:
-        raise RefusedError(f"a {weight.element} weight of {weight.shape} does not suit an input of {x.shape}")
-    if not bits:
+def _checked_format(x: SymTensor, weight: SymTensor, scales: SymTensor | None, zeros: SymTensor | None) -> Format:
+    if weight.is_floating_point():
+        if weight.shape[2] != x.shape[1]:
+            raise RefusedError(f"a {weight.element} weight of {weight.shape} does not suit an input of {x.shape}")
         host.require(scales is None and zeros is None, "only an int8 or uint8 weight takes scales and zeros")
-        return 0, 0
+        return _FLOATS
     if scales is None:
         raise RefusedError(f"scales must be a tensor when weight is {weight.element}")
     checks.tensor("scales", scales, 3, checks.FLOATS)
-    groups = scales.shape[2]
-    checks.shape("scales", scales, (experts, columns, groups))
-    if groups != 1 and (groups == 0 or x.shape[1] % (16 * groups)):
-        raise RefusedError(f"rows of {x.shape[1]} cannot be divided into {groups} groups of a multiple of 16")
-    if zeros is not None:
-        checks.tensor("zeros", zeros, 3, (weight.element,))
-        checks.shape("zeros", zeros, (experts, triton.cdiv(columns * bits, 8), groups))
-    return bits, 0 if groups == 1 else int(x.shape[1] // groups)
+    return checked_format(x, weight, scales, zeros)
 
 
 def _launched_wgmma(
@@ -199,7 +175,7 @@ def grouped_matmul(
     checks.shape("num_tokens_post_padded", num_tokens_post_padded, (1,))
     if isinstance(scales, SymTensor) and scales.ndim == 2:
         scales = scales.unsqueeze(2)
-    bits, group = _quantization(input, weight, scales, zeros)
+    format = _checked_format(input, weight, scales, zeros)
     count, shape = input.shape[0] * top_k, (input.shape[0], top_k, weight.shape[1])
     if topk_weights is not None:
         checks.tensor("topk_weights", topk_weights, dtypes=checks.FLOATS)
@@ -215,11 +191,10 @@ def grouped_matmul(
     direct = layouts.view_strides(shape, out.stride(), (count, shape[2])) is not None
     rows = out.reshape(count, shape[2])
     given = [tensor for tensor in optional if tensor is not None]
-    if bits or not _launched_wgmma(input, weight, rows, [*routes.values(), *given], top_k, int(block_size)):
+    if format.bits or not _launched_wgmma(input, weight, rows, [*routes.values(), *given], top_k, int(block_size)):
         pick_implementation(IMPLEMENTATIONS, "generic")
-        config = _tile_config(int(block_size), input.itemsize, bits, group)
-        middle = 1 << bits - 1 if weight.element is uint8 else 0
-        kernel = _grouped_matmul_kernel(config, tuple(t is not None for t in optional), bits, middle, group)
+        config = _tile_config(int(block_size), input.itemsize, format.bits, format.group_size)
+        kernel = _grouped_matmul_kernel(config, tuple(t is not None for t in optional), format)
         kernel(sorted_token_ids, expert_ids, weight, input, num_tokens_post_padded, top_k, rows, *given)
     return out if direct else out.copy_(rows.view(shape))
 

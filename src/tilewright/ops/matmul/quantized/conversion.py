@@ -18,7 +18,7 @@ from ....trace.tensor import SymTensor
 from ...core import checks
 from ...core.checks import Application, Tile
 from ...core.registry import operator
-from .portable import zero_points
+from .levels import zero_points
 from .weights import GROUP_MULTIPLE, Format
 
 Quantized = tuple[SymTensor, SymTensor, SymTensor | None]
@@ -81,7 +81,7 @@ def _levels(least: int, greatest: int, format: Format, out: Tile, weight: Tile, 
         steps = _steps(weight.source[rows, columns].load(), scales.source[rows, groups].load())
         if greatest == 448:
             return _level(steps, least, greatest)
-        nearest = ntl.libdevice.rint(steps) + zero_points(zeros, rows, groups, format)
+        nearest = ntl.libdevice.rint(steps) + zero_points(zeros, (), rows, groups, format)
         return _level(nearest, least, greatest).to(ntl.int32)
 
     rows, columns = _places(out)

@@ -13,24 +13,17 @@ from ....trace import host
 from ....trace.tensor import SymTensor
 from ...core.checks import Tile
 from ..product import ACTIVATIONS, Product
+from .levels import centered, unpacked, zero_points
 from .weights import Format, QuantizedWeight
 
 
-def zero_points(zeros: Tile, rows: Tile, group: Tile, format: Format) -> Tile:
-    """Returns the level that stands for 0 in one group of each of `rows`."""
-    if not format.has_zeros:
-        return format.middle
-    stored = zeros.source[rows * format.bits // 8, group].to(ntl.int32)
-    return ((stored >> rows % 2 * 4) & 15 if format.bits == 4 else stored).to(ntl.float32)
-
-
 def _weights(levels: Tile, scales: Tile, zeros: Tile, rows: Tile, step: Tile, block_k: int, format: Format) -> Tile:
-    """Returns a tile of the matrix in float32. `rows` is a column, and `block_k` divides a group."""
+    """Returns a tile of the matrix in float32. `block_k` divides a group."""
     width = block_k * format.bits // 8
-    stored = levels.source[rows, step * width + ntl.arange(0, width)[None, :]].load()
-    values = (ntl.interleave(stored & 15, stored >> 4) if format.bits == 4 else stored).to(ntl.float32)
+    stored = levels.source[rows[:, None], step * width + ntl.arange(0, width)[None, :]].load()
     group = step // (format.group_size // block_k) if format.group_size else 0
-    return (values - zero_points(zeros, rows, group, format)) * scales.source[rows, group].to(ntl.float32)
+    values = centered(unpacked(stored, format), zero_points(zeros, (), rows, group, format))
+    return values * scales.source[rows, group].to(ntl.float32)[:, None]
 
 
 def _declare(format: Format) -> tuple[Tensor | None, ...]:
@@ -44,7 +37,7 @@ def _dequantize_kernel(format: Format, block_n: int, block_k: int) -> Kernel:
 
     def application(out: Tile, levels: Tile, scales: Tile, zeros: Tile) -> None:
         step = out[0, 0].offsets(1) // block_k
-        out.store(_weights(levels, scales, zeros, out.offsets(0)[:, None], step, block_k, format))
+        out.store(_weights(levels, scales, zeros, out.offsets(0), step, block_k, format))
 
     return make(arrangement, application, (Tensor(2), *_declare(format)), kernel_name="dequantize", num_warps=4)
 
@@ -74,10 +67,9 @@ def _matrix_vector_kernel(
         sums, up_sums = ntl.zeros((block_n, block_k), ntl.float32), ntl.zeros((block_n, block_k), ntl.float32)
         for step in range(ntl.cdiv(x.source.shape[1], block_k)):
             vector = x.source[token, step * block_k + ntl.arange(0, block_k)[None, :]].to(ntl.float32)
-            sums += _weights(levels, scales, zeros, rows[:, None], step, block_k, format) * vector
+            sums += _weights(levels, scales, zeros, rows, step, block_k, format) * vector
             if gated:
-                up_rows = out.source.shape[1] + rows[:, None]
-                up_sums += _weights(levels, scales, zeros, up_rows, step, block_k, format) * vector
+                up_sums += _weights(levels, scales, zeros, out.source.shape[1] + rows, step, block_k, format) * vector
         value = ntl.sum(sums, 1)
         if bias is not None:
             value += bias.source[rows].to(ntl.float32)

@@ -56,19 +56,24 @@ def checked_weight(
     checks.tensor("input", input, range(1, 16), checks.FLOATS)
     checks.tensor("a weight that has scales", weight, 2, (int8, uint8, *FLOAT8))
     checks.tensor("scales", scales, (1, 2), checks.FLOATS)
-    (rows, stored), depth = weight.shape, input.shape[-1]
+    checks.shape("scales", scales, (weight.shape[0], *scales.shape[1:]))
+    scales = scales if scales.ndim == 2 else scales[:, None]
+    host.require((input.shape[-1] > 0) | (scales.shape[1] == 1), "empty rows have one scale each")
+    return QuantizedWeight(weight, scales, zeros, checked_format(input, weight, scales, zeros))
+
+
+def checked_format(input: SymTensor, weight: SymTensor, scales: SymTensor, zeros: SymTensor | None) -> Format:
+    """Returns the format of a quantized matrix, or of a batch of them. `scales` has the rank of `weight`."""
+    (*batch, rows, stored), depth, groups = weight.shape, input.shape[-1], scales.shape[-1]
     bits = 4 if weight.element is uint8 and stored != depth else 8
     if stored * (8 // bits) != depth:
         raise RefusedError(f"a {weight.element} weight of {weight.shape} does not suit an input of {input.shape}")
-    checks.shape("scales", scales, (rows, *scales.shape[1:]))
-    scales = scales if scales.ndim == 2 else scales[:, None]
-    groups = scales.shape[1]
-    if groups != 1 and (groups == 0 or depth == 0 or depth % (GROUP_MULTIPLE * groups)):
+    checks.shape("scales", scales, (*batch, rows, groups))
+    if groups != 1 and (groups == 0 or depth % (GROUP_MULTIPLE * groups)):
         raise RefusedError(f"rows of {depth} cannot be divided into {groups} groups of a multiple of {GROUP_MULTIPLE}")
     if zeros is not None:
         host.require(weight.element not in FLOAT8, "a float8 weight takes no zeros")
-        checks.tensor("zeros", zeros, 2, (weight.element,))
-        checks.shape("zeros", zeros, (cdiv(rows * bits, 8), groups))
+        checks.tensor("zeros", zeros, weight.ndim, (weight.element,))
+        checks.shape("zeros", zeros, (*batch, cdiv(rows * bits, 8), groups))
     group_size = 0 if groups == 1 else specialize(depth // groups)
-    middle = 1 << bits - 1 if weight.element is uint8 else 0
-    return QuantizedWeight(weight, scales, zeros, Format(bits, group_size, zeros is not None, middle))
+    return Format(bits, group_size, zeros is not None, 1 << bits - 1 if weight.element is uint8 else 0)
