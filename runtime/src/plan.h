@@ -127,7 +127,8 @@ struct Plan {
   // A plan that reads ends by copying this many 64-bit values to the host, and the call goes on with another.
   uint32_t read_count;
   Operand read;
-  // These three are for the plan of a nested function. One that reads has a `form` too.
+  // The rest are for the plan of a nested function. One that reads has a `form` too.
+  Reads reads;  // of all the registers of its program
   uint32_t memory_count;
   Span<Register> outputs;  // the numbers that it gives its caller
   int64_t form;            // the caller's edge for such results

@@ -102,6 +102,28 @@ const char* evaluate(const Program& program, int64_t* registers, size_t inputs) 
   return nullptr;
 }
 
+std::vector<Reads> reads_of(const Program& program, size_t inputs) {
+  std::vector<Reads> whole, low;  // for each register, and for its low bits
+  const auto whole_of = [&](Register at) {
+    return at < inputs ? Reads{input_bit(at), input_bit(at)} : whole[at - inputs];
+  };
+  const auto low_of = [&](Register at) { return at < inputs ? Reads{input_bit(at), 0} : low[at - inputs]; };
+  const auto divides_16 = [&](Register at) {
+    const Instruction* divisor = at < inputs ? nullptr : &program[at - inputs];
+    return divisor && divisor->operation == Operation::constant && !divisor->b && divisor->a &&
+           16 % divisor->a == 0;
+  };
+  for (const auto& [operation, a, b, c] : program) {
+    const bool carries_upward =
+        operation == Operation::add || operation == Operation::sub || operation == Operation::mul;
+    whole.push_back(operation == Operation::constant               ? Reads{}
+                    : operation == Operation::mod && divides_16(b) ? low_of(a)
+                                                                   : whole_of(a) | whole_of(b) | whole_of(c));
+    low.push_back(carries_upward ? low_of(a) | low_of(b) : whole.back());
+  }
+  return whole;
+}
+
 int find_operation(std::string_view wanted, Operation& operation) {
 #define TW_MATCH(name, operands) \
   if (wanted == #name) return operation = Operation::name, operands;

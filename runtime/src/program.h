@@ -1,9 +1,11 @@
 // Straight-line code over 64-bit registers: how a bundle states its expressions.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <string_view>
+#include <vector>
 
 #include "arena.h"
 
@@ -38,6 +40,23 @@ using Program = Span<Instruction>;
 
 // Returns null, or what went wrong.
 const char* evaluate(const Program& program, int64_t* registers, size_t inputs);
+
+inline uint64_t input_bit(size_t input) { return uint64_t(1) << std::min<size_t>(input, 63); }
+
+// The inputs in which two calls differ, each as its `input_bit`.
+struct Changes {
+  uint64_t any, in_low_bits;  // the low bits are the remainder by 16
+};
+
+// The inputs that some results depend on. Of an address, that is usually the low bits alone.
+struct Reads {
+  uint64_t any, high_bits;
+  bool sees(Changes changes) const { return (high_bits & changes.any) | (any & changes.in_low_bits); }
+  Reads operator|(Reads other) const { return {any | other.any, high_bits | other.high_bits}; }
+};
+
+// Returns what each register depends on, from the program's first on.
+std::vector<Reads> reads_of(const Program& program, size_t inputs);
 
 // Returns the operation's number of operands, or -1 for an unknown name.
 int find_operation(std::string_view name, Operation& operation);

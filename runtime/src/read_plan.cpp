@@ -280,6 +280,7 @@ const Plan* read_plan(const Json& json, const Tree& tree, const Binaries& binari
   plan.exclusive = json.find("exclusive") && flag_at(json, "exclusive");
   if (json.find("form")) {
     plan.form = integer(json.at("form"), "a form");
+    for (const Reads reads : reads_of(plan.program, plan.inputs)) plan.reads = plan.reads | reads;
     plan.outputs = reader.each(list_at(json, "outputs"), [&](const Json& item) { return reader.reg(item); });
   }
   if (const Json* read = json.find("read")) {

@@ -134,14 +134,20 @@ inline bool Selection::add_launch(const Launch& launch, const int64_t* registers
   return true;
 }
 
-inline bool Selection::accept(const Plan& plan, const Frame& frame, DeadEnd& end) {
+// `known` has the results of the plan's program, if an earlier call has worked them out.
+inline bool Selection::accept(const Plan& plan, const Frame& frame, DeadEnd& end, const int64_t* known) {
   if (exact_ && plan.provisional) {
     follows_inputs_ = false;
     if (!Scope(device_, stream_).capturing()) return false;
   }
   if (frame.caller && (plan.read_count || !frame.caller->edge(plan.form))) return false;
   if (calls_.size() != frame.first_call + plan.calls.size()) mismatch();
-  const int64_t* registers = evaluate(plan.program, plan.inputs, frame);
+  auto& all = arguments_.registers;
+  if (known) {
+    all.reserve(all.size() + plan.program.size());
+    std::copy_n(known, plan.program.size(), all.end());
+  }
+  const int64_t* registers = evaluate(known ? Program() : plan.program, plan.inputs, frame);
   const Mark before = mark();
   const auto add = [&](const Launch& launch) { return add_launch(launch, registers, end); };
   if (plan.calls.empty() ? std::all_of(plan.launches.begin(), plan.launches.end(), add)
@@ -210,11 +216,12 @@ inline const Plan* Selection::walk(const Node* node, const Frame& frame, uint32_
 
 // Whether a walk that reached the node would do so again, now that some inputs have changed. `spared` counts
 // the questions that did not have to be asked, less those that did.
-inline bool Selection::still_leads_to(const Node* node, uint64_t changed, const Frame& frame, int& spared) {
+inline bool Selection::still_leads_to(const Node* node, Changes changes, const Frame& frame, int& spared) {
+  if (!node->above || !node->above->reads_so_far.sees(changes)) return true;
   auto& all = arguments_.registers;
   for (; const Question* question = node->above; node = question->node) {
     ++spared;
-    if (!(question->reads & changed)) continue;
+    if (!question->reads.sees(changes)) continue;
     spared -= 2;
     all.reserve(all.size() + question->program.size());
     int64_t* registers = all.begin() + frame.first_register;
@@ -233,29 +240,35 @@ inline const Plan* Selection::walk_callee(const Tree& tree, const Frame& frame, 
   const size_t count = all.size() - frame.first_register;
   if (count != tree.inputs) mismatch();
   const Walked* nearest = nullptr;
-  uint64_t changed = 0;
+  Changes changes{};
   size_t fewest = SIZE_MAX;
   for (const Walked& walked : walked_) {
     if (walked.tree != &tree) continue;
-    uint64_t bits = 0;
+    Changes found{};
     size_t differences = 0;
-    for (size_t input = 0; input < count; ++input)
-      if (all[frame.first_register + input] != walked_inputs_[walked.first_input + input])
-        bits |= input_bit(input), ++differences;
-    if (differences < fewest) nearest = &walked, changed = bits, fewest = differences;
+    for (size_t input = 0; input < count; ++input) {
+      const int64_t flipped =
+          all[frame.first_register + input] ^ walked_registers_[walked.first_register + input];
+      if (flipped) found.any |= input_bit(input), ++differences;
+      if (flipped & 15) found.in_low_bits |= input_bit(input);
+    }
+    if (differences < fewest) nearest = &walked, changes = found, fewest = differences;
   }
   int spared = 0;
   const Plan* plan;
-  if (nearest && still_leads_to(nearest->node, changed, frame, spared) &&
-      accept(*nearest->plan, frame, end)) {
+  const bool is_known = nearest && !nearest->plan->reads.sees(changes);
+  const int64_t* known = is_known ? walked_registers_.begin() + nearest->first_register + count : nullptr;
+  if (nearest && still_leads_to(nearest->node, changes, frame, spared) &&
+      accept(*nearest->plan, frame, end, known)) {
     if (spared >= 0) return nearest->plan;
     reached_ = nearest->node, plan = nearest->plan;
   } else {
     plan = walk(&tree.root, frame, depth, end);
   }
   if (plan && plan->calls.empty() && walked_.size() < kMostWalksKept) {
-    walked_.push({&tree, reached_, plan, walked_inputs_.size()});
-    std::copy_n(all.begin() + frame.first_register, count, walked_inputs_.extend(count));
+    walked_.push({&tree, reached_, plan, walked_registers_.size()});
+    const size_t registers = count + plan->program.size();
+    std::copy_n(all.begin() + frame.first_register, registers, walked_registers_.extend(registers));
   }
   return plan;
 }
@@ -299,7 +312,7 @@ inline const Plan* Selection::walk_callee(const Tree& tree, const Frame& frame, 
 
 inline const Plan* Selection::start(const Node* node, bool exact, DeadEnd& end) {
   exact_ = exact;
-  walked_.shrink(0), walked_inputs_.shrink(0);
+  walked_.shrink(0), walked_registers_.shrink(0);
   rewind({uint32_t(inputs_), 0, 0, 0});
   return walk(node, {nullptr, 0, 0, 0}, 0, end);
 }

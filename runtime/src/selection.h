@@ -51,7 +51,7 @@ class Selection {
     const Tree* tree;
     const Node* node;
     const Plan* plan;
-    size_t first_input;
+    size_t first_register;  // of its inputs, and then those of the plan's program
   };
 
   const Plan* start(const Node* node, bool exact, DeadEnd& end);
@@ -61,9 +61,9 @@ class Selection {
   int64_t* evaluate(const Program& program, size_t inputs, const Frame& frame);
   const Plan* walk(const Node* node, const Frame& frame, uint32_t depth, DeadEnd& end);
   const Plan* walk_callee(const Tree& tree, const Frame& frame, uint32_t depth, DeadEnd& end);
-  bool still_leads_to(const Node* node, uint64_t changed, const Frame& frame, int& spared);
+  bool still_leads_to(const Node* node, Changes changes, const Frame& frame, int& spared);
   const Node* call(const Question& question, const Frame& frame, uint32_t depth, DeadEnd& end);
-  bool accept(const Plan& plan, const Frame& frame, DeadEnd& end);
+  bool accept(const Plan& plan, const Frame& frame, DeadEnd& end, const int64_t* known = nullptr);
   bool add_launch(const Launch& launch, const int64_t* registers, DeadEnd& end);
   bool add_with_calls(const Plan& plan, const int64_t* registers, const Frame& frame, DeadEnd& end);
 
@@ -80,7 +80,7 @@ class Selection {
   const Node* read_at_;  // that of the latest plan which has read, with its `form`
   int64_t read_form_;
   Scratch<Walked, 16> walked_;
-  Scratch<int64_t, 1> walked_inputs_;
+  Scratch<int64_t, 1> walked_registers_;
 };
 
 }  // namespace tw

@@ -7,12 +7,10 @@ namespace {
 
 std::atomic<uint64_t> graft_count{0};
 
-uint64_t inputs_read_by(const Guard& guard) {
-  const auto bit = [&](Register read) { return read < guard.inputs ? input_bit(read) : 0; };
-  uint64_t bits = bit(guard.result);
-  for (const Instruction& step : guard.program)
-    if (step.operation != Operation::constant) bits |= bit(step.a) | bit(step.b) | bit(step.c);
-  return bits;
+Reads reads_of(const Guard& guard) {
+  if (guard.kind >= Guard::kCall) return {};
+  if (guard.result < guard.inputs) return {input_bit(guard.result), input_bit(guard.result)};
+  return tw::reads_of(guard.program, guard.inputs)[guard.result - guard.inputs];
 }
 
 }  // namespace
@@ -36,6 +34,7 @@ const Guard* Tree::keep(const Guard& guard, Arena& arena) {
     copy.text = arena.keep(guard.text), copy.origin = arena.keep(guard.origin);
     copy.arguments = {arena.copy(guard.arguments.begin(), guard.arguments.size()), guard.arguments.size()};
     copy.program = {arena.copy(guard.program.begin(), guard.program.size()), guard.program.size()};
+    copy.reads = reads_of(guard);
     kept = arena.copy(&copy, 1);
   }
   return kept;
@@ -47,7 +46,8 @@ Question& Tree::question_at(Node& node, const Guard& guard) {
   if (const auto known = later_questions_.find({&node, &guard}); known != later_questions_.end())
     return *known->second;
   Question& fresh = questions_.emplace_back();
-  fresh.guard = &guard, fresh.node = &node, fresh.reads = inputs_read_by(guard);
+  fresh.guard = &guard, fresh.node = &node, fresh.reads = guard.reads;
+  fresh.reads_so_far = node.above ? guard.reads | node.above->reads_so_far : guard.reads;
   fresh.program = guard.program, fresh.inputs = guard.inputs, fresh.result = guard.result,
   fresh.kind = guard.kind;
   if (first) later_questions_[{&node, &guard}] = &fresh;

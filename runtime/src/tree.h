@@ -28,6 +28,7 @@ struct Guard {
   const Tree* callee;
   Span<Register> arguments;  // the callee's inputs, after the device's
   std::string_view text, origin;
+  Reads reads;  // set by `Tree::keep`
 };
 
 struct Refusal {
@@ -66,8 +67,6 @@ struct Node {
   const Question* above = nullptr;  // the question that leads here
 };
 
-inline uint64_t input_bit(size_t input) { return uint64_t(1) << std::min<size_t>(input, 63); }
-
 struct Question {
   Node* edge(int64_t value) const {
     return uint64_t(value) < 2 ? truth[value].load(std::memory_order_acquire) : edges.find(uint64_t(value));
@@ -82,9 +81,9 @@ struct Question {
   std::atomic<Node*> otherwise{nullptr};
   Table<Node> edges;
   const Guard* guard;
-  const Node* node;       // where it is asked
-  uint64_t reads;         // the `input_bit` of each input that its answer depends on
-  Question* last = this;  // of its node's questions, if it is the first
+  const Node* node;           // where it is asked
+  Reads reads, reads_so_far;  // for its answer, and for those of the questions above it too
+  Question* last = this;      // of its node's questions, if it is the first
 };
 
 // Where a walk ended, when it found no plan.

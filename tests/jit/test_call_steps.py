@@ -89,6 +89,24 @@ def test_calls_that_differ_a_little_from_an_earlier_one_take_their_own_paths(tmp
                 np.testing.assert_array_equal(found, wanted)
 
 
+@pytest.mark.parametrize("modulus", [8, 16, 24, 64])
+def test_equal_calls_follow_what_guards_and_plans_read_of_their_addresses(modulus, tmp_path):
+    in_a_guard = tw.function(lambda x: affine(x, 2 if (x.data_ptr() + 4 * x.shape[0]) % modulus else 3, 0))
+    in_a_plan = tw.function(lambda x: x.data_ptr() % modulus)
+    memory = ramp(256)
+    inputs = [memory[start : start + 2] for start in (0, 64, 4, 2, 6, 14, 30, 1, 68, 62)]
+    expected = [x * (2 if (x.ctypes.data + 8) % modulus else 3) for x in inputs]
+
+    def body(vectors):
+        return [in_a_guard(x) for x in vectors], [in_a_plan(x) for x in vectors]
+
+    for function in both_ways(tmp_path, body, [tw.Spec((2,), "float32")] * len(inputs)):
+        for _ in range(2):
+            scaled, remainders = function(inputs)
+            np.testing.assert_array_equal(scaled, expected)
+            assert remainders == [x.ctypes.data % modulus for x in inputs]
+
+
 def test_repeated_calls_follow_their_sizes_addresses_and_values_in_any_thread(tmp_path):
     """More calls take turns than the runtime remembers."""
 
