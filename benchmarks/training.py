@@ -101,8 +101,9 @@ def main() -> None:
     options = command_line(__doc__).parse_args()
     report = Report(
         "python benchmarks/training.py",
-        "A step is the forward pass, the backward pass and AdamW, for random bfloat16 weights in the shape of Llama 3.2 "
-        "1B. The peers are the model of `transformers` with `torch.optim.AdamW(fused=True)`. None uses a CUDA graph. "
+        "A step is the forward pass, the backward pass and AdamW, for random bfloat16 weights in the shape of "
+        "Llama 3.2 1B. The peers are the model of `transformers` with `torch.optim.AdamW(fused=True)`. None uses a "
+        "CUDA graph. "
         f"Contenders take turns, and a figure is the median of 5 runs of {STEPS} steps. Memory is PyTorch's peak of "
         f"allocated bytes. The losses of the first {STEPS} steps must agree within 2%.",
     )

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .call import load
     from .jit.decorator import function
     from .jit.saving import save
-    from .ops.pointwise.engine import elementwise
+    from .ops.pointwise.decorator import elementwise
     from .plan.dtypes import (
         bfloat16,
         float16,
@@ -58,7 +58,7 @@ _HOMES = {
     "call": "load",
     "jit.decorator": "function",
     "jit.saving": "save",
-    "ops.pointwise.engine": "elementwise",
+    "ops.pointwise.decorator": "elementwise",
     "plan.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64",
     "trace.host": "choose empty empty_like max min multiprocessors require target zeros zeros_like",
     "trace.specs": "Dim Spec",

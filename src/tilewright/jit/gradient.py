@@ -54,6 +54,10 @@ class Gradient:
     zeros: bool = False  # whether a result that was not used has zeros for a gradient, and not None
 
 
+def _run(method: Callable[..., Any], code: tuple[object, ...], /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)
+
+
 class Rule:
     """A `Gradient` of one function, with its names checked against that function's parameters."""
 
@@ -80,6 +84,12 @@ class Rule:
             )
         has_rest = any(p.kind is p.VAR_KEYWORD for p in listed)
         return names + [name for name in self.parameters if has_rest and name not in (*names, "out")]
+
+    def host_code(self, method: Callable[..., Any], *code: object) -> Callable[..., Any]:
+        """Returns one of its methods with the user's code in plain sight, so that the state it reads is guarded."""
+        body = functools.partial(_run, method, (self.gradient.forward, self.gradient.backward, *code))
+        vars(body)["__signature__"] = inspect.signature(method)
+        return body
 
     def _picked(self, names: Sequence[str], given: Mapping[str, object], needs: Collection[str]) -> dict[str, object]:
         defaults = {name: p.default for name, p in self.parameters.items() if p.default is not p.empty}
@@ -139,7 +149,7 @@ class Rule:
         own = [p for p in self.parameters.values() if p.name != "out"]
         first, last = kind("grad_output", kind.POSITIONAL_ONLY), kind("needs", kind.KEYWORD_ONLY, default=None)
         signature = inspect.Signature([first, *own, last])
-        body = functools.partial(Rule._from_arguments, self, function, signature)
+        body = self.host_code(functools.partial(self._from_arguments, function, signature), function)
         vars(body)["__signature__"] = signature
         body.__doc__ = f"Returns the gradients of the arguments of {self.name} by name, or only of those in `needs`."
         return body

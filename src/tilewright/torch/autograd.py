@@ -90,8 +90,10 @@ class _Passes:
     def __init__(self, function: Function, rule: Rule) -> None:
         self.function, self.rule, self.is_users = function, rule, not function._code.library
         self.node: Any = type(function.__name__, (_Node,), {})  # whose name profilers and errors show
-        self.forward = Function(rule.forward, function.__name__)._configured(function._function.configuration)
-        self.backward = Function(rule.backward, f"{function.__name__}_backward")
+        self.forward = Function(rule.host_code(rule.forward), function.__name__)._configured(
+            function._function.configuration
+        )
+        self.backward = Function(rule.host_code(rule.backward), f"{function.__name__}_backward")
         others = [name for name in rule.reads if name not in rule.parameters]
         self.shapes = [(name, name.removesuffix(SHAPE)) for name in others if name.endswith(SHAPE)]
         self.is_positional = any(p.kind is p.POSITIONAL_ONLY for p in rule.parameters.values())
@@ -110,12 +112,12 @@ class _Passes:
         for (name, *_), tensor, version in zip(call.targets, inputs, versions, strict=False):
             if tensor._version != version:
                 raise ArgumentError(f"{self.rule.name} wrote to {name}, which needs a gradient. Return a new tensor.")
-        if ran._declaration.captures and any(
-            getattr(place.value(), "requires_grad", False) for place in snapshot_of(ran._code.body).tensors
-        ):
-            raise ArgumentError(
-                f"{self.rule.name} reads a tensor that needs a gradient and is not an argument. Pass it, or detach it."
-            )
+        for place in snapshot_of(ran._code.body).tensors if ran._declaration.captures else ():
+            if getattr(place.value(), "requires_grad", False):
+                raise ArgumentError(
+                    f"{self.rule.name} can read {place.text}, which needs a gradient and is not an argument. Pass it, "
+                    "or detach it."
+                )
         return pair  # type: ignore[no-any-return]
 
 

@@ -47,6 +47,7 @@ class Emitter:
         self.origin = Origin("", 0)
         self.inside: tuple[ast.stmt, ...] = ()
         self.has_side_effects = False  # whether anything is written, printed or asserted
+        self.inlines_jit = False  # whether a user's `triton.jit` functions are inlined like helpers
         self.definitions: dict[str, ast.expr] = {}  # of the variables that are assigned only once
         self._statements = self.body.statements
         self._loaded: dict[Access, Code] = {}
@@ -102,6 +103,13 @@ class Emitter:
         self._statements, self.inside, self._loaded = statements, (*self.inside, statement.node), {}
         yield
         self._statements, self.inside, self._loaded = *before, {}
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[list[Statement]]:
+        """Emits into a list of its own, for code that must see every step of a function."""
+        before, self._statements, self.inlines_jit = self._statements, [], True
+        yield self._statements
+        self._statements, self.inlines_jit = before, False
 
     # ---- Values
 

@@ -15,6 +15,7 @@ import triton.language as tl
 from ...backends.triton_compat.generated import is_from_triton, runs_at_compile_time
 from .algebra import Symbol, is_host, is_natural
 from .attributes import attribute, subscript
+from .derivative import derivative, differentiate
 from .emitter import Emitter, masks_of
 from .syntax import Helper, helper_of
 from .triton_calls import triton_call
@@ -171,6 +172,10 @@ class ExpressionReader(abc.ABC):
             function = function.func
         if inspect.ismethod(function) and helper_of(function.__func__):
             args, function = [(function.__self__, None), *args], function.__func__
+        if function is derivative:
+            return differentiate(self, *(value for value, _ in args))
+        if self.out.inlines_jit and is_from_triton(function):
+            function = helper_of(getattr(function, "fn", None)) or function
         if helper := helper_of(function):
             return self.inline(helper, args, kwargs)
         values, named = [value for value, _ in args], {name: value for name, (value, _) in kwargs.items()}

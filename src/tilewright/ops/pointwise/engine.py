@@ -1,7 +1,7 @@
 """The elementwise engine: it runs a scalar function over tensors of any strides.
 
 Every elementwise operator, copy, cast and fill goes through `run`, and so do `copy_`, `fill_` and `zeros` in host code.
-Operators call `apply`, which promotes and broadcasts first. `tw.elementwise` does the same for a user's function.
+Operators call `apply`, which promotes and broadcasts first. `decorator.py` does the same for a user's function.
 """
 
 from __future__ import annotations
@@ -12,13 +12,11 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import Kernel, make
 from ...errors import ArgumentError, RefusedError
-from ...jit.function import Function
-from ...plan.dtypes import DTYPES, DataType, as_dtype, float32, float64, int64
+from ...plan.dtypes import DTYPES, DataType, float32, float64, int64
 from ...plan.values import dense_strides
 from ...trace import calls, host
 from ...trace.host_code import HostCode
@@ -194,6 +192,17 @@ def result_for(operands: Sequence[Operand], dtype: DataType, out: SymTensor | No
     return checks.output(out, shape, dtype, in_place=[broadcast_to(tensor, shape) for tensor in tensors])
 
 
+def promoted(operands: Sequence[Operand], to_float: bool, rounds: bool = False) -> tuple[list[Routed], DataType]:
+    """Returns the operands with their routes to the working dtype, and their common dtype."""
+    common = to_float_dtype(result_type(operands)) if to_float else result_type(operands)
+    inner = compute_dtype(common)
+    routed: list[Routed] = [
+        (value, (common, inner) if rounds or (isinstance(value, SymTensor) and value.ndim) else (inner,))
+        for value in operands
+    ]
+    return routed, common
+
+
 def apply(
     name: str,
     function: ScalarFunction,
@@ -208,12 +217,8 @@ def apply(
 
     Numbers and 0-D tensors keep that precision, unless `rounds` has them rounded to the common dtype first.
     """
-    common = to_float_dtype(result_type(operands)) if to_float else result_type(operands)
+    routed, common = promoted(operands, to_float, rounds)
     inner, dtype = compute_dtype(common), dtype or common
-    routed: list[Routed] = [
-        (value, (common, inner) if rounds or (isinstance(value, SymTensor) and value.ndim) else (inner,))
-        for value in operands
-    ]
     for value in parameters:
         if isinstance(value, SymTensor):
             raise RefusedError("a parameter such as alpha must be a number, not a tensor")
@@ -270,20 +275,6 @@ calls.WRITES.update(copy_=_copy_in_host_code, fill_=_copy_in_host_code)
 def contiguous(x: SymTensor) -> SymTensor:
     """Returns `x.contiguous()`, by the copy that is fast when it transposes."""
     return x if x.is_contiguous() else copy_into(host.empty(x.shape, x.element), x)
-
-
-def elementwise(function: ScalarFunction | None = None, *, to_float: bool = False, dtype: object = None) -> Any:
-    """Makes a function of scalars into a `tw.function` of tensors and numbers, with broadcasting, promotion and `out=`.
-
-    With `to_float`, integers are promoted to float32. `dtype` is that of the result, if it is not the promoted one.
-    """
-    if function is None:
-        return functools.partial(elementwise, to_float=to_float, dtype=dtype)
-    if not inspect.isfunction(function):
-        raise ArgumentError(f"tw.elementwise takes a Python function, not a {type(function).__name__}")
-    result = None if dtype is None else as_dtype(dtype)
-    name = function.__name__.replace("<lambda>", "elementwise")
-    return Function(elementwise_body(name, function, to_float, result), name)
 
 
 def elementwise_body(
