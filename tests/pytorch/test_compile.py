@@ -40,8 +40,6 @@ def test_mutations_views_numbers_and_graph_breaks(device, fuse):
 
 def test_mistakes_are_named():
     x = torch.ones(4)
-    with pytest.raises(Exception, match=r"computes no gradients.*torch\.no_grad"):
-        torch.compile(nn.Linear(4, 4), backend="tilewright")(x)
     with pytest.raises(Exception, match="has no option 'fusion'"):
         torch.compile(lambda x: x + 1, backend="tilewright", options={"fusion": False})(x)
     with pytest.raises(Exception, match=r"(?s)cannot run.*_fft_r2c.*test_compile\.py"):

@@ -10,6 +10,7 @@ from torch.fx import Node
 from ..graph.model import arguments, is_tensor, name_of, type_of, value_of
 
 _FILLS = {"zeros": 0, "ones": 1, "zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
+_FILLS["_efficientzerotensor"] = 0
 _SELECTIONS = ("reshape", "expand", "slice", "select", "permute", "transpose", "gather", "index_select")
 _MOST_ELEMENTS = 2**24  # of a constant that is looked into
 

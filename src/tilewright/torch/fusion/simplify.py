@@ -119,6 +119,7 @@ def _before_expanding(model: Model, node: Node) -> Node | None:
 # ---- Tensors whose elements are known
 
 
+@_rule("_efficientzerotensor")  # which PyTorch would fold into a tensor that has no memory
 @_rule("zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full gather index_select slice")
 def _uniform(model: Model, node: Node) -> Node | None:
     return None if (number := fill_value(node)) is None else _filled(model, node, number)

@@ -23,6 +23,7 @@ from torch.fx import Graph, Node
 from .sizes import Shape, is_computable
 
 aten = torch.ops.aten
+SEEDS = 2**62  # a seed is less than this
 
 
 class TensorType(NamedTuple):

@@ -19,7 +19,7 @@ from ...errors import TraceError
 from ...trace.torch_mode import implementation_of
 from ..lowering.draws import next_seed
 from .decompose import place_of
-from .model import Model, TensorType, arguments, aten, name_of, type_of
+from .model import SEEDS, Model, TensorType, arguments, aten, name_of, type_of
 from .operators import with_strides
 from .run import Subgraph
 from .sizes import extent_of, is_computable, linear_form
@@ -96,7 +96,7 @@ class _Reader:
     def _seed(self, node: Node) -> Node:
         """Returns a new seed for a node. The counter starts at a number from PyTorch's generator."""
         model = self._model
-        counter = model.weight("the seed", torch.randint(2**62, (), device="cpu").to(model.device), is_frozen=False)
+        counter = model.weight("the seed", torch.randint(SEEDS, (), device="cpu").to(model.device), is_frozen=False)
         return model.add(node, next_seed, counter, type=type_of(counter))
 
     def _output(self, node: Node) -> Any:
@@ -115,7 +115,7 @@ class _Reader:
             for source in _written(node):
                 inputs[source].meta["written"] = self.copies[source].meta["written"] = True
             return inputs
-        if isinstance(target, torch._ops.OpOverload) and target.namespace != "aten":
+        if isinstance(target, torch._ops.OpOverload) and target.namespace not in ("aten", "tilewright_layer"):
             self._model.implementations.append(implementation_of(target))
             return {source: self._strided(source) for source in given}
         if name_of(node) in ("as_strided", "as_strided_copy", "as_strided_scatter", "sym_stride"):
