@@ -16,6 +16,7 @@ import torch
 import transformers
 from report import OURS, Report, command_line, destination
 from timing import interleaved
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 sys.path.append(str(Path(__file__).parents[1] / "examples" / "train"))
 
@@ -33,9 +34,12 @@ def contender(name: str) -> tuple[Step, Callable[[], None]]:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
+    # Under its usual name this attention gets a dense mask from torch.compile, and takes more than twice as long.
+    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    config = transformers.LlamaConfig(**SHAPE, attn_implementation="unmasked")
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SHAPE), dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if name == OURS:
         from trainable import Llama
 
@@ -102,10 +106,10 @@ def main() -> None:
     report = Report(
         "python benchmarks/training.py",
         "A step is the forward pass, the backward pass and AdamW, for random bfloat16 weights in the shape of "
-        "Llama 3.2 1B. The peers are the model of `transformers` with `torch.optim.AdamW(fused=True)`. None uses a "
-        "CUDA graph. "
-        f"Contenders take turns, and a figure is the median of 5 runs of {STEPS} steps. Memory is PyTorch's peak of "
-        f"allocated bytes. The losses of the first {STEPS} steps must agree within 2%.",
+        "Llama 3.2 1B. The peers are the model of `transformers`, with causal attention that reads no mask, and "
+        "`torch.optim.AdamW(fused=True)`. None uses a CUDA graph. Contenders take turns, and a figure is the median "
+        f"of 5 runs of {STEPS} steps. Memory is PyTorch's peak of allocated bytes. The losses of the first {STEPS} "
+        "steps must agree within 2%.",
     )
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name in (OURS, EAGER, COMPILED, LIGER):

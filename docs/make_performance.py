@@ -84,6 +84,16 @@ def model_headline() -> tuple[str, str, Report]:
     return "BERT, ViT, ResNet-50 and GPT-2, exported", result, models
 
 
+def training_headline() -> tuple[str, str, Report]:
+    training = load("training")
+    long, short = training.tables()["A training step"]
+    result = (
+        f"{long.speedup('`torch.compile`'):.2f}× as fast as `torch.compile` and {long.speedup('Liger'):.2f}× as Liger "
+        f"on 8,192 tokens, and {short.speedup('Eager PyTorch'):.1f}× as eager PyTorch on 256"
+    )
+    return "A training step of a 1.2B Llama", result, training
+
+
 def headlines() -> str:
     """Returns the README's table."""
     launch, tuning, llama, adoption = map(load, ("launch", "tuning", "llama", "adoption"))
@@ -118,6 +128,7 @@ def headlines() -> str:
             "FlashAttention-2's",
             attention,
         ),
+        training_headline(),
         (
             "Decoding a 1.2B Llama, batch 1",
             f"{shown(decoding.figures[OURS])} tokens/s, {decoding.speedup():.1f}× compiled `transformers`"

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
+
+from .errors import Error
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -37,6 +40,17 @@ def is_compiling() -> bool:
     """Returns whether `torch.compile` is running a graph on fake tensors, without importing PyTorch."""
     guards = sys.modules.get("torch._guards")
     return guards is not None and guards.TracingContext.try_get() is not None
+
+
+@contextlib.contextmanager
+def breaking_the_graph_on_errors() -> Iterator[None]:
+    """Has Dynamo leave out of its graph a call that cannot be recorded. It then runs, or raises, as without Dynamo."""
+    try:
+        yield
+    except Error as error:
+        if is_compiling() and not is_exporting():
+            raise NotImplementedError(str(error)) from error
+        raise
 
 
 def allow_in_graph(function: Callable[..., object]) -> None:

@@ -109,6 +109,14 @@ def test_what_has_no_gradient_says_so():
     assert hasattr(ops.gelu, "backward") and not hasattr(ops.gt, "backward")
 
 
+def test_every_operator_has_a_rule_but_those_that_the_manual_excepts():
+    names = {name for name in ops.__all__ if name != "implementations" and not name.endswith("_backward")}
+    assert {name for name in names if getattr(ops, name)._rule is None} == {
+        *"adamw arange paged_attention reshape_and_cache rotary_embedding_and_cache".split(),
+        *"scaled_mm quantize_weight repack_awq repack_gptq".split(),
+    }
+
+
 def test_a_gradient_that_would_be_lost_or_wrong_is_an_error():
     x, factors = torch.ones(2, 3, requires_grad=True), torch.ones(2, requires_grad=True)
     with pytest.raises(tw.ArgumentError, match="takes y, which is not one of x, factors, shift"):
@@ -212,6 +220,36 @@ def test_autocast_and_checkpointing_inside_a_compiled_graph(device):
 
     compiled = torch.compile(checkpointed, fullgraph=True, backend="inductor" if device.name == "cuda" else "aot_eager")
     assert_trains_alike(device, compiled, tolerance=1e-2, dtype=torch.bfloat16)
+
+
+def test_a_compiled_graph_sees_writes_and_leaves_refusals_to_the_call():
+    def writes(x, out):
+        ops.add(x, 1, out=out[1:])
+        return out * 2
+
+    def refuses(x):
+        try:
+            return ops.mm(x, x)
+        except tw.RefusedError:
+            return x + 1
+
+    x, out = torch.ones(2, 3), torch.zeros(3, 3)
+    assert torch.compile(writes, fullgraph=True, backend="aot_eager")(x, out)[:, 0].tolist() == [0, 4, 4]
+    assert out[:, 0].tolist() == [0, 2, 2]
+    assert torch.compile(refuses, backend="aot_eager")(x).eq(2).all()
+
+
+def test_an_exported_model_has_the_operator_and_not_its_training_pass():
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return ops.linear(x, self.weight, self.bias, activation="gelu")
+
+    layer, x = Layer(8, 8), torch.randn(6, 8)
+    program = torch.export.export(layer, (x,))
+    (call,) = [node for node in program.graph.nodes if node.op == "call_function"]
+    assert isinstance(call.meta["val"], torch.Tensor)
+    with torch.no_grad():
+        torch.testing.assert_close(program.module()(x), layer(x))
 
 
 def test_operators_that_were_made_before_dynamo_was_imported_are_compiled_too(tmp_path):

@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import _native, call, forking
 from ..backends.registry import parse_target
-from ..dynamo import allow_in_graph, is_compiling, is_exporting, outside_dynamo
+from ..dynamo import allow_in_graph, breaking_the_graph_on_errors, is_compiling, is_exporting, outside_dynamo
 from ..errors import ArgumentError
 from ..log import log, progress
 from ..plan.binary import Target
@@ -165,11 +165,12 @@ class Function(call.Callable):
         return call_nested(self._code, self._function.configuration, args, kwargs)
 
     def _recorded(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._has_gradient and "torch" in sys.modules and _autograd().applies(self, args, kwargs):
-            return _autograd().call(self, args, kwargs)
-        if not (is_exporting() or is_compiling()):
-            return NotImplemented
-        return importlib.import_module("tilewright.torch.recording").record_call(self, args, kwargs)
+        with breaking_the_graph_on_errors():
+            if self._has_gradient and "torch" in sys.modules and _autograd().applies(self, args, kwargs):
+                return _autograd().call(self, args, kwargs)
+            if not (is_exporting() or is_compiling()):
+                return NotImplemented
+            return importlib.import_module("tilewright.torch.recording").record_call(self, args, kwargs)
 
     @outside_dynamo
     def _diverted(self, /, *args: Any, **kwargs: Any) -> Any:

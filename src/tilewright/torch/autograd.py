@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..dynamo import is_exporting
 from ..errors import ArgumentError
 from ..jit.function import Function
 from ..jit.gradient import SHAPE, Rule, leaves, mapped, shapes_of
@@ -158,7 +159,7 @@ def _autocast(function: Function, args: Sequence[object], kwargs: Mapping[str, o
     given, (kind, names) = _named(function, args, kwargs), function._autocast
     casts = {}
     for name in names if given.get("out") is None else ():
-        tensor = given.get(name)
+        tensor: Any = given.get(name)
         is_cast = isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
         if is_cast and torch.is_autocast_enabled(device := tensor.device.type):
             casts[name] = torch.get_autocast_dtype(device) if kind == "lower" else torch.float32
@@ -172,7 +173,8 @@ def applies(function: Function, args: Sequence[object], kwargs: Mapping[str, obj
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if function._autocast and torch._C._is_any_autocast_enabled():
         return bool(tensors)
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    # An exported program is for inference, so it gets the function itself and not a forward pass that saves more.
+    return torch.is_grad_enabled() and not is_exporting() and any(tensor.requires_grad for tensor in tensors)
 
 
 def call(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:

@@ -165,9 +165,8 @@ def test_what_does_not_fit_is_refused_with_its_cause(call, message):
         call(torch.ones(4, 4))
 
 
-def test_a_tensor_that_needs_gradients_is_refused_while_they_are_enabled():
+def test_a_result_needs_gradients_only_while_they_are_enabled():
     x = torch.ones(4, requires_grad=True)
-    with pytest.raises(tw.Error, match="grad"):
-        ops.neg(x)
+    assert ops.neg(x).requires_grad
     with torch.no_grad():
-        assert ops.neg(x).tolist() == [-1] * 4
+        assert ops.neg(x).tolist() == [-1] * 4 and not ops.neg(x).requires_grad

@@ -68,7 +68,7 @@ class Operator(Function):
         from ..gradients.table import find
 
         gradient = find(self.__name__)
-        return gradient and Rule(self.__name__, self._code.signature, gradient)
+        return None if gradient is None else Rule(self.__name__, self._code.signature, gradient)
 
     def configured(self, /, **choices: object) -> Operator:
         """`implementation=` takes one of the names that `ops.implementations` lists."""

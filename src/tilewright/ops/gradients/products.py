@@ -10,7 +10,7 @@ from ... import ops
 from ...trace.numbers import Scalar
 from ...trace.tensor import SymTensor
 from ..core import checks
-from ..matmul.operators import check_gate, gated
+from ..matmul.operators import check_gate, gated, matmul
 from ..matmul.quantized.portable import dequantize
 from ..matmul.quantized.weights import checked_weight
 from ..pointwise.engine import apply
@@ -37,11 +37,11 @@ def _matmul(grad: SymTensor, input: SymTensor, other: SymTensor, allow_tf32: boo
 
     def of_other() -> Any:
         if right.ndim > 2:
-            return ops.matmul(left.mT, grad, allow_tf32=allow_tf32)
+            return matmul(left.mT, grad, allow_tf32=allow_tf32)
         found = _product_like(right, _rows(left).mT, _rows(grad), allow_tf32=allow_tf32)
         return found if other.ndim > 1 else found[:, 0]
 
-    return {"input": lambda: ops.matmul(grad, right.mT, allow_tf32=allow_tf32), "other": of_other}
+    return {"input": lambda: matmul(grad, right.mT, allow_tf32=allow_tf32), "other": of_other}
 
 
 def _gemm(
@@ -97,7 +97,7 @@ def _of_input(grad: SymTensor, weight: SymTensor, like: SymTensor, scales: Any, 
     """Returns the gradient of a linear layer's input, which is like `like`. The weight may be quantized."""
     if quantized := checked_weight(like, weight, scales, zeros):
         weight = dequantize(quantized, grad.element)
-    return ops.matmul(grad, weight, allow_tf32=tf32)
+    return matmul(grad, weight, allow_tf32=tf32)
 
 
 def _of_weight(grad: SymTensor, input: SymTensor, weight: SymTensor, tf32: bool = False) -> Any:

@@ -88,7 +88,7 @@ def row_norm_backward(  # type: ignore[no-untyped-def]
         at, mask = rows * width + columns, (rows < count) & (columns < width)
         values, outer = tl.load(x + at, mask, 0.0).to(tl.float32), tl.load(grad + at, mask, 0.0).to(tl.float32)
         result = 0.0 if residual is None else tl.load(residual + at, mask, 0.0).to(tl.float32)
-        inner = outer * scale
+        inner = tl.fma(outer, scale, 0.0)  # rounded here, so that subtracting its own mean can give exactly 0
         if CENTERED:
             values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
             inner -= tl.sum(inner, 1, keep_dims=True) / width
@@ -155,7 +155,7 @@ def _norm_backward(
     )
     if input.numel() == 0:
         return host.empty_like(input), *(host.zeros(sizes, dtype) for _ in range(1 + centered))
-    grad, x, residual = (tensor if tensor is None else tensor.reshape(shape) for tensor in (grad, input, residual))
+    grad, x, residual = grad.reshape(shape), input.reshape(shape), None if residual is None else residual.reshape(shape)
     run = _of_short_rows if shape[1] <= _WIDEST else _of_long_rows
     out, sums = run(grad, x, None if weight is None else weight.flatten(), residual, eps * 1.0, centered)
     totals = (ops.sum(sums[:, at], 0).to(dtype).view(sizes) for at in range(1 + centered))
