@@ -109,7 +109,7 @@ def checkpointed(function, *args, **kwargs):
 
 
 @pytest.mark.parametrize("name", ["BERT", "T5"])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_with_dropout_the_gradient_is_the_slope_of_the_loss(name, device):
     model = tiny(name, device.name, dropout=0.2)
     fast, inputs = compiled(model), example(model, 2, 7)
@@ -132,6 +132,8 @@ def test_a_checkpoint_inside_or_outside_the_graph_repeats_what_was_drawn(device)
     wanted = gradients(fast, x)
     assert_close(gradients(compiled(lambda x: checkpointed(block, x)), x), wanted)
     assert_close(gradients(lambda x: checkpoint(fast, x, use_reentrant=True), x), wanted)
+    dropped, (grad,) = gradients(compiled(lambda x: F.dropout(x, 0.5)), x)
+    assert torch.equal(dropped[0] == 0, grad == 0)
     first, second = compiled(lambda x: (F.dropout(x, 0.5), F.dropout(x, 0.5)))(x.requires_grad_())
     assert 0.4 < ((first == 0) == (second == 0)).float().mean() < 0.6
 
@@ -189,7 +191,7 @@ OPERATORS = {
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_an_operator_has_pytorchs_gradients(name, device):
     function, *shapes = OPERATORS[name]
     inputs = [torch.randn(shape, device=device.name) for shape in shapes]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import ops
+from ..dynamo import outside_dynamo
 from ..errors import ArgumentError
 
 State = dict[str, Any]  # of one parameter: "step", "exp_avg" and "exp_avg_sq"
@@ -36,7 +37,7 @@ def _number(value: Any, device: torch.device | None = None) -> Any:
     return value.reshape(()) if value.device == device else value.item()
 
 
-class AdamW(torch.optim.Optimizer):
+class AdamW(torch.optim.Optimizer):  # type: ignore[misc]
     """`torch.optim.AdamW` with one call of `ops.adamw` for each group. Each loads the other's `state_dict()`.
 
     With `capturable=True` the steps are counted on the device, so that a CUDA graph can replay `step()`.
@@ -65,7 +66,7 @@ class AdamW(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Gives each parameter a tensor of its own for "step", as PyTorch does."""
-        saved = super().state_dict()
+        saved: dict[str, Any] = super().state_dict()
         saved["state"] = {
             key: state and {**state, "step": torch.as_tensor(state["step"], dtype=torch.float32).clone()}
             for key, state in saved["state"].items()
@@ -114,11 +115,11 @@ class AdamW(torch.optim.Optimizer):
         """Updates the parameters that have gradients. Those are divided by `grad_scale` as they are read."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._update(grad_scale)
+        with torch.no_grad():
+            self._update(grad_scale)
         return loss
 
-    @torch.compiler.disable
-    @torch.no_grad()
+    @outside_dynamo
     def _update(self, grad_scale: float | torch.Tensor | None) -> None:
         for group in self.param_groups:
             if group["amsgrad"] or not group.get("decoupled_weight_decay", True):

@@ -3,10 +3,13 @@
 The tensors are laid end to end on one line, each starting at a multiple of the block size. A program takes one block.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -17,13 +20,13 @@ from ...plan.dtypes import float64, int32, int64
 from ...trace import host
 from ...trace.launches import Typed
 from ...trace.layouts import all_of, strides_like
-from ...trace.numbers import Condition, Scalar, Size, guard, is_number
+from ...trace.numbers import Condition, Scalar, Size, guard
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..core.checks import Operand
 from ..core.registry import operator
 
-_BLOCK, _WARPS = 4096, 8
+_BLOCK, _WARPS = 2048, 8
 # A parameter takes five of the runtime's 1,024 operands of a launch. Most GPUs take only 4 KiB of kernel arguments.
 _MOST_PARAMETERS = {"cpu": 202, "cuda": 202}
 _MOST_IN_4_KIB = 100
@@ -34,7 +37,7 @@ Entry = tuple[SymTensor, ...]  # a parameter, its gradient and its two moments
 
 
 @triton.jit
-def _find(entries, position, previous_end):  # type: ignore[no-untyped-def]
+def _find(entries, position, previous_end):
     """Returns the entry that holds a position, and where the one before it ends.
 
     It is a tree of `if` without `else`. LLVM merges the two arms of a bisection, and then spills every argument.
@@ -51,7 +54,7 @@ def _find(entries, position, previous_end):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _read(value):  # type: ignore[no-untyped-def]
+def _read(value):
     if value.dtype.is_ptr():
         return tl.load(value).to(tl.float32)
     else:
@@ -59,7 +62,7 @@ def _read(value):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _update(pointers, offsets, mask, numbers):  # type: ignore[no-untyped-def]
+def _update(pointers, offsets, mask, numbers):
     step, lr, grad_scale, sign, beta1, rest1, beta2, rest2, eps, weight_decay = numbers
     param = tl.load(pointers[0] + offsets, mask).to(tl.float32)
     grad = tl.load(pointers[1] + offsets, mask).to(tl.float32)
@@ -80,7 +83,7 @@ def _update(pointers, offsets, mask, numbers):  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["entries", "step", "lr", "grad_scale"])
-def _adamw(entries, step, lr, grad_scale, constants, BLOCK: tl.constexpr, PIECE: tl.constexpr):  # type: ignore[no-untyped-def]
+def _adamw(entries, step, lr, grad_scale, constants, BLOCK: tl.constexpr, PIECE: tl.constexpr):
     position = tl.program_id(0).to(tl.int64) * BLOCK
     param, grad, exp_avg, exp_avg_sq, end, previous_end = _find(entries, position, tl.full((), 0, tl.int64))
     offset = position - tl.cdiv(previous_end, BLOCK) * BLOCK
@@ -148,9 +151,9 @@ def _check_apart(entries: Sequence[Entry]) -> None:
         raise RefusedError("a parameter, its gradient and its two moments must not overlap. Pass separate tensors.")
 
 
-def _number_or_tensor(name: str, value: Operand) -> Operand:
-    if is_number(value):
-        return value * 1.0
+def _number_or_tensor(name: str, value: Operand) -> Any:
+    if not isinstance(value, SymTensor):
+        return checks.number(name, value) * 1.0
     checks.tensor(name, value, 0, (*checks.FLOATS, float64, int32, int64))
     return value
 
@@ -189,9 +192,9 @@ def adamw(
         raise RefusedError("betas must be a pair of numbers")
     beta1, beta2 = (checks.number("a beta", beta) for beta in betas)
     host.require(all_of((beta >= 0) & (beta < 1) for beta in betas), "each beta must be at least 0 and less than 1")
-    host.require(not is_number(step) or step >= 1, "step counts from 1")
     scale = 1.0 if grad_scale is None else grad_scale
     numbers = list(map(_number_or_tensor, ("step", "lr", "grad_scale"), (step, lr, scale)))
+    host.require(isinstance(step, SymTensor) or step >= 1, "step counts from 1")
     constants = [-1 if maximize else 1, beta1, 1 - beta1, beta2, 1 - beta2]
     constants += [checks.number("eps", eps), checks.number("weight_decay", weight_decay)]
 

@@ -4,6 +4,8 @@ PyTorch would take attention, dropout, norms and losses apart, and differently o
 each of `layers.py` becomes one node of the forward graph and one of the backward graph.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 from __future__ import annotations
 
 import contextlib
@@ -126,7 +128,7 @@ def _kernels_serve(name: str, a: Arguments) -> bool:
 def _layer(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Does a call of one of `LAYERS`. One that draws is ours without gradients too, as checkpointing may repeat it."""
     parameters, names = getattr(aten, name).default._schema.arguments, _tensor_names(name)
-    given = {parameter.name: parameter.default_value for parameter in parameters} | kwargs | {"seed": None}
+    given: dict[str, Any] = {"seed": None, **{p.name: p.default_value for p in parameters}, **kwargs}
     given |= zip((parameter.name for parameter in parameters), args, strict=False)
     first = given[names[0]]
     draws = given.get("dropout_p") or (given.get("train") and given["p"])

@@ -55,11 +55,11 @@ def replication_pad_backward(grad: SymTensor, input: SymTensor, padding: Sequenc
 
 @graph_rule("_weight_norm_interface_backward")
 def weight_norm_backward(grad: SymTensor, v: SymTensor, g: SymTensor, norms: SymTensor, dim: int) -> list[SymTensor]:
-    direction = v / norms
+    direction = ops.div(v, norms)
     along = (
         ops.sum(grad * direction, [at for at in range(v.ndim) if at != dim], True) if v.ndim > 1 else grad * direction
     )
-    return [((grad - direction * along) * (g / norms)).to(v.element), along.to(g.element)]
+    return [((grad - direction * along) * ops.div(g, norms)).to(v.element), along.to(g.element)]
 
 
 graph_rule("_efficientzerotensor")(lambda size, *, dtype=None: empty(size, dtype=dtype).zero_())
