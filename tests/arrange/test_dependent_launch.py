@@ -1,5 +1,7 @@
 """A kernel may start while those before it still run. It may prefetch before it waits for them, and do nothing else."""
 
+import functools
+
 import numpy as np
 import pytest
 from arrangements import add, tiled
@@ -46,6 +48,28 @@ def test_only_prefetches_come_before_the_wait(application, target, before, after
     early, _, late = texts[0].rpartition("gdc_wait()")
     assert (early.count("prefetch("), late.count("prefetch(")) == (before, after)
     assert "tl.load" not in early and "tl.load" in late
+
+
+def streaming(policy, x, index, out):
+    total = index.load()
+    for step in range(2):
+        total += x.load(where=x.offsets(0) >= step, eviction_policy=policy)
+    out.store(total)
+
+
+@pytest.mark.parametrize("policy", ["evict_first", "evict_last"])
+def test_only_a_loop_that_streams_holds_the_next_launch_back(policy, monkeypatch):
+    texts, define = [], launcher.jit_from_text
+    monkeypatch.setattr(launcher, "jit_from_text", lambda text, *a, **k: texts.append(text) or define(text, *a, **k))
+    kernel = tw.make(tiled, functools.partial(streaming, policy), (Tensor(1),) * 3)
+    kernel.prepare(*[tw.Spec((64,), "int32", own_memory=True)] * 3, targets="cuda:90")
+    wait, load, signal = map(texts[0].index, ("gdc_wait()", f"eviction_policy='{policy}'", "gdc_launch_dependents()"))
+    assert wait < min(load, signal) and (load < signal) == (policy == "evict_first")
+
+
+def test_an_unknown_eviction_policy_is_refused():
+    with pytest.raises(tw.CompileError, match="eviction_policy must be"):
+        tw.make(tiled, functools.partial(streaming, "first"), (Tensor(1),) * 3)
 
 
 @pytest.mark.ragged

@@ -212,7 +212,11 @@ class Emitter:
         given = [] if where is None else [self.node(where)]
         return (place.access, [*place.masks, *given]) if isinstance(place, Gathered) else (place.access(), given)
 
-    def load(self, place: View | Gathered, where: object = None, other: object = None) -> Code:
+    def load(
+        self, place: View | Gathered, where: object = None, other: object = None, eviction_policy: str | None = None
+    ) -> Code:
+        if eviction_policy not in (None, "evict_first", "evict_last"):
+            raise ValueError(f"eviction_policy must be 'evict_first' or 'evict_last', not {eviction_policy!r}")
         access, conditions = self._where(place, where)
         if access.argument.declared.constexpr:
             return Code(self.use("load", access), settled=True)
@@ -221,7 +225,8 @@ class Emitter:
             return self._loaded[access]
         other = next(value for value in (other, access.argument.declared.other, 0.0) if value is not None)
         hint = (access.parameter or access.argument).name
-        hole = self.use("load", access, other, where=conditions)
+        policy = {"eviction_policy": eviction_policy} if eviction_policy else {}
+        hole = self.use("load", access, other, where=conditions, **policy)
         loaded: Code = self.settle(Code(hole, self.masks(place)), hint)
         loaded = replace(loaded, view=place if isinstance(place, View) else None)
         if plain:
