@@ -59,7 +59,7 @@ def launch_matrix_vector(
     `up` is a second matrix like `product.left`, whose product multiplies the result. `norm` is the gain and the epsilon
     of an RMS norm that each row goes through first.
     """
-    config = tiles.matrix_vector_config(product.left.shape[-1])
+    config = tiles.matrix_vector_config(*product.left.shape[-2:], fused=up is not None or norm is not None)
     kernel = kernels.matrix_vector(product.signature(), config, up is not None, norm is not None)
     gating = () if up is None else (up,)
     norming = () if norm is None else (norm[0].expand(product.right.shape), norm[1] * 1.0)

@@ -21,7 +21,8 @@ from .product import ACTIVATIONS, SCALE_BLOCK, Precision, Signature
 STEPS = Symbol("STEPS")  # the tiles of K in each part of a split product
 _PARTS_PER_LOAD = 8  # partial sums that are loaded at once
 _KEPT_KERNELS = 512
-_PREFETCHED_OF_A_ROW = 2048  # bytes. Twice as many were slower than none on an H200.
+_PREFETCHED_OF_A_ROW = 1024  # bytes
+_MOST_PREFETCHED_ROWS = 4096  # Prefetching more than 4 MiB of a matrix was slower than none on an H200.
 
 Arranged = tuple[Tensor | str | None, ...]  # an arrangement's result: tensors, absent ones, and the activation's name
 
@@ -192,7 +193,8 @@ def matrix_vector(signature: Signature, config: TileConfig, gated: bool, normed:
     """Returns the kernel that multiplies `left` by each row of `right` in turn, with no tensor cores.
 
     With `gated`, the result is multiplied by the same product of `up`. With `normed`, each row of `right` is RMS-normed
-    and multiplied by `gain`: its norm is found on the way, and divides the sums at the end.
+    and multiplied by `gain`: its norm is found on the way, and divides the sums at the end. The matrices are read once,
+    so they are first to leave the L2 cache, which then keeps a model's activations, keys and code.
     """
     wide = ntl.int32 if signature.integer else ntl.float32
     # A GPU's thread holds 8 neighbours. Adding those at once leaves its registers to the loads.
@@ -221,8 +223,9 @@ def matrix_vector(signature: Signature, config: TileConfig, gated: bool, normed:
         rows = out.offsets(signature.batch_rank)[:, None]
         line = 8 * LINE_BYTES // left.source.dtype.primitive_bitwidth
         columns = ntl.arange(0, _PREFETCHED_OF_A_ROW // LINE_BYTES)[None, :] * line
-        for matrix in (left, up) if gated else (left,):
-            matrix.source[(*batch, rows, columns)].prefetch()
+        if not gated:
+            left.source[(*batch, rows, columns)].prefetch(where=left.source.shape[-2] <= _MOST_PREFETCHED_ROWS)
+        loaded = [operand if operand is None else operand.load() for operand in epilogue[1:]]  # so the end is quick
         sums = _accumulator((config.block_m, lanes), signature.integer)
         up_sums = _accumulator((config.block_m, lanes), signature.integer)
         squares = _accumulator((1, lanes), signature.integer)
@@ -231,11 +234,11 @@ def matrix_vector(signature: Signature, config: TileConfig, gated: bool, normed:
             if normed:
                 squares += sum_neighbours(vector * vector)
                 vector = vector * gain[k]
-            sums += sum_neighbours(_decode(left[k]).to(wide) * vector)
+            sums += sum_neighbours(_decode(left[k].load(eviction_policy="evict_first")).to(wide) * vector)
             if gated:
-                up_sums += sum_neighbours(up[k].to(wide) * vector)
+                up_sums += sum_neighbours(up[k].load(eviction_policy="evict_first").to(wide) * vector)
         scale = ntl.rsqrt(ntl.sum(squares) / right.source.shape[-1] + eps) if normed else 1
-        value = _apply_epilogue(ntl.sum(sums, 1, keep_dims=True) * scale, *epilogue)
+        value = _apply_epilogue(ntl.sum(sums, 1, keep_dims=True) * scale, epilogue[0], *loaded)
         out.store(value * (ntl.sum(up_sums, 1, keep_dims=True) * scale) if gated else value)
 
     factors = _declare(signature, "M", "K"), _declare(signature, "N", "K")
