@@ -32,44 +32,55 @@ class Request:
 
 
 class _Decoder:
-    """The decoding step for batches of one size. Its inputs stay in place, so that on a GPU it can be a CUDA graph."""
+    """The decoding step for batches of one size. Its inputs stay in place, so that on a GPU it can be a CUDA graph.
+
+    Steps write to two arrays of tokens in turn. So a GPU can start on a step while the tokens of the last are read.
+    """
 
     def __init__(self, engine: "Engine", size: int, width: int, sampling: Sampling) -> None:
         self._functions, self._cache, self._sampling = engine.functions, engine.cache, sampling
-        self.inputs = [engine.ints(0).new_empty(shape) for shape in ((size, width), size, size, 1)]
-        self.is_ahead, self._graph, self._runs = False, None, 0
-        self._read = torch.empty(size, dtype=torch.int64, pin_memory=engine.device.type == "cuda")
+        self._inputs = [engine.ints(0).new_empty(shape) for shape in ((size, width), size, 1)]
+        self._tokens, self._graphs, self._runs = [engine.ints([0] * size) for _ in range(2)], {}, 0
+        self._is_ahead, self._reading = False, torch.cuda.Stream(engine.device) if self._tokens[0].is_cuda else None
 
-    def _step(self) -> None:
-        table, lengths, tokens, draws = self.inputs
-        logits = self._functions["decode"](self._cache, table, lengths, tokens)
-        self._functions["pick"](logits, draws, tokens, *astuple(self._sampling))
+    def load(self, table: list[list[int]], lengths: list[int], draws: int, tokens: list[int]) -> None:
+        targets = *self._inputs, self._tokens[self._runs % 2]
+        for tensor, values in zip(targets, (table, lengths, [draws], tokens), strict=True):
+            tensor.copy_(torch.tensor(values))
+        self._is_ahead = False
+
+    def _step(self, turn: int) -> None:
+        table, lengths, draws = self._inputs
+        logits = self._functions["decode"](self._cache, table, lengths, self._tokens[turn])
+        self._functions["pick"](logits, draws, self._tokens[1 - turn], *astuple(self._sampling))
 
     def _launch(self) -> None:
-        if self._runs == 1:  # the first has traced and tuned what it had to
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(torch.cuda.Stream()):
-                self._graph.capture_begin()
-                self._step()
-                self._graph.capture_end()
+        turn = self._runs % 2
+        if self._reading and self._runs and turn not in self._graphs:  # the first run has traced and tuned
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(self._reading):
+                graph.capture_begin()
+                self._step(turn)
+                graph.capture_end()
+            self._graphs[turn] = graph
+        self._graphs[turn].replay() if turn in self._graphs else self._step(turn)
         self._runs += 1
-        self._graph.replay() if self._graph else self._step()
 
     def next_tokens(self, may_run_ahead: bool) -> list[int]:
         """A GPU starts on the following step before these tokens are read, so that it never waits for Python."""
-        tokens = self.inputs[2]
-        if not tokens.is_cuda:
-            self._step()
-            return tokens.tolist()
-        with torch.cuda.device(tokens.device):
-            if not self.is_ahead:
+        if not self._reading:
+            self._launch()
+            return self._tokens[self._runs % 2].tolist()
+        with torch.cuda.device(self._reading.device):
+            if not self._is_ahead:
                 self._launch()
-            self._read.copy_(tokens, non_blocking=True)
-            copied, self.is_ahead = torch.cuda.current_stream().record_event(), may_run_ahead
+            tokens, written = self._tokens[self._runs % 2], torch.cuda.current_stream().record_event()
+            self._is_ahead = may_run_ahead
             if may_run_ahead:
                 self._launch()
-        copied.synchronize()
-        return self._read.tolist()
+        with torch.cuda.stream(self._reading):  # on the steps' own stream, this copy would hold them up for 10 µs
+            written.wait()
+            return tokens.tolist()
 
 
 class Engine:
@@ -119,10 +130,8 @@ class Engine:
         if self._loaded is None or self._loaded[1:] != (requests, sampling):
             table, lengths = self._table(requests), [len(it.prompt) + len(it.answer) - 1 for it in requests]
             decoder = self._decoder(len(table), len(table[0]), sampling)
-            values = table, lengths, [it.answer[-1] for it in requests], [self._steps]
-            for tensor, value in zip(decoder.inputs, values, strict=True):
-                tensor.copy_(torch.tensor(value))
-            decoder.is_ahead, self._loaded = False, (decoder, list(requests), sampling)
+            decoder.load(table, lengths, self._steps, [it.answer[-1] for it in requests])
+            self._loaded = decoder, list(requests), sampling
         return self._loaded[0].next_tokens(all(len(it.answer) + 1 < it.new_tokens for it in requests))
 
     def step(self, sampling: Sampling = GREEDY) -> list[Request]:
