@@ -104,6 +104,25 @@ def test_the_fused_forms_take_quantized_weights(tokens, width, is_for_gpu, devic
     assert_near(gated, F.silu(normed[:, :width]) * normed[:, width:])
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("tokens", "depth", "groups", "has_zeros", "dtype"),
+    [
+        (1, 9248, 1, False, torch.float16),
+        (1, 4352, 17, True, torch.bfloat16),
+        (20, 672, 1, False, torch.float16),
+        (50, 1280, 5, True, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_a_large_matrix_of_4_bits_may_have_long_groups(tokens, depth, groups, has_zeros, dtype, device):
+    skip_on_cpu(device, True)
+    weight, scales, zeros = random_weight("int4", 9001, depth, groups, has_zeros, device)
+    x = torch.randn(tokens, depth).to(device.name, dtype)
+    found = ops.linear(x, weight, scales=scales, zeros=zeros)
+    assert_near(found, x.double() @ matrix_of(weight, scales, zeros, depth).T)
+
+
 def test_inputs_and_scales_may_have_any_strides(device):
     weight, scales, zeros = random_weight("int4", 77, 1408, 11, True, device)
     x = torch.randn(1409, 3).to(device.name, torch.bfloat16)[1:].T
@@ -171,17 +190,21 @@ def test_an_awq_layer_keeps_its_matrix(device):
     assert torch.equal(matrix_of(*weight, 64).cpu(), ((levels - zeros[groups]) * scales[groups].double()).T)
 
 
-def test_the_tensor_core_kernel_compiles_for_hopper(tmp_path):
+@pytest.mark.parametrize(
+    ("tokens", "rows", "groups", "kernel"),
+    [(1, 64, 4, b"quantized_product"), (1, 64, 2, b"quantized_vector"), (16, 16384, 2, b"quantized_wgmma")],
+)
+def test_the_tensor_core_kernels_compile_for_hopper(tokens, rows, groups, kernel, tmp_path):
     @tw.function
     def layer(x, gain, weight, scales, zeros):
         return ops.gated_linear(x, weight, norm_weight=gain, scales=scales, zeros=zeros)
 
-    shapes = [(1, 256), (256,), (64, 128), (64, 2), (32, 2)]
+    shapes = [(tokens, 256), (256,), (rows, 128), (rows, groups), (rows // 2, groups)]
     dtypes = ["bfloat16", "bfloat16", "uint8", "float16", "uint8"]
     specs = [tw.Spec(shape, dtype, own_memory=True) for shape, dtype in zip(shapes, dtypes, strict=True)]
     tw.save(tmp_path / "layer.twb", [layer.prepare(*specs, targets=["cuda:90"])])
     saved = (tmp_path / "layer.twb").read_bytes()
-    assert b"quantized_product" in saved and b"rms_norm_kernel" not in saved
+    assert kernel in saved and (b"rms_norm_kernel" in saved) == (tokens > 1)
 
 
 BYTES = torch.zeros(6, 32, dtype=torch.uint8)

@@ -9,7 +9,7 @@ from ....trace.numbers import Scalar, guard
 from ....trace.tensor import SymTensor
 from ..dispatch import pick
 from ..product import Product
-from . import mma_launch, portable
+from . import launch, portable
 from .weights import QuantizedWeight
 
 _MOST_TOKENS = 4  # that are multiplied one at a time
@@ -19,7 +19,7 @@ def streams(product: Product, weight: QuantizedWeight) -> bool:
     """Returns whether the packed matrix is streamed past the tokens, and not dequantized first."""
     if product.left.ndim != 2:
         return False
-    most = mma_launch.MOST_TOKENS if mma_launch.accepts(product, weight) else _MOST_TOKENS
+    most = launch.MOST_TOKENS if launch.accepts(product, weight) else _MOST_TOKENS
     few = guard(product.left.shape[0] <= most, "a quantized matrix multiplies few tokens")
     return pick("matrix_vector" if few else "pointers") == "matrix_vector"
 
@@ -33,11 +33,11 @@ def launch_streamed(
     """
     if product.out.numel() == 0:
         return
-    on_tensor_cores = mma_launch.accepts(product, weight)
-    if norm is not None and not (on_tensor_cores and mma_launch.fuses_norm(product.left, norm[0])):
+    on_tensor_cores = launch.accepts(product, weight)
+    if norm is not None and not (on_tensor_cores and launch.fuses_norm(product.left, norm[0])):
         product, norm = replace(product, left=ops.rms_norm(product.left, product.left.shape[-1:], *norm)), None
     if on_tensor_cores:
-        mma_launch.launch(product, weight, norm, gated, mma_launch.tiling_for(product, weight))
+        launch.multiply(product, weight, norm, gated)
     else:
         portable.launch_matrix_vector(product, weight, gated)
 

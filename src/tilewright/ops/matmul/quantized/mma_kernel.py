@@ -9,7 +9,7 @@ Scales and zero points are therefore loaded a whole turn of the ring ahead, and 
 The first of them are prefetched before a dependent launch waits. Prefetching weights too gained nothing on an H200.
 
 A thread's word has neighbours along K, where `mma.sync` expects pairs that lie 8 apart. The order of a sum's terms is
-free, so both operands are renumbered alike and no value moves. Every `spec` is the `Spec` of `mma_launch.py`.
+free, so both operands are renumbered alike and no value moves. Every `spec` is the `Spec` of `launch.py`.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment"
@@ -29,22 +29,8 @@ from ....backends.triton_compat.gluon import (
     mma_v2,
     waits_first,
 )
-from ..hopper.epilogue import activate
-from .mma_unpacking import offset_pairs, shortfall, unpack
-
-
-@constexpr_function
-def _coalesced(columns, vector, warps):
-    """Returns the layout in which neighbouring threads have neighbouring vectors of a row."""
-    lanes = min(columns // vector, 32)
-    across = min(columns // vector // lanes, warps)
-    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps // across, across], [1, 0])
-
-
-@constexpr_function
-def _in_pairs(layout):
-    """Returns a layout of two dimensions with a third, whose two elements a thread has."""
-    return gl.BlockedLayout([1, 1, 2], [*layout.threads_per_warp, 1], [*layout.warps_per_cta, 1], [2, 1, 0])
+from .results import bases, coalesced, matrix_rows, store_tile
+from .unpacking import load_groups, offset_pairs, shortfall, stored_offsets, unpack, zero_rows
 
 
 @constexpr_function
@@ -57,15 +43,13 @@ def _swizzled(row_bytes, itemsize, run_bytes):
 @constexpr_function
 def _fragments(rows, share, vector, warps_k, warps_n, is_left):
     """Returns the layout of an operand's stage in which a warp has `share` columns, and a thread runs of `vector`."""
-
-    def steps(dim, start, end):
-        return [[1 << bit, 0] if dim == 0 else [0, 1 << bit] for bit in range(16) if start <= 1 << bit < end]
-
     tile = 16 if is_left else 8
-    registers = steps(1, 1, vector) + steps(0, 8, tile) + steps(1, 4 * vector, share)
-    registers += steps(0, tile * warps_n if is_left else tile, rows)
-    lanes = steps(1, vector, 4 * vector) + (steps(0, 1, 8) if rows > 1 else [[0, 0]] * 3)
-    warps = [base if is_left else [0, 0] for base in steps(0, 16, 16 * warps_n)] + steps(1, share, share * warps_k)
+    registers = bases(2, 1, 1, vector) + bases(2, 0, 8, tile) + bases(2, 1, 4 * vector, share)
+    registers += bases(2, 0, tile * warps_n if is_left else tile, rows)
+    lanes = bases(2, 1, vector, 4 * vector) + (bases(2, 0, 1, 8) if rows > 1 else [[0, 0]] * 3)
+    warps = [base if is_left else [0, 0] for base in bases(2, 0, 16, 16 * warps_n)] + bases(
+        2, 1, share, share * warps_k
+    )
     return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, share * warps_k])
 
 
@@ -76,19 +60,6 @@ def _renumbered(tile, spec):
     run: gl.constexpr = 32 // spec.bits
     pairs = tile.reshape(rows, spec.warps_k, spec.depth // (4 * run), 4, run // 2, 2)
     return pairs.permute(1, 0, 2, 4, 3, 5).reshape(spec.warps_k, rows, spec.depth)
-
-
-@jit
-def _matrix_rows(places, width, spec):
-    """Returns the matrix's row for each place in the tile. Places past the end repeat the last, and are not stored."""
-    outputs: gl.constexpr = spec.block_n // 2 if spec.gated else spec.block_n
-    rows = gl.minimum(gl.program_id(0) * outputs + places % outputs, width - 1)
-    return (rows + places // outputs * width).to(gl.int64)
-
-
-@jit
-def _zero_rows(rows, spec):
-    return rows >> 1 if spec.bits == 4 else rows
 
 
 @jit
@@ -108,23 +79,13 @@ def _fetch(rings, starts, lengths, stage, step):
 
 
 @jit
-def _load_groups(matrix, lines, shares, depth, first, spec):
-    """Loads the element for each warp's share of each step of a turn. Past the end it is the row's last one."""
+def _load_turn(scales, zeros, rows, shares, depth, first, spec):
+    """Loads the scales and the zero points for each warp's share of each step of a turn."""
     found = ()
     for stage in gl.static_range(spec.stages):
-        group = 0 * shares
-        if spec.group_size > 0:
-            place = gl.minimum(((first + stage) * spec.warps_k + shares) * spec.depth, depth - 1)
-            group = place.to(gl.uint32) // spec.group_size
-        found += (gl.load(matrix.pointer + lines * matrix.row_stride + group * matrix.column_stride),)
-    return found
-
-
-@jit
-def _load_turn(scales, zeros, rows, shares, depth, first, spec):
-    found = _load_groups(scales, rows, shares, depth, first, spec)
-    if spec.has_zeros:
-        found += _load_groups(zeros, _zero_rows(rows, spec), shares, depth, first, spec)
+        found += (
+            load_groups(scales, zeros, rows, ((first + stage) * spec.warps_k + shares) * spec.depth, depth, spec),
+        )
     return found
 
 
@@ -132,12 +93,9 @@ def _load_turn(scales, zeros, rows, shares, depth, first, spec):
 def _fill_tables(tables, turn, rows, STORED: gl.constexpr, DTYPE: gl.constexpr, spec):
     """Stores what `_load_turn` found, in the form in which a step uses it."""
     for stage in gl.static_range(spec.stages):
-        tables[0].index(stage).store(turn[stage].to(gl.float32) * shortfall(STORED, DTYPE))
+        tables[0].index(stage).store(turn[stage][0].to(gl.float32) * shortfall(STORED, DTYPE))
         if spec.has_zeros:
-            zero = turn[spec.stages + stage].to(gl.int32)
-            if spec.bits == 4:
-                zero = zero >> (rows.to(gl.int32) & 1) * 4 & 15
-            tables[1].index(stage).store(offset_pairs(zero, STORED, DTYPE))
+            tables[1].index(stage).store(stored_offsets(turn[stage][1], rows, STORED, DTYPE, spec))
 
 
 @jit
@@ -174,31 +132,6 @@ def _right_operand(rings, stage, MMA: gl.constexpr, spec):
     return gl.convert_layout(tokens, layout, True).broadcast_to(spec.warps_k, spec.depth, columns)
 
 
-@jit
-def _store(total, out, bias, residual, count, width, spec):
-    """Finishes and stores a program's sums, which are (rows, tokens)."""
-    outputs: gl.constexpr = spec.block_n // 2 if spec.gated else spec.block_n
-    layout: gl.constexpr = _coalesced(outputs, 1, spec.warps_k * spec.warps_n)
-    if spec.gated:
-        pairs = total.reshape(2, outputs, total.shape[1]).permute(2, 1, 0)
-        value, up = gl.split(gl.convert_layout(pairs, _in_pairs(layout)))
-        value = gl.convert_layout(activate(value, spec.activation) * up, layout)
-    else:
-        value = gl.convert_layout(total.permute(1, 0), layout)
-    tokens = gl.program_id(1) * spec.block_m + gl.arange(0, total.shape[1], gl.SliceLayout(1, layout))[:, None]
-    columns = gl.program_id(0) * outputs + gl.arange(0, outputs, gl.SliceLayout(0, layout))[None, :]
-    inside = (tokens < gl.minimum(count, (gl.program_id(1) + 1) * spec.block_m)) & (columns < width)
-    tokens, columns = tokens.to(gl.int64), columns.to(gl.int64)
-    if bias is not None:
-        value += gl.load(bias.pointer + columns * bias.column_stride, columns < width).to(gl.float32)
-    if not spec.gated:
-        value = activate(value, spec.activation)
-    if residual is not None:
-        places = residual.pointer + tokens * residual.row_stride + columns * residual.column_stride
-        value += gl.load(places, inside).to(gl.float32)
-    gl.store(out.pointer + tokens * out.row_stride + columns * out.column_stride, value, inside)
-
-
 @waits_first
 @jit(
     do_not_specialize=["count", "width"],
@@ -211,15 +144,17 @@ def quantized_product(x, levels, gain, scales, zeros, out, bias, residual, eps, 
     block_k: gl.constexpr = spec.warps_k * spec.depth
     run: gl.constexpr = 32 // spec.bits
     mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [spec.warps_k, spec.warps_n, 1], [1, 16, 8])
-    word_layout: gl.constexpr = _coalesced(block_k // run, 4, warps)
-    token_layout: gl.constexpr = _coalesced(block_k, 8, warps)
+    word_layout: gl.constexpr = coalesced(block_k // run, 4, warps)
+    token_layout: gl.constexpr = coalesced(block_k, 8, warps)
     group_layout: gl.constexpr = gl.BlockedLayout([1, 1], [spec.warps_k, 32 // spec.warps_k], [1, warps], [0, 1])
     table_layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0, 1])
     stored: gl.constexpr = levels.dtype.element_ty
 
     # Rows are whole vectors of 16 bytes. Rounding shows the compiler that.
     depth = depth // (4 * run) * (4 * run)
-    word_rows = _matrix_rows(gl.arange(0, spec.block_n, gl.SliceLayout(1, word_layout)), width, spec)[:, None]
+    word_rows = matrix_rows(gl.program_id(0), gl.arange(0, spec.block_n, gl.SliceLayout(1, word_layout)), width, spec)[
+        :, None
+    ]
     tokens = gl.program_id(1) * spec.block_m + gl.arange(0, spec.block_m, gl.SliceLayout(1, token_layout))[:, None]
     rings = _ring(gl.int32, spec.block_n, block_k // run, 16, spec), _ring(dtype, spec.block_m, block_k, 8 * run, spec)
     starts = (
@@ -231,7 +166,9 @@ def quantized_product(x, levels, gain, scales, zeros, out, bias, residual, eps, 
         rings += (_ring(dtype, 1, block_k, 8 * run, spec),)
         starts += (gain + 0 * tokens,)
         lengths += (depth,)
-    rows = _matrix_rows(gl.arange(0, spec.block_n, gl.SliceLayout(0, group_layout)), width, spec)[None, :]
+    rows = matrix_rows(gl.program_id(0), gl.arange(0, spec.block_n, gl.SliceLayout(0, group_layout)), width, spec)[
+        None, :
+    ]
     shares = gl.arange(0, spec.warps_k, gl.SliceLayout(1, group_layout))[:, None]
     tables = (gl.allocate_shared_memory(gl.float32, [spec.stages, spec.warps_k, spec.block_n], table_layout),)
     if spec.has_zeros:
@@ -240,7 +177,7 @@ def quantized_product(x, levels, gain, scales, zeros, out, bias, residual, eps, 
     if spec.dependent:
         prefetch(scales.pointer + rows * scales.row_stride + 0 * shares, shares == 0)
         if spec.has_zeros:
-            prefetch(zeros.pointer + _zero_rows(rows, spec) * zeros.row_stride + 0 * shares, shares == 0)
+            prefetch(zeros.pointer + zero_rows(rows, spec) * zeros.row_stride + 0 * shares, shares == 0)
         gdc_wait()
         gdc_launch_dependents()
     turn = _load_turn(scales, zeros, rows, shares, depth, 0, spec)
@@ -248,7 +185,7 @@ def quantized_product(x, levels, gain, scales, zeros, out, bias, residual, eps, 
         _fetch(rings, starts, lengths, step, step)
         async_copy.commit_group()
     total = gl.zeros([spec.warps_k, spec.block_n, 8 if spec.block_m == 1 else spec.block_m], gl.float32, mma)
-    square_layout: gl.constexpr = _coalesced(block_k, spec.depth // 32, warps)
+    square_layout: gl.constexpr = coalesced(block_k, spec.depth // 32, warps)
     squares, steps = gl.zeros([1, block_k], gl.float32, square_layout), gl.cdiv(depth, block_k)
     for first in range(0, steps, spec.stages):
         barrier()  # none still reads the tables
@@ -273,4 +210,4 @@ def quantized_product(x, levels, gain, scales, zeros, out, bias, residual, eps, 
     summed = gl.sum(total, 0)
     if gain is not None:
         summed *= gl.rsqrt(gl.sum(gl.sum(squares, 1), 0) / depth + eps)
-    _store(summed, out, bias, residual, count, width, spec)
+    store_tile(summed, gl.program_id(0), out, bias, residual, count, width, spec)

@@ -1,4 +1,4 @@
-"""Turns 32-bit words of quantized weights into 16-bit floats in a few instructions, for `mma_kernel.py`.
+"""Turns 32-bit words of quantized weights into 16-bit floats in a few instructions, for the Gluon kernels here.
 
 A byte with a zero byte above it is a subnormal float, or one just past those, and so a multiple of the least float. One
 multiply-add scales two such bytes up and subtracts their zero point, exactly, with no conversion instruction. The
@@ -10,6 +10,7 @@ result is short of the integer by a power of two, which `shortfall` gives and th
 from __future__ import annotations
 
 from ....backends.triton_compat.gluon import constexpr_function, gl, jit
+from .results import element
 
 
 @constexpr_function
@@ -19,13 +20,18 @@ def shortfall(stored, dtype):
 
 
 @constexpr_function
+def _factors(bits, half):
+    """Returns the two floats that scale a pair of bytes up. With 4 bits, the second has its level in the high half."""
+    greatest, sixteenth = (0x7F00, 0x7D00) if half == "bf16" else (0x7800, 0x6800)
+    return (sixteenth if bits == 4 else greatest) << 16 | greatest
+
+
+@constexpr_function
 def _assembly(stored, bits, half):
     """Returns PTX with an output for each weight of a word, and then the word and a pair of offsets as inputs."""
     count = 32 // bits
     word, offset = f"${count}", f"${count + 1}"
-    greatest, sixteenth = (0x7F00, 0x7D00) if half == "bf16" else (0x7800, 0x6800)
-    factor = (sixteenth if bits == 4 else greatest) << 16 | greatest
-    lines = [".reg .b32 pair, factor, low, high", ".reg .b16 h<4>", f"mov.b32 factor, {factor}"]
+    lines = [".reg .b32 pair, factor, low, high", ".reg .b16 h<4>", f"mov.b32 factor, {_factors(bits, half)}"]
     if bits == 4:
         lines += [f"and.b32 low, {word}, 0x0F0F0F0F", f"and.b32 high, {word}, 0xF0F0F0F0"]
     elif stored in ("uint8", "int8"):
@@ -80,3 +86,55 @@ def unpack(words, offsets, STORED: gl.constexpr, DTYPE: gl.constexpr, format):
         even = gl.join(w[0], w[2])
         odd = gl.join(w[1], w[3])
     return gl.join(even, odd).reshape(words.shape[0], words.shape[1], words.shape[2] * 32 // format.bits)
+
+
+@constexpr_function
+def _byte_assembly(half):
+    """Returns PTX with an output for each half of a byte, and then a word, a selector and offsets as inputs."""
+    lines = [".reg .b32 pair, factor", f"mov.b32 factor, {_factors(4, half)}", "prmt.b32 pair, $2, 0, $3"]
+    lines += ["and.b32 pair, pair, 0x00F0000F", f"fma.rn.{half}x2 pair, pair, factor, $4", "mov.b32 {$0, $1}, pair"]
+    return "{ " + "; ".join(lines) + "; }"
+
+
+@jit
+def unpack_byte(words, byte, offsets, DTYPE: gl.constexpr):
+    """Does as `unpack` for one byte of each word of 4-bit levels. Its two levels are a new last dimension."""
+    text: gl.constexpr = _byte_assembly("bf16" if DTYPE.is_bf16() else "f16")
+    inputs = words, byte * 0x101 + 0x4040, offsets
+    low, high = gl.inline_asm_elementwise(text, "=h,=h,r,r,r", inputs, _results(DTYPE, 16), True, 1)
+    return gl.join(low, high)
+
+
+@jit
+def zero_rows(rows, format):
+    """Returns the rows of `zeros` that have the zero points of the matrix's `rows`."""
+    return rows >> 1 if format.bits == 4 else rows
+
+
+@jit
+def stored_offsets(stored, rows, STORED: gl.constexpr, DTYPE: gl.constexpr, format):
+    """Returns `offset_pairs` for what was loaded from `zero_rows`."""
+    zeros = stored.to(gl.int32)
+    if format.bits == 4 and format.has_zeros:
+        zeros = zeros >> (rows.to(gl.int32) & 1) * 4 & 15
+    return offset_pairs(zeros, STORED, DTYPE)
+
+
+@jit
+def load_groups(scales, zeros, rows, places, depth, format):
+    """Loads the scales and the stored zero points at these places of the rows. Past the end they are the last ones."""
+    groups = 0 * places
+    if format.group_size > 0:
+        groups = gl.minimum(places, depth - 1).to(gl.uint32) // format.group_size
+    scale = gl.load(element(scales, rows, groups))
+    if format.has_zeros:
+        return scale, gl.load(element(zeros, zero_rows(rows, format), groups))
+    else:
+        return scale, gl.full(scale.shape, format.middle, gl.int32, scale.type.layout)
+
+
+@jit
+def from_lane(value, lane):
+    """Four threads share each row of an operand. This gives all of them what one of them holds."""
+    text: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
+    return gl.inline_asm_elementwise(text, "=r,r,r", [value, gl.to_tensor(lane)], value.dtype, False, 1)
