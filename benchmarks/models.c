@@ -35,12 +35,6 @@ double time_calls(tw_function* function, const DLTensor** inputs, int count, int
   return seconds;
 }
 
-/* Empties the driver's pool, so that a model does not find memory there that an earlier one has left. */
-void trim_pool(void) {
-  CUmemoryPool pool;
-  MUST(cuCtxSynchronize() || cuDeviceGetDefaultMemPool(&pool, 0) || cuMemPoolTrimTo(pool, 0));
-}
-
 /* Takes a bundle of a text model. Prints the seconds from the driver being up to the result for 128 tokens of
  * 1, and the bits of that result's first elements. */
 int main(int count, char** words) {

@@ -38,8 +38,8 @@ def loaded(name: str) -> torch.nn.Module:
     return MODELS[name].model("random").to("cuda", torch.bfloat16)
 
 
-def build(name: str, tool: str, folder: Path) -> float:
-    """Runs in a process of its own, and returns the seconds from the exported program to the file."""
+def build(name: str, tool: str, folder: Path) -> None:
+    """Runs in a process of its own. It also writes down the seconds from the exported program to the file."""
     for variable in ("TILEWRIGHT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[variable] = str(folder / f"{name}-{tool}-{variable}")
     program, start = MODELS[name].export(loaded(name)), time.perf_counter()
@@ -48,7 +48,14 @@ def build(name: str, tool: str, folder: Path) -> float:
         tw.save(folder / f"{name}.twb", [forward])
     else:
         torch._inductor.aoti_compile_and_package(program, package_path=str(folder / f"{name}.pt2"))
-    return time.perf_counter() - start
+    (folder / f"{name}-{tool}.seconds").write_text(str(time.perf_counter() - start))
+
+
+def build_all(names: list[str], tools: list[str], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    with ProcessPoolExecutor(len(names) * len(tools), multiprocessing.get_context("spawn")) as pool:
+        for job in [pool.submit(build, name, tool, folder) for name in names for tool in tools]:
+            job.result()
 
 
 def outside_pytorch() -> int:
@@ -110,7 +117,6 @@ def time_model(report: Report, name: str, tools: list[str], folder: Path, librar
     exact, cases = copy.deepcopy(model).float(), [MODELS[name].example(model, b, LENGTHS[name]) for b in BATCHES]
     model(**cases[0])  # so that loading cuBLAS and cuDNN is counted against nobody
     gc.collect()
-    library.trim_pool()
     built = {tool: opened(name, tool, folder, cases[0]) for tool in tools}
     assert all(size > 0.9 * sum(x.nbytes for x in model.parameters()) for *_, size in built.values())
     for batch, inputs in zip(BATCHES, cases, strict=True):
@@ -143,15 +149,18 @@ def main() -> None:
     parser = command_line(__doc__, list(LENGTHS))
     parser.add_argument("--alone", action="store_true", help="leave out AOTInductor, which takes minutes to build")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the built files there")
+    parser.add_argument("--stage", choices=["build", "time"], help="do only this, with the files in the kept folder")
     options, report = parser.parse_args(), Report("python benchmarks/models.py", METHOD)
     names, tools = options.parts or list(LENGTHS), [OURS] if options.alone else [OURS, PEER]
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
         folder = options.keep or Path(temporary)
-        folder.mkdir(exist_ok=True)
-        with ProcessPoolExecutor(len(names) * len(tools), multiprocessing.get_context("spawn")) as pool:
-            jobs = {name: {tool: pool.submit(build, name, tool, folder) for tool in tools} for name in names}
-            for name, by_tool in jobs.items():
-                report.add_times("Building", name, {tool: job.result() for tool, job in by_tool.items()}, "s")
+        if options.stage != "time":
+            build_all(names, tools, folder)
+        if options.stage == "build":
+            return
+        for name in names:
+            seconds = {tool: float((folder / f"{name}-{tool}.seconds").read_text()) for tool in tools}
+            report.add_times("Building", name, seconds, "s")
         library = c_library(SOURCE, time_calls=ctypes.c_double)
         for name in names:
             time_model(report, name, tools, folder, library)

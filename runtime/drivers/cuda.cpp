@@ -138,8 +138,11 @@ const char* load(const tw_scope* scope, const tw_kernel_info* kernel, void** lib
     TW_TRY(CU(cuKernelSetCacheConfig, *handle, kPreferShared, scope->device));
     TW_TRY(CU(cuKernelSetAttribute, kKernelSharedBytes, int(kernel->shared_bytes), *handle, scope->device));
   }
-  return kernel->cluster > 8 ? CU(cuKernelSetAttribute, kKernelLargeClusters, 1, *handle, scope->device)
-                             : nullptr;
+  if (kernel->cluster > 8) TW_TRY(CU(cuKernelSetAttribute, kKernelLargeClusters, 1, *handle, scope->device));
+  // Otherwise its first launch loads it into the context, and waits there for all the launches before it.
+  // That launch also reports any failure.
+  if (void* function = nullptr; !cuKernelGetFunction(&function, *handle) && cuFuncLoad) cuFuncLoad(function);
+  return nullptr;
 }
 
 const char* launch(const tw_scope* scope, const tw_launch_info* launch) {

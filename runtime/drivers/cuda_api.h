@@ -95,6 +95,7 @@ struct MemoryAccess {
   X(cuStreamSynchronize, void*)                                                                             \
   X(cuLibraryLoadData, void**, const void*, void*, void**, unsigned, void*, void**, unsigned)               \
   X(cuLibraryGetKernel, void**, void*, const char*)                                                         \
+  X(cuKernelGetFunction, void**, void*)                                                                     \
   X(cuKernelGetAttribute, int*, int, void*, int)                                                            \
   X(cuKernelSetAttribute, int, int, void*, int)                                                             \
   X(cuKernelSetCacheConfig, void*, int, int)                                                                \
@@ -119,8 +120,9 @@ struct MemoryAccess {
   X(cuTensorMapEncodeTiled, void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*, \
     const uint32_t*, int, int, int, int)
 
-// A driver may lack these: green contexts came with CUDA 12.4, and the pool's settings only save time.
+// A driver may lack these: the first three came with CUDA 12.4, and the pool's settings only save time.
 #define TW_CUDA_OPTIONAL_FUNCTIONS(X)         \
+  X(cuFuncLoad, void*)                        \
   X(cuStreamGetGreenCtx, void*, void**)       \
   X(cuCtxFromGreenCtx, void**, void*)         \
   X(cuDeviceGetDefaultMemPool, void**, int)   \

@@ -127,7 +127,7 @@ State::State(nb::tuple checks, nb::tuple members, tw_function* function, bool fo
   std::vector<tw_value> items;
   items.reserve(places_.size());
   for (const Check& place : places_) items.push_back(importer.convert_captured(value_at(place)));
-  return importer.tuple_of(std::move(items));
+  return importer.tuple_of(items);
 }
 
 bool State::holds(const Importer* arguments) const {

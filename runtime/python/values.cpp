@@ -7,6 +7,8 @@
 namespace tw::python {
 namespace {
 
+constexpr size_t kArenaBytes = 48 << 10;  // enough for the weights of a small model
+
 tw_value convert_integer(PyObject* object) {
   int overflow = 0;
   tw_value value = tw_int(PyLong_AsLongLongAndOverflow(object, &overflow));
@@ -60,15 +62,16 @@ bool check_tensor(PyObject* object, const Library& library) {
 }  // namespace
 
 Importer::~Importer() {
-  for (size_t index = 0; index < std::min(count_, kInline); ++index)
-    if (inline_[index].buffer.obj) PyBuffer_Release(&inline_[index].buffer);
-  for (size_t index = kInline; index < count_; ++index) PyBuffer_Release(&(*more_)[index - kInline].buffer);
+  for (size_t index = 0; const Array* array = at(index); ++index)
+    if (array->buffer.obj) PyBuffer_Release(const_cast<Py_buffer*>(&array->buffer));
   for (PyObject* object : kept_) Py_DECREF(object);
 }
 
 const Array* Importer::at(size_t index) const {
-  return index >= count_ ? nullptr : index < kInline ? &inline_[index] : &(*more_)[index - kInline];
+  return index >= count_ ? nullptr : index < kInline ? &inline_[index] : more_[index - kInline];
 }
+
+Arena& Importer::arena() { return arena_ ? *arena_ : arena_.emplace(kArenaBytes); }
 
 nb::list Importer::arrays() const {
   nb::list objects;
@@ -131,28 +134,29 @@ tw_value Importer::convert_items(PyObject* object, int depth) {
   if (depth >= kMaxNesting) throw Unusable{join("nests more than ", kMaxNesting, " deep")};
   if (PyTuple_Check(object) && !PyTuple_CheckExact(object) && nb::hasattr(object, "_fields"))
     throw Unusable{"is a named tuple, whose names would be lost. Pass a dict or a plain tuple."};
-  // A snapshot, since converting an item may run Python, and other threads run during the call.
-  const bool dict = PyDict_Check(object);
-  PyObject* snapshot = keep(steal(dict ? PyDict_Items(object) : PySequence_Tuple(object)));
-  const auto size = size_t(PySequence_Fast_GET_SIZE(snapshot));
+  const tw_kind kind = PyDict_Check(object) ? TW_DICT : PyList_Check(object) ? TW_LIST : TW_TUPLE;
+  if (kind != TW_DICT && !PyList_CheckExact(object) && !PyTuple_CheckExact(object))
+    object = keep(steal(PySequence_Tuple(object)));  // a subclass may iterate in its own way
+  const auto size = size_t(kind == TW_DICT ? PyDict_GET_SIZE(object) : PySequence_Fast_GET_SIZE(object));
   if ((items_ += size) > kMaxValues) throw Unusable{join("has more than ", kMaxValues, " values")};
-  std::vector<tw_value> items;
-  items.reserve(dict ? 2 * size : size);
-  for (size_t index = 0; index < size; ++index) {
-    PyObject* item = PySequence_Fast_GET_ITEM(snapshot, index);
-    if (dict) items.push_back(convert(PyTuple_GET_ITEM(item, 0), depth + 1));
-    items.push_back(convert(dict ? PyTuple_GET_ITEM(item, 1) : item, depth + 1));
+  // The items are all held first, since converting one may run Python, and other threads run during the call.
+  const size_t first = kept_.size(), count = kind == TW_DICT ? 2 * size : size;
+  PyObject** held = kept_.extend(count);
+  if (kind == TW_DICT) {
+    for (Py_ssize_t position = 0; held != kept_.end(); held += 2)
+      PyDict_Next(object, &position, held, held + 1);
+  } else {
+    std::copy_n(PySequence_Fast_ITEMS(object), count, held);
   }
-  const auto count = uint32_t(items.size());
-  return tw_items(dict                   ? TW_DICT
-                  : PyList_Check(object) ? TW_LIST
-                                         : TW_TUPLE,
-                  store_.keep(std::move(items)), count);
+  for (size_t index = 0; index < count; ++index) Py_INCREF(kept_[first + index]);
+  tw_value* items = arena().room_for<tw_value>(count);
+  for (size_t index = 0; index < count; ++index) items[index] = convert(kept_[first + index], depth + 1);
+  return tw_items(kind, items, uint32_t(count));
 }
 
 tw_value Importer::convert_array(PyObject* object, const Library& library, bool checked) {
-  if (count_ == kInline) more_ = std::make_unique<std::deque<Array>>();
-  Array& array = count_ < kInline ? inline_[count_] : more_->emplace_back();
+  if (count_ >= kInline) more_.push(arena().room_for<Array>(1));
+  Array& array = count_ < kInline ? inline_[count_] : *more_[count_ - kInline];
   ++count_;
   array.object = object;
   array.library = &library;
@@ -194,14 +198,13 @@ tw_value Importer::convert_captured(PyObject* object) {
   }
   if (count_ > before) {
     PyBuffer_Release(const_cast<Py_buffer*>(&at(before)->buffer));
-    if (--count_ >= kInline) more_->pop_back();
+    if (--count_ >= kInline) more_.pop();
   }
   return tw_of_kind(TW_NONE);
 }
 
-tw_value Importer::tuple_of(std::vector<tw_value> items) {
-  const auto count = uint32_t(items.size());
-  return tw_items(TW_TUPLE, store_.keep(std::move(items)), count);
+tw_value Importer::tuple_of(const std::vector<tw_value>& items) {
+  return tw_items(TW_TUPLE, arena().copy(items.data(), items.size()), uint32_t(items.size()));
 }
 
 bool Importer::read_buffer(Array& array, tw_value& value) {

@@ -1,11 +1,11 @@
 // Python objects as the runtime's values, and back.
 #pragma once
 
-#include <deque>
+#include <optional>
 
+#include "arena.h"
 #include "library.h"
 #include "scratch.h"
-#include "value_store.h"
 
 namespace tw::python {
 
@@ -45,7 +45,7 @@ class Importer {
   tw_value convert_array(PyObject* object, const Library& library, bool checked);
   // Gives None for a tensor that the call could not use, which matters only if the host code does use it.
   tw_value convert_captured(PyObject* object);
-  tw_value tuple_of(std::vector<tw_value> items);
+  tw_value tuple_of(const std::vector<tw_value>& items);
   bool is_autocast() const;
 
   // With `has_gradient`, a tensor that needs gradients sets `needs_autograd`. Refusing it would be slow.
@@ -66,6 +66,7 @@ class Importer {
   tw_value convert(PyObject* object, int depth);
   void note_subclass(PyObject* object);
   tw_value convert_items(PyObject* object, int depth);
+  Arena& arena();
   bool read_buffer(Array& array, tw_value& value);
   void read_capsule(Array& array, tw_value& value);
 
@@ -74,9 +75,9 @@ class Importer {
   size_t count_ = 0, items_ = 0;  // of arrays, and in containers
   size_t scalars_ = 0;
   enum : uint8_t { kUnasked, kEager, kOther } torch_mode_ = kUnasked;
-  std::unique_ptr<std::deque<Array>> more_;
+  Scratch<Array*, 1> more_;
   Scratch<PyObject*, 24> kept_;
-  ValueStore store_;
+  std::optional<Arena> arena_;  // made only for a call with containers or many arrays
 };
 
 nb::object to_tuple(const int64_t* numbers, int32_t count);

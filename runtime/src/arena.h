@@ -26,6 +26,9 @@ class Span {
 
 class Arena {
  public:
+  Arena() = default;
+  explicit Arena(size_t first_bytes) : memory_(first_bytes) {}
+
   template <class T>
   T* make() {
     return new (room_for<T>(1)) T{};
@@ -42,14 +45,14 @@ class Arena {
     return {copy(values.data(), values.size()), values.size()};
   }
   std::string_view keep(std::string_view text) { return {copy(text.data(), text.size()), text.size()}; }
-
- private:
+  // Returns values that are not initialised.
   template <class T>
   T* room_for(size_t count) {
     static_assert(std::is_trivially_destructible_v<T>);
     return static_cast<T*>(memory_.allocate(count * sizeof(T), alignof(T)));
   }
 
+ private:
   std::pmr::monotonic_buffer_resource memory_;
 };
 

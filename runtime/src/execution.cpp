@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kWorkspaceAlignment = 256;
 // Waking another thread takes about as long as this many operations.
 constexpr int64_t kBriefWork = 1 << 17;
+constexpr ptrdiff_t kLongestLayer = 32;  // in launches
 
 const bool kLogLaunches = [] {
   const char* level = std::getenv("TILEWRIGHT_LOG");
@@ -50,6 +51,13 @@ int64_t product(int64_t a, int64_t b) {
 
 int64_t round_up(int64_t bytes) {
   return (product(bytes, 1) + kWorkspaceAlignment - 1) & -kWorkspaceAlignment;
+}
+
+// Returns the same launch in the layer before, if there is one. All but its weights are mostly the same too.
+const Step* twin_of(const Step& step, const Step* first) {
+  for (const Step* earlier = &step; earlier != first && &step - earlier < kLongestLayer;)
+    if ((--earlier)->launch == step.launch && earlier->binary == step.binary) return earlier;
+  return nullptr;
 }
 
 }  // namespace
@@ -102,22 +110,29 @@ inline void Execution::check_step(Step& step, const Host& host) {
 
 [[gnu::noinline]] void Execution::encode_maps(Step& step, const tw_driver& driver) {
   const Selected* recalled = selection_.recalled.get();
+  const Step* twin = twin_of(step, selection_.steps.begin());
   step.first_map = maps_.size();
   for (const Descriptor& descriptor : step.binary->descriptors) {
-    const int64_t address = operands_of(step)[descriptor.operand];
+    const int64_t *operands = operands_of(step) + descriptor.operand, address = *operands;
     map_addresses_.push(address);
     if (recalled && recalled->map_addresses[maps_.size()] == address) {
       maps_.push(recalled->maps[maps_.size()]);
       continue;
     }
     ++encoded_;
+    if (twin && std::equal(operands, operands + 1 + 2 * descriptor.map.rank,
+                           operands_of(*twin) + descriptor.operand)) {
+      const TensorMap same = maps_[twin->first_map + maps_.size() - step.first_map];
+      maps_.push(same);
+      continue;
+    }
     const auto need = [&](bool holds, const char* rule, int64_t seen) {
       if (!holds)
         fail(TW_ERROR_ARGUMENT, "the descriptor ", descriptor.name, " of ", step.launch->kernel, " needs ",
              rule, ", but has ", seen);
     };
     tw_tensor_map_info map = descriptor.map;
-    const int64_t *shape = operands_of(step) + descriptor.operand + 1, *strides = shape + map.rank;
+    const int64_t *shape = operands + 1, *strides = shape + map.rank;
     need(address % 16 == 0, "an address with remainder 0 by 16", address % 16);
     need(strides[map.rank - 1] == 1, "a last stride of 1", strides[map.rank - 1]);
     map.address = reinterpret_cast<void*>(address);
@@ -165,9 +180,13 @@ inline void Execution::launch(Step& step, const Scope& scope, const Host& host, 
 
 inline void Execution::launch_all(const Scope& scope, const Host& host, tw_results* kept,
                                   uint64_t workspace) {
-  if (selection_.recalled) maps_.reserve(selection_.recalled->maps.size());
-  for (Step& step : selection_.steps)
-    if (!step.binary->descriptors.empty()) encode_maps(step, scope.driver);
+  size_t maps = 0;
+  for (const Step& step : selection_.steps) maps += step.binary->descriptors.size();
+  if (maps) {
+    maps_.reserve(maps), map_addresses_.reserve(maps);
+    for (Step& step : selection_.steps)
+      if (!step.binary->descriptors.empty()) encode_maps(step, scope.driver);
+  }
   // Many new maps for a recent call mean that its workspace has moved, most likely to stay.
   if (selection_.unfinished || (selection_.recalled && 4 * encoded_ > maps_.size()))
     selection_.remember({maps_.begin(), maps_.size()}, {map_addresses_.begin(), map_addresses_.size()});

@@ -214,6 +214,21 @@ inline const Plan* Selection::walk(const Node* node, const Frame& frame, uint32_
   }
 }
 
+// Does `walk`, for a tree that is one of many in a call, and so out of the processor's cache. A walk waits
+// for one line after another. This first asks for all those of the latest, which it will mostly follow.
+inline const Plan* Selection::walk_from_root(const Tree& tree, const Frame& frame, uint32_t depth,
+                                             DeadEnd& end) {
+  const Leaf* latest = tree.latest.load(std::memory_order_acquire);
+  for (const void* place : latest ? latest->trail : Span<const void*>()) {
+    __builtin_prefetch(place);
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + 63));
+  }
+  const Plan* plan = walk(&tree.root, frame, depth, end);
+  if (const Leaf* leaf = plan ? reached_->leaf.load(std::memory_order_acquire) : latest; leaf != latest)
+    tree.latest.store(leaf, std::memory_order_release);
+  return plan;
+}
+
 // Whether a walk that reached the node would do so again, now that some inputs have changed. `spared` counts
 // the questions that did not have to be asked, less those that did.
 inline bool Selection::still_leads_to(const Node* node, Changes changes, const Frame& frame, int& spared) {
@@ -263,7 +278,7 @@ inline const Plan* Selection::walk_callee(const Tree& tree, const Frame& frame, 
     if (spared >= 0) return nearest->plan;
     reached_ = nearest->node, plan = nearest->plan;
   } else {
-    plan = walk(&tree.root, frame, depth, end);
+    plan = walk_from_root(tree, frame, depth, end);
   }
   if (plan && plan->calls.empty() && walked_.size() < kMostWalksKept) {
     walked_.push({&tree, reached_, plan, walked_registers_.size()});
@@ -310,11 +325,14 @@ inline const Plan* Selection::walk_callee(const Tree& tree, const Frame& frame, 
   return question.edge(plan->form);
 }
 
-inline const Plan* Selection::start(const Node* node, bool exact, DeadEnd& end) {
+inline void Selection::reset(bool exact) {
   exact_ = exact;
   walked_.shrink(0), walked_registers_.shrink(0);
   rewind({uint32_t(inputs_), 0, 0, 0});
-  return walk(node, {nullptr, 0, 0, 0}, 0, end);
+}
+
+inline const Plan* Selection::start(const Node* node, bool exact, DeadEnd& end) {
+  return reset(exact), walk(node, {nullptr, 0, 0, 0}, 0, end);
 }
 
 [[gnu::noinline]] const Plan* Selection::recall_or_start(const Tree& tree, bool exact, DeadEnd& end) {
@@ -333,7 +351,11 @@ inline const Plan* Selection::start(const Node* node, bool exact, DeadEnd& end) 
     return recalled->plan;
   }
   follows_inputs_ = true;
-  const Plan* plan = start(&tree.root, exact, end);
+  reset(exact);
+  // Room for a small model, which spares each list some doublings.
+  all.reserve(4096), operands.reserve(4096), memories.reserve(4096), walked_registers_.reserve(2048);
+  steps.reserve(128), calls_.reserve(128);
+  const Plan* plan = walk_from_root(tree, {nullptr, 0, 0, 0}, 0, end);
   if (plan && is_repeat && follows_inputs_ && !plan->read_count) {
     unfinished.reset(new Selected{key,
                                   plan,

@@ -54,12 +54,14 @@ class Selection {
     size_t first_register;  // of its inputs, and then those of the plan's program
   };
 
+  void reset(bool exact);
   const Plan* start(const Node* node, bool exact, DeadEnd& end);
   const Plan* recall_or_start(const Tree& tree, bool exact, DeadEnd& end);
   Mark mark() const;
   void rewind(const Mark& to);
   int64_t* evaluate(const Program& program, size_t inputs, const Frame& frame);
   const Plan* walk(const Node* node, const Frame& frame, uint32_t depth, DeadEnd& end);
+  const Plan* walk_from_root(const Tree& tree, const Frame& frame, uint32_t depth, DeadEnd& end);
   const Plan* walk_callee(const Tree& tree, const Frame& frame, uint32_t depth, DeadEnd& end);
   bool still_leads_to(const Node* node, Changes changes, const Frame& frame, int& spared);
   const Node* call(const Question& question, const Frame& frame, uint32_t depth, DeadEnd& end);

@@ -57,12 +57,14 @@ Question& Tree::question_at(Node& node, const Guard& guard) {
 
 void Tree::graft(const Path& path, Arena& arena) {
   Node* node = &root;
+  std::vector<const void*> trail;
   for (const Path::Step& step : path.steps) {
     if (step.guard->kind == Guard::kCall && !recent_) {
       recent_ = std::make_unique<RecentCalls>();
       recent.store(recent_.get(), std::memory_order_release);
     }
     Question& question = question_at(*node, *step.guard);
+    trail.insert(trail.end(), {node, &question, question.program.begin()});
     node = step.value ? question.edge(*step.value) : question.otherwise.load();
     if (node) continue;
     node = arena.make<Node>();
@@ -75,8 +77,9 @@ void Tree::graft(const Path& path, Arena& arena) {
       question.otherwise.store(node, std::memory_order_release);
     }
   }
-  const Leaf leaf{path.plan, path.refusal, node->leaf.load()};
-  node->leaf.store(arena.copy(&leaf, 1), std::memory_order_release);
+  Leaf* leaf = arena.make<Leaf>();  // first, so that it lies close to its plan
+  *leaf = {path.plan, path.refusal, node->leaf.load(), arena.keep(trail)};
+  node->leaf.store(leaf, std::memory_order_release);
   ++graft_count;
 }
 

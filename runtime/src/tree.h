@@ -57,6 +57,7 @@ struct Leaf {
   const Plan* plan;
   const Refusal* refusal;
   const Leaf* older;
+  Span<const void*> trail;  // what a walk to it reads: each node, its question and that one's program
 };
 
 // Pure host code gives a node one question or leaves. Merged bundles may give it more, which are tried in
@@ -109,10 +110,11 @@ class Tree {
   static uint64_t grafts();
 
   Node root;
-  std::atomic<RecentCalls*> recent{nullptr};  // only if it has call steps
-  const std::string* target;                  // interned
-  uint32_t inputs;                            // the registers that the device and the arguments fill
-  std::vector<Register> addresses;            // of each memory that it is given; 0 for a buffer of its caller
+  std::atomic<RecentCalls*> recent{nullptr};         // only if it has call steps
+  const std::string* target;                         // interned
+  mutable std::atomic<const Leaf*> latest{nullptr};  // only if it has call steps or is called
+  uint32_t inputs;                                   // the registers that the device and the arguments fill
+  std::vector<Register> addresses;  // of each memory that it is given; 0 for a buffer of its caller
   // These are not set for a nested function.
   Span<uint64_t> signature;
   const tw_value* example;  // a value with that signature for each parameter

@@ -28,8 +28,8 @@ _CLEANUP = {
     "hipFreeAsync",
     "hipEventDestroy",
 }
-# These, and the question about capture before them, only set up the memory pool.
-_FOR_SPEED = ("DefaultMemPool", "MemPoolGetAttribute", "MemPoolSetAttribute", "StreamIsCapturing")
+# These only load a kernel early, or set up the memory pool.
+_FOR_SPEED = ("KernelGetFunction", "DefaultMemPool", "MemPoolGetAttribute", "MemPoolSetAttribute", "StreamIsCapturing")
 
 
 class _NoCallLeft(Exception):

@@ -78,6 +78,21 @@ def test_host_descriptors_are_encoded_afresh_for_each_call(cuda, dtype, padding)
         assert launch.values()[2:6] + launch.values()[7:] == [rows, 200, 256, 1, rows, 200, 200, 1, 0, 0]
 
 
+def test_layers_share_the_maps_that_are_equal_and_no_others(cuda):
+    layer = tw.function(lambda x, out: copy(x, out))
+    model = tw.function(lambda inputs, out: [layer(x, out) for x in inputs])
+    x, y, out = (cuda.array(np.zeros((40, 256), "float16")) for _ in range(3))
+    inputs = [x, x, x, y, y[:20], y[:20]]
+    model(inputs, out)
+    cuda.journal()
+    model(inputs, out)
+    calls = cuda.journal()
+    maps = {entry.serial: (entry.address, entry.shape[1]) for entry in calls if entry.call == "cuTensorMapEncodeTiled"}
+    used = [[maps[entry.parameters[at][0]] for at in (1, 6)] for entry in calls if hasattr(entry, "kernel")]
+    assert used == [[(x.address, len(x.host)), (out.address, 40)] for x in inputs]
+    assert len(maps) <= 7
+
+
 def test_a_repeated_call_with_call_steps_encodes_only_the_maps_of_memory_that_has_moved(cuda):
     @tw.function
     def twice(x, y):

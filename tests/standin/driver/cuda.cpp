@@ -266,6 +266,13 @@ CUresult cuLibraryGetKernel(CUkernel* handle, CUlibrary library, const char* nam
   return CUDA_SUCCESS;
 }
 
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  CALL;
+  NEED(current() && find_kernel(kernel));
+  *function = CUfunction(kernel);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel kernel, CUdevice device) {
   CALL;
   NEED(find_kernel(kernel) && attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
