@@ -24,7 +24,7 @@ from . import pointwise
 from .pointwise import chain
 from .table import Gradients, constant, rule
 
-constant("any all argmax argsort searchsorted sample moe_align_block_size")
+constant("any all argmax sample moe_align_block_size")
 
 
 def _spread(reduced: SymTensor, shape: Shape, dim: Dims, keepdim: bool) -> SymTensor:
