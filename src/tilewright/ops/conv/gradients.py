@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ... import language as ntl
 from ... import ops
@@ -24,7 +25,7 @@ from .transposed import convolve, convolve_transposed
 
 def _weight_gradient(
     image: SymTensor, pixels: SymTensor, shape: Sequence[Size], windows: Sequence[Window], groups: Size
-) -> SymTensor:
+) -> Any:
     """Multiplies each of `pixels` by its window of `image`, and sums them. The windows are copied out side by side."""
     count = pixels.shape[0] * math.prod(pixels.shape[2:])
     if any(borders := [window.before for window in windows[::-1] for _ in range(2)]):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from ... import language as ntl
 from ...arrange.frontend.tensor import Tensor
@@ -177,7 +178,7 @@ def fixed_windows(
     return windows, [w.count(n, bool(ceil_mode)) for w, n in zip(windows, lengths, strict=True)]
 
 
-def checked_divisor(divisor_override: int | None) -> int | None:
+def checked_divisor(divisor_override: int | None) -> Any:
     divisor = specialize(divisor_override)
     host.require(divisor is None or (is_integer(divisor) and divisor != 0), "divisor_override must be an int but 0")
     return divisor

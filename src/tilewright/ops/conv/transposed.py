@@ -14,13 +14,13 @@ from ..core.windows import Sizes, batched, per_dimension
 from ..indexing.copies import flipped
 
 
-def convolve(input: SymTensor, weight: SymTensor, *others: Any) -> SymTensor:
+def convolve(input: SymTensor, weight: SymTensor, *others: Any) -> Any:
     """Calls the ordinary convolution of the weight's rank."""
     checks.tensor("weight", weight, (3, 4, 5))
     return getattr(ops, f"conv{weight.ndim - 2}d")(input, weight, *others)
 
 
-def _phases(weight: SymTensor, groups: int, strides: Sequence[int], taps: Sequence[int]) -> SymTensor:
+def _phases(weight: SymTensor, groups: int, strides: Sequence[int], taps: Sequence[int]) -> Any:
     """Returns ordinary filters for a transposed convolution: one for each of its own, and each place within a stride.
 
     `weight` has `taps * strides` elements along each dimension.

@@ -108,7 +108,7 @@ def _repeat(grad: SymTensor, input_shape: Shape, repeats: Sequence[Size]) -> Gra
 # ---- Indexing by tensors
 
 
-def _added_along(grad: SymTensor, size: Size, dim: int, index: SymTensor) -> SymTensor:
+def _added_along(grad: SymTensor, size: Size, dim: int, index: SymTensor) -> Any:
     """Adds each slice along `dim` to the one of `size` slices that a vector of indices names."""
     zeros = host.zeros((*grad.shape[:dim], size, *grad.shape[dim + 1 :]), compute_dtype(grad.element))
     spread = index[(..., *[None] * (grad.ndim - 1 - dim))].expand(grad.shape)
@@ -132,7 +132,7 @@ def _index_select(grad: SymTensor, input_shape: Shape, dim: int, index: SymTenso
     return {"input": _added_along(with_a_dim(grad), (input_shape or (1,))[dim], dim, index)}
 
 
-def _gathered(grad: SymTensor, dim: int, index: SymTensor, src_shape: Shape) -> SymTensor:
+def _gathered(grad: SymTensor, dim: int, index: SymTensor, src_shape: Shape) -> Any:
     """Returns the gradient of a scatter's `src`, which may be larger than its index."""
     if not src_shape:
         return ops.gather(grad, dim, index)
@@ -161,7 +161,7 @@ def _index(grad: SymTensor, input_shape: Shape, indices: Indices) -> Gradients:
 
 @rule("index_put")
 def _index_put(grad: SymTensor, indices: Indices, values_shape: Shape, accumulate: bool) -> Gradients:
-    def for_values() -> SymTensor:
+    def for_values() -> Any:
         found = ops.index(grad, indices)
         return found[(None,) * (len(values_shape) - found.ndim)]
 
@@ -215,7 +215,7 @@ def _quantile(grad: SymTensor, input: SymTensor, q: Operand, dim: int | None, in
         ops.scatter_add(target, -1, above, upper, out=target)
         return whole.view(input.shape)
 
-    def for_q() -> SymTensor:
+    def for_q() -> Any:
         gap = ops.sub(ops.gather(rows, -1, above).to(real), ops.gather(rows, -1, below))
         return ops.mul(ops.mul(given, gap), (length - 1) * (interpolation == "linear"))
 
@@ -283,11 +283,11 @@ def _grouped_matmul(
     routes, (tokens, top_k, _) = (sorted_token_ids, expert_ids, num_tokens_post_padded), grad.shape
     factors = None if topk_weights is None else topk_weights.reshape(tokens, top_k, 1)
 
-    def by_position(factors: SymTensor | None) -> SymTensor:
+    def by_position(factors: SymTensor | None) -> Any:
         found = ops.grouped_matmul(grad.flatten(0, 1), weight.mT, *routes, 1, block_size, factors)
         return found.view(tokens, top_k, input.shape[1])
 
-    def for_weight() -> SymTensor:
+    def for_weight() -> Any:
         scaled = grad if factors is None else ops.mul(grad, factors).to(grad.element)
         return expert_weight_gradient(scaled.flatten(0, 1), input, weight.shape[0], routes, top_k, block_size)
 

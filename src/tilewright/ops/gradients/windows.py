@@ -9,7 +9,7 @@ from typing import Any
 from ... import ops
 from ...plan.dtypes import float32
 from ...trace.layouts import Shape
-from ...trace.numbers import Scalar
+from ...trace.numbers import Scalar, Size
 from ...trace.tensor import SymTensor
 from ..conv.convolution import filter_windows
 from ..core.windows import Sizes, batched, per_dimension
@@ -135,6 +135,6 @@ def _instance_norm(
 
 @rule("group_norm")
 def _group_norm(
-    grad: SymTensor, input: SymTensor, num_groups: int, weight: Optional, eps: Scalar, needs: Collection[str]
+    grad: SymTensor, input: SymTensor, num_groups: Size, weight: Optional, eps: Scalar, needs: Collection[str]
 ) -> Gradients:
     return _by_name(ops.group_norm_backward(grad, input, num_groups, weight, eps, _mask(needs)))
