@@ -80,7 +80,7 @@ def convolution_backward(
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     checks.shape("grad_output", grad_output, (input.shape[0], channels, *lengths))
 
-    def for_input() -> SymTensor:
+    def for_input() -> Any:
         if transposed:
             whole = convolve(grad_output, weight, None, strides, borders, gaps, groups)
         else:  # the greatest output_padding, so that the sizes need not be specialized

@@ -42,7 +42,7 @@ def convolve_transposed(
     output_padding: Sizes,
     groups: int,
     dilation: Sizes,
-) -> SymTensor:
+) -> Any:
     """Computes each place within a stride as a channel of an ordinary convolution, and then interleaves those."""
     checks.tensor("weight", weight, (3, 4, 5))
     rank, sizes = weight.ndim - 2, [int(size) for size in weight.shape[2:]]
