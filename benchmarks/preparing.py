@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy
 from encoder import Encoder
 from report import OURS, Report, command_line, destination
 from timing import output_of
@@ -97,6 +98,8 @@ PARTS = {"softmaxes": time_softmaxes, "encoder": time_encoder, "llama": time_lla
 
 if __name__ == "__main__":
     options, report = command_line(__doc__, list(PARTS)).parse_args(), Report("python benchmarks/preparing.py", METHOD)
+    if sys.dont_write_bytecode and not os.path.exists(numpy.__cached__):
+        report.remarks.append("The packages had no bytecode, so each process compiled their Python source again.")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     with tempfile.TemporaryDirectory() as temporary:
         for part in options.parts or PARTS:

@@ -91,7 +91,7 @@ def time_random_requests(report: Report, encode: Function, weights: Any, count: 
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--budget", type=float, default=60, help="seconds for tuning")
+    parser.add_argument("--budget", type=float, default=60, help="seconds for tuning; the cache keeps its results")
     parser.add_argument("--requests", type=int, default=REQUESTS)
     options, report = parser.parse_args(), Report("python benchmarks/serving.py", METHOD)
     torch.manual_seed(0)

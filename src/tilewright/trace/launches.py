@@ -14,6 +14,7 @@ from ..backends.registry import backend_named
 from ..backends.source import Constant, Descriptor, KernelSource, Scalar, rebuild
 from ..backends.triton_compat import kernels
 from ..plan.binary import Property
+from ..plan.dtypes import int64
 from ..plan.expr import ONE, Expr, constant, signed
 from ..plan.tree import Operand
 from . import numbers
@@ -43,7 +44,9 @@ class Request:
     grid: tuple[Expr, ...]
     operands: tuple[Operand, ...]
     origin: str
-    dims: tuple[tuple[Expr, Expr], ...]  # the sizes and strides of the tensors that it is given as pointers
+    # The sizes and strides of the tensors that it is given as pointers. Those of int64 count only if it has no others:
+    # they are indices, which gain nothing from vector loads.
+    dims: tuple[tuple[Expr, Expr], ...]
     label: str
 
 
@@ -57,6 +60,7 @@ class _ArgumentReader:
         self.kernel = kernel
         self.operands: list[Operand] = []
         self.dims: list[tuple[Expr, Expr]] = []
+        self.index_dims: list[tuple[Expr, Expr]] = []
 
     def _add(self, operand: Operand) -> int:
         self.operands.append(operand)
@@ -96,7 +100,8 @@ class _ArgumentReader:
         if isinstance(value, SymTensor) or hasattr(value, "__dlpack__") or hasattr(value, "data_ptr"):
             value = current().own(value)
             operand = self._pointer(value, watched & Property.MULTIPLE_OF_16)
-            self.dims += zip(map(expr_of, value.sizes), map(expr_of, value.steps), strict=True)
+            dims = self.index_dims if value.element is int64 else self.dims
+            dims += zip(map(expr_of, value.sizes), map(expr_of, value.steps), strict=True)
             return Scalar(name, declared if "*" in declared else f"*{'k' * const}{value.element.triton}", operand)
         if value is None or isinstance(value, str) or type(value).__module__.startswith("triton."):
             return self._constant(value)
@@ -157,7 +162,8 @@ def read_launch(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, An
     options = {name: specialize(value) for name, value in options.items() if value is not None}
     source = KernelSource(kernel, arguments, tuple(options.items()))
     sizes = (*map(expr_of, grid), ONE, ONE)[:3]
-    return Request(source, sizes, tuple(reader.operands), origin(), tuple(reader.dims), current().label)
+    dims = tuple(reader.dims or reader.index_dims)
+    return Request(source, sizes, tuple(reader.operands), origin(), dims, current().label)
 
 
 class Launched:
