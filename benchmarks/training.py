@@ -5,6 +5,7 @@ Each contender has a process of its own, since Liger patches transformers for th
 
 import functools
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -107,10 +108,11 @@ def main() -> None:
         "python benchmarks/training.py",
         "A step is the forward pass, the backward pass and AdamW, for random bfloat16 weights in the shape of "
         "Llama 3.2 1B. The peers are the model of `transformers`, with causal attention that reads no mask, and "
-        "`torch.optim.AdamW(fused=True)`. None uses a CUDA graph. Contenders take turns, and a figure is the median "
-        f"of 5 runs of {STEPS} steps. Memory is PyTorch's peak of allocated bytes. The losses of the first {STEPS} "
-        "steps must agree within 2%.",
+        "`torch.optim.AdamW(fused=True)`. Tuning is off, and none uses a CUDA graph. Contenders take turns, and a "
+        f"figure is the median of 5 runs of {STEPS} steps. Memory is PyTorch's peak of allocated bytes. The losses of "
+        f"the first {STEPS} steps must agree within 2%.",
     )
+    os.environ["TILEWRIGHT_TUNE"] = "off"
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name in (OURS, EAGER, COMPILED, LIGER):
         pipes[name], theirs = context.Pipe()

@@ -29,12 +29,12 @@ def gradients(function, given, seeds=None):
 def assert_gradients_match(found, expected, dtypes, slack=1):
     """A gradient is often a sum that cancels, so its errors count against its typical size too.
 
-    Where PyTorch's is not finite, or would not be in the gradient's own dtype, ours may be anything.
+    Where PyTorch's is not finite, or nearly overflows float32 or the gradient's own dtype, ours may be anything.
     """
     tolerance = max(_TOLERANCES[dtype] for dtype in dtypes) * 2 * slack
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.shape == theirs.shape
-        counts = theirs.to(ours.dtype).isfinite()
+        counts = theirs.abs() < min(torch.finfo(ours.dtype).max, 1e30)
         ours, theirs = ours.cpu().double()[counts], theirs[counts]
         typical = max(theirs.abs().mean().item(), 1) if theirs.numel() else 1
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * typical)

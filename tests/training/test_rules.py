@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 import pytest
-from ops.gradients import check_gradients, check_op_info_gradients
+from ops.gradients import agrees, check_gradients, check_op_info_gradients
 from ops.norm import cases as norm
 from ops.pointwise import cases as pointwise
 from ops.reduce import cases as reduce
@@ -133,6 +133,16 @@ def test_a_gradient_agrees_with_pytorchs(row, device):
 @pytest.mark.sampled(6)
 def test_a_gradient_agrees_on_pytorchs_own_samples(row, device):
     check_op_info_gradients(row, device, fixed=["weight"] * (row.name == "cross_entropy"))
+
+
+@pytest.mark.parametrize(("width", "fixed"), [(24, ["x", "gain"]), (24, ["weight"]), (8200, [])])
+def test_norm_linear_with_some_tensors_frozen_or_long_rows(device, width, fixed):
+    def ours(x, gain, weight):
+        return ops.norm_linear(x, gain, weight)
+
+    shapes, generator = {"x": (5, width), "gain": (width,), "weight": (7, width)}, torch.Generator().manual_seed(0)
+    named = {name: torch.randn(shape, generator=generator).to(device.name) for name, shape in shapes.items()}
+    assert agrees(ours, norm_linear, ((), named), 4, fixed)
 
 
 @pytest.mark.parametrize("row", sharded([CROSS_ENTROPY, LINEAR_CROSS_ENTROPY]), ids=str)

@@ -7,12 +7,14 @@ from collections.abc import Collection
 from typing import Any
 
 from ... import ops
+from ...trace import host
 from ...trace.numbers import Scalar
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..matmul.operators import check_gate, gated, matmul
 from ..matmul.quantized.portable import dequantize
 from ..matmul.quantized.weights import checked_weight
+from ..norm.gradients import norm_backward
 from ..pointwise.engine import apply
 from .pointwise import ACTIVATIONS, through, through_gate
 from .table import Gradients, rule
@@ -146,16 +148,17 @@ def _norm_linear(
     needs: Collection[str],
 ) -> Gradients:
     """The norm is computed again, which costs less than the memory to keep it. `gated_linear` may have none."""
-    gradients: Gradients = {}
-    if "weight" in needs and scales is None:
-        normed = input if norm_weight is None else ops.rms_norm(input, input.shape[-1:], norm_weight, eps)
-        gradients["weight"] = _of_weight(grad, normed, weight)
+    gradients: Gradients = {"bias": grad} if "bias" in needs else {}
+    normed = input if norm_weight is None else host.empty(input.shape, input.element)
     if "input" in needs or "norm_weight" in needs:
-        gradients["input"] = of_normed = _of_input(grad, weight, input, scales, zeros)
+        gradients["input"] = _of_input(grad, weight, input, scales, zeros)
         if norm_weight is not None:
-            pair = ops.rms_norm_backward(of_normed, input, input.shape[-1:], norm_weight, eps)
+            arguments = gradients["input"], input, input.shape[-1:], norm_weight, eps
+            pair = norm_backward(*arguments, centered=False, normed=normed if "weight" in needs else None)
             gradients["input"], gradients["norm_weight"] = pair
-    return gradients | ({"bias": grad} if "bias" in needs else {})
+    elif norm_weight is not None and "weight" in needs:
+        ops.rms_norm(input, input.shape[-1:], norm_weight, eps, out=normed)
+    return gradients | ({"weight": lambda: _of_weight(grad, normed, weight)} if scales is None else {})
 
 
 def _gated_forward(activation: str, norm_weight: SymTensor | None, eps: Scalar, **others: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -77,7 +77,7 @@ def log_softmax_backward(grad_output: SymTensor, output: SymTensor, dim: int = -
 # which a second launch adds up. With CENTERED, that row goes on with the sums for the bias.
 @triton.jit  # type: ignore[untyped-decorator]
 def row_norm_backward(  # type: ignore[no-untyped-def]
-    grad, x, weight, residual, out, sums, count, width, eps,
+    grad, x, weight, residual, out, normed, sums, count, width, eps,
     CENTERED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)[None, :]
@@ -96,6 +96,8 @@ def row_norm_backward(  # type: ignore[no-untyped-def]
         factor = tl.where(rows < count, tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps), 0.0)
         values *= factor
         of_weight += outer * values
+        if normed is not None:
+            tl.store(normed + at, values * scale, mask)
         result += (inner - values * (tl.sum(inner * values, 1, keep_dims=True) / width)) * factor
         tl.store(out + at, result, mask)
     sums += tl.program_id(0).to(tl.int64) * width * (1 + CENTERED) + columns
@@ -104,62 +106,73 @@ def row_norm_backward(  # type: ignore[no-untyped-def]
         tl.store(sums + width, tl.sum(of_bias, 0, keep_dims=True), columns < width)
 
 
-def _of_short_rows(
-    grad: SymTensor, x: SymTensor, weight: SymTensor | None, residual: SymTensor | None, eps: Scalar, centered: bool
-) -> tuple[SymTensor, SymTensor]:
+class _Rows(NamedTuple):
+    """The tensors of a backward pass, as matrices and a vector."""
+
+    grad: SymTensor
+    x: SymTensor
+    weight: SymTensor | None
+    residual: SymTensor | None
+
+
+def _of_short_rows(given: _Rows, normed: SymTensor | None, eps: Scalar, centered: bool) -> tuple[SymTensor, SymTensor]:
     """Returns the gradient of the rows, and sums to add up along their first dimension for the weight and the bias."""
-    (count, width), block = x.shape, block_size_for(x.shape[1], _WIDEST, 16)
+    (count, width), block = given.x.shape, block_size_for(given.x.shape[1], _WIDEST, 16)
     tile_rows = max(_TILE // block, 1)
     programs = host.min(triton.cdiv(count, tile_rows), host.multiprocessors() * (1 if on_cpu() else 2))
-    out, sums = host.empty(x.shape, x.element), host.empty((programs, 1 + centered, width), float32)
-    tensors = [tensor if tensor is None else tensor.contiguous() for tensor in (grad, x, weight, residual)]
+    out, sums = host.empty(given.x.shape, given.x.element), host.empty((programs, 1 + centered, width), float32)
+    tensors = [tensor if tensor is None else tensor.contiguous() for tensor in given]
     row_norm_backward[(programs,)](
-        *tensors, out, sums, count, width, eps, centered, tile_rows, block, num_warps=8 if block <= _TILE else 16
+        *(*tensors, out, normed, sums, count, width, eps, centered, tile_rows, block),
+        num_warps=8 if block <= _TILE else 16,
     )
     return out, sums
 
 
-def _of_long_rows(
-    grad: SymTensor, x: SymTensor, weight: SymTensor | None, residual: SymTensor | None, eps: Scalar, centered: bool
-) -> tuple[SymTensor, SymTensor]:
+def _of_long_rows(given: _Rows, normed: SymTensor | None, eps: Scalar, centered: bool) -> tuple[SymTensor, SymTensor]:
     """Does what `_of_short_rows` does, one operator at a time."""
     mean = functools.partial(ops.mean, dim=1, keepdim=True)
-    values, outer = x.float(), grad.float()
-    inner = outer if weight is None else ops.mul(outer, weight)
+    values, outer, scale = given.x.float(), given.grad.float(), 1.0 if given.weight is None else given.weight
+    inner = ops.mul(outer, scale)
     if centered:
         values, inner = ops.sub(values, mean(values)), ops.sub(inner, mean(inner))
     factor = ops.rsqrt(ops.add(mean(ops.mul(values, values)), eps))
     values = ops.mul(values, factor)
+    if normed is not None:
+        normed.copy_(ops.mul(values, scale))
     out = ops.mul(ops.sub(inner, ops.mul(values, mean(ops.mul(inner, values)))), factor)
-    out = out if residual is None else ops.add(out, residual)
-    return out.to(x.element), ops.stack([ops.mul(outer, values), *[outer] * centered], 1)
+    out = out if given.residual is None else ops.add(out, given.residual)
+    return out.to(given.x.element), ops.stack([ops.mul(outer, values), *[outer] * centered], 1)
 
 
-def _norm_backward(
+def norm_backward(
     grad: SymTensor,
     input: SymTensor,
     normalized_shape: Size | Sequence[Size],
     weight: SymTensor | None,
-    residual: SymTensor | None,
     eps: Scalar,
+    *,
     centered: bool,
+    residual: SymTensor | None = None,
+    normed: SymTensor | None = None,
 ) -> tuple[Any, ...]:
+    """Returns the gradients of the input, the weight and, if the norm is `centered`, the bias.
+
+    The norm's result without a bias is written to `normed`, which is contiguous. That spares reading the input again.
+    """
     _checked_gradient(grad, "input", input)
     sizes = normalized_sizes(input, normalized_shape, weight=weight)
     if residual is not None:
         checks.tensor("residual", residual, dtypes=FLOATS)
         checks.shape("residual", residual, input.shape)
-    shape, dtype = (
-        (math.prod(input.shape[: -len(sizes)]), math.prod(sizes)),
-        (input if weight is None else weight).element,
-    )
+    dtype = input.element if weight is None else weight.element
     if input.numel() == 0:
         return host.empty_like(input), *(host.zeros(sizes, dtype) for _ in range(1 + centered))
-    grad, x, residual = grad.reshape(shape), input.reshape(shape), None if residual is None else residual.reshape(shape)
-    run = _of_short_rows if shape[1] <= _WIDEST else _of_long_rows
-    out, sums = run(grad, x, None if weight is None else weight.flatten(), residual, eps * 1.0, centered)
-    totals = (ops.sum(sums[:, at], 0).to(dtype).view(sizes) for at in range(1 + centered))
-    return out.view(input.shape), *totals
+    shape = math.prod(input.shape[: -len(sizes)]), math.prod(sizes)
+    residual, normed = (tensor if tensor is None else tensor.reshape(shape) for tensor in (residual, normed))
+    given = _Rows(grad.reshape(shape), input.reshape(shape), None if weight is None else weight.flatten(), residual)
+    out, sums = (_of_short_rows if shape[1] <= _WIDEST else _of_long_rows)(given, normed, eps * 1.0, centered)
+    return out.view(input.shape), *(ops.sum(sums[:, at], 0).to(dtype).view(sizes) for at in range(1 + centered))
 
 
 @operator
@@ -174,7 +187,7 @@ def rms_norm_backward(
 ) -> tuple[Any, ...]:
     """The gradients of the input and the weight of `rms_norm`. `residual` is a gradient to add to the input's."""
     eps = FLOAT32_EPSILON if eps is None else checks.number("eps", eps)
-    return _norm_backward(grad_output, input, normalized_shape, weight, residual, eps, centered=False)
+    return norm_backward(grad_output, input, normalized_shape, weight, eps, centered=False, residual=residual)
 
 
 @operator
@@ -188,6 +201,5 @@ def layer_norm_backward(
     residual: SymTensor | None = None,
 ) -> tuple[Any, ...]:
     """The gradients of the input, the weight and the bias of `layer_norm`. `residual` is as for `rms_norm_backward`."""
-    return _norm_backward(
-        grad_output, input, normalized_shape, weight, residual, checks.number("eps", eps), centered=True
-    )
+    eps = checks.number("eps", eps)
+    return norm_backward(grad_output, input, normalized_shape, weight, eps, centered=True, residual=residual)
