@@ -12,6 +12,7 @@ from seed import HOW_TO_REPEAT, sampled
 # These take longest, so they start first, and no worker is left with one at the end.
 LONG_FILES = """abuse/test_address_sanitizer.py pytorch/test_models.py test_docs.py ops/attention/test_attention.py
 test_llama.py ops/matmul/test_matmul.py abuse/test_thread_sanitizer.py ops/test_table.py pytorch/test_fusion.py
+training/test_example.py training/test_autograd.py training/test_rules.py pytorch/test_compile_training.py
 test_adoption.py ops/attention/test_backward.py ops/attention/test_hopper.py test_benchmarks.py""".split()
 
 

@@ -55,7 +55,7 @@ def _members(name, kind):
     for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
         if f"{kind.__name__}.{member}" not in INTERNAL:
             value = getattr(kind, member)
-            yield f"{name}.{member}{_signature(value) if inspect.isroutine(value) else ''}"
+            yield f"{name}.{member}{_signature(value) if inspect.isroutine(value) and callable(value) else ''}"
 
 
 def _described(name, value):

@@ -58,6 +58,7 @@ class Function(call.Callable):
     __qualname__: str
     _is_flat = False  # whether its calls inline every nested function
     _can_capture = True
+    _warns_of_plans = True  # when something keeps causing new ones
     _has_gradient = False  # whether it works under autograd and in the graphs of `torch.compile`
     _autocast: tuple[str, Sequence[str]] | None = None  # "lower" or "float32", and the parameters that are cast so
 
@@ -280,7 +281,7 @@ class Function(call.Callable):
         versions.make_room(version)
         signature = ", ".join(map(str, path.root.signature))
         log(f"trace {self.__name__}({signature}): {reason}, took {time.perf_counter() - start:.3f} s")
-        for new in fresh:
+        for new in fresh if self._warns_of_plans else ():
             paths.count(new)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:

@@ -52,6 +52,7 @@ class Gradient:
     forward: Callable[..., Any] | None = None  # runs instead of the function, and returns (result, saved)
     writes: tuple[str, ...] = ()  # for an operator that works in place, where each result of `forward` belongs
     zeros: bool = False  # whether a result that was not used has zeros for a gradient, and not None
+    statistics: tuple[str, ...] = ()  # running moments, which a later call may move before this one's backward pass
 
 
 def _run(method: Callable[..., Any], code: tuple[object, ...], /, *args: Any, **kwargs: Any) -> Any:

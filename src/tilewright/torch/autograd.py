@@ -54,6 +54,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         result, saved = passes.run(given, call, inputs)
         kept = {name: shapes_of(given[of]) for name, of in passes.shapes if of in given}
         known = {"result": result, "saved": saved, **given}
+        for name in passes.rule.gradient.statistics:  # `data` has a version of its own, which no write changes
+            known[name] = getattr(given.get(name), "data", None)
         kept.update((name, known[name]) for name in passes.rule.reads if name in known)
         tensors: list[torch.Tensor] = []
         call.given = _without_tensors(kept, tensors)
@@ -95,6 +97,8 @@ class _Passes:
             function._function.configuration
         )
         self.backward = Function(rule.host_code(rule.backward), f"{function.__name__}_backward")
+        # An operator's passes get all its arguments in one dict, whose many forms are no mistake of the user's.
+        self.forward._warns_of_plans = self.backward._warns_of_plans = self.is_users
         others = [name for name in rule.reads if name not in rule.parameters]
         self.shapes = [(name, name.removesuffix(SHAPE)) for name in others if name.endswith(SHAPE)]
         self.is_positional = any(p.kind is p.POSITIONAL_ONLY for p in rule.parameters.values())

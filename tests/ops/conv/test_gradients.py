@@ -13,7 +13,7 @@ from tilewright import ops
 F = torch.nn.functional
 pytestmark = [
     pytest.mark.usefixtures("untuned"),
-    pytest.mark.filterwarnings("ignore:Using padding=.same.", "ignore:.*keeps making new plans"),
+    pytest.mark.filterwarnings("ignore:Using padding=.same."),
 ]
 
 
@@ -62,11 +62,12 @@ def test_a_norm_has_pytorchs_gradients(device, name, shape, options, tracked, dt
     assert_agrees(name, drawn(device, shape, dtype, layout) + 3, **options, **running, fixed=running)
 
 
-def test_training_moves_the_running_moments_once(device):
+def test_training_moves_the_running_moments_once_for_each_call(device):
     x, mean, var = drawn(device, (3, 5, 7, 9)), *torch.ones(2, 5, device=device.name).unbind()
     mean, var, expected = mean.clone(), var.clone(), [exact(mean), exact(var)]
-    F.batch_norm(exact(x), *expected, training=True)
-    ops.batch_norm(x.requires_grad_(), mean, var, training=True).sum().backward()
+    for _ in range(2):
+        F.batch_norm(exact(x), *expected, training=True)
+    sum(ops.batch_norm(x.requires_grad_(), mean, var, training=True) for _ in range(2)).sum().backward()
     for found, wanted in zip((mean, var), expected, strict=True):
         assert_near(found, wanted, torch.float32)
 

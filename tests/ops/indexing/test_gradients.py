@@ -10,7 +10,7 @@ from ops.table import FLOATS, Row, T, call, sampled, sharded, torch
 
 from tilewright import ops
 
-pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("ignore:.*keeps making new plans")]
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 def stable_topk(x, k, dim=-1, largest=True, sorted=True):

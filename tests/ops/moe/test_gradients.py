@@ -8,7 +8,7 @@ from ops.images import DTYPES, drawn, varied
 import tilewright as tw
 from tilewright import ops
 
-pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("ignore:.*keeps making new plans")]
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 @pytest.mark.parametrize(

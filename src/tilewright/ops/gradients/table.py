@@ -19,13 +19,11 @@ Gradients = dict[str, Any]
 _RULES: dict[str, Gradient] = {}
 
 
-def rule(
-    *names: str, forward: Callable[..., Any] | None = None, writes: tuple[str, ...] = ()
-) -> Callable[[_Body], _Body]:
-    """Enters a rule for these operators. `forward` and `writes` are those of a `Gradient`."""
+def rule(*names: str, **options: Any) -> Callable[[_Body], _Body]:
+    """Enters a rule for these operators. The options, such as `forward`, are the fields of a `Gradient`."""
 
     def enter(body: _Body) -> _Body:
-        _RULES.update(dict.fromkeys(" ".join(names).split(), Gradient(body, forward, writes)))
+        _RULES.update(dict.fromkeys(" ".join(names).split(), Gradient(body, **options)))
         return body
 
     return enter

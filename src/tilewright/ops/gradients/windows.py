@@ -17,6 +17,7 @@ from .table import Gradients, rule
 
 Optional = SymTensor | None
 _LAYER = ("input", "weight", "bias")
+_RUNNING = ("running_mean", "running_var")
 
 
 def _mask(needs: Collection[str]) -> list[bool]:
@@ -101,7 +102,7 @@ for _rank in (1, 2, 3):
     _enter_pools(_rank)
 
 
-@rule("batch_norm")
+@rule("batch_norm", statistics=_RUNNING)
 def _batch_norm(
     grad: SymTensor,
     input: SymTensor,
@@ -117,7 +118,7 @@ def _batch_norm(
     )
 
 
-@rule("instance_norm")
+@rule("instance_norm", statistics=_RUNNING)
 def _instance_norm(
     grad: SymTensor,
     input: SymTensor,
