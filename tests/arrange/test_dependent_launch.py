@@ -51,20 +51,15 @@ def test_only_prefetches_come_before_the_wait(application, target, before, after
 
 
 def streaming(policy, x, index, out):
-    total = index.load()
-    for step in range(2):
-        total += x.load(where=x.offsets(0) >= step, eviction_policy=policy)
-    out.store(total)
+    out.store(index + x.load(where=x.offsets(0) > 0, other=7, eviction_policy=policy))
 
 
-@pytest.mark.parametrize("policy", ["evict_first", "evict_last"])
-def test_only_a_loop_that_streams_holds_the_next_launch_back(policy, monkeypatch):
-    texts, define = [], launcher.jit_from_text
-    monkeypatch.setattr(launcher, "jit_from_text", lambda text, *a, **k: texts.append(text) or define(text, *a, **k))
-    kernel = tw.make(tiled, functools.partial(streaming, policy), (Tensor(1),) * 3)
-    kernel.prepare(*[tw.Spec((64,), "int32", own_memory=True)] * 3, targets="cuda:90")
-    wait, load, signal = map(texts[0].index, ("gdc_wait()", f"eviction_policy='{policy}'", "gdc_launch_dependents()"))
-    assert wait < min(load, signal) and (load < signal) == (policy == "evict_first")
+def test_an_eviction_policy_reaches_the_load_and_changes_no_result(device):
+    kernel = tw.make(tiled, functools.partial(streaming, "evict_first"), (Tensor(1),) * 3)
+    x = np.arange(100, dtype=np.int32)
+    kernel(device.put(x), device.put(x), out := device.put(0 * x))
+    np.testing.assert_array_equal(device.get(out), [7, *2 * x[1:]])
+    assert kernel.source.count("eviction_policy='evict_first'") == 1
 
 
 def test_an_unknown_eviction_policy_is_refused():

@@ -24,6 +24,7 @@ from .schedule import GridAccess, Schedule
 
 _GROUP_SIZE_M = 8  # rows of tiles that neighbouring programs share, so that their operands stay in the L2 cache
 _WIDTH = 120
+_DEPENDENT_LAUNCH_PROLOGUE = gdc_wait, gdc_launch_dependents
 
 
 @dataclass(frozen=True)
@@ -69,16 +70,6 @@ def _count_early_statements(body: Body) -> int:
 
     harmless = itertools.takewhile(touches_no_memory, body.statements)
     return max((count for count, statement in enumerate(harmless, 1) if _is_prefetch(statement)), default=0)
-
-
-def _count_streaming_statements(body: Body) -> int:
-    """Returns how many statements it takes to pass the last loop whose loads are to be evicted first, if there is one.
-
-    Memory bounds such a loop, so the next launch is not let in before its end.
-    """
-    streams = [use for use in body.uses if use.action == "load" and use.keywords and use.inside]
-    loops = [use.inside[0] for use in streams if ast.literal_eval(use.keywords[0].value) == "evict_first"]
-    return max((count for count, statement in enumerate(body.statements, 1) if statement.node in loops), default=0)
 
 
 class _Printer:
@@ -358,23 +349,18 @@ def print_kernel(name: str, schedule: Schedule, boxes: Mapping[Parameter, Box], 
     ]
     index.hoisted = []
     statements = schedule.body.statements
-    early, streaming = 0, 0
-    if variant.dependent and not loops:
-        early, streaming = _count_early_statements(schedule.body), _count_streaming_statements(schedule.body)
-    body: list[tuple[str, Origin]] = []
-    done = 0
-    for place, step in ((early, gdc_wait), (max(early, streaming), gdc_launch_dependents)) if variant.dependent else ():
-        body += printer.block(statements[done:place], 1, outermost=True)
-        line, done = f"    {printer.reference(step)}()", place
-        if place:
-            body.append((line, body[-1][1]))
-        else:
-            lines.insert(step is not gdc_wait, line)
-    body += printer.block(statements[done:], 1 + loops, outermost=True)
+    early = _count_early_statements(schedule.body) if variant.dependent and not loops else 0
+    wait = [f"    {printer.reference(step)}()" for step in _DEPENDENT_LAUNCH_PROLOGUE if variant.dependent]
+    body = printer.block(statements[:early], 1, outermost=True)
+    if early:
+        body += [(line, body[-1][1]) for line in wait]
+    else:
+        lines[:0] = wait
+    body += printer.block(statements[early:], 1 + loops, outermost=True)
 
     kinds = ("pointer", "descriptor", "offsets", "scalar", "number", "fixed scalar", "constant")
 
-    def position(slot: KernelParameter) -> tuple[int, int, str]:
+    def place(slot: KernelParameter) -> tuple[int, int, str]:
         owner = getattr(getattr(slot.of, "argument", None), "name", slot.of)
         return (
             kinds.index(slot.kind),
@@ -382,7 +368,7 @@ def print_kernel(name: str, schedule: Schedule, boxes: Mapping[Parameter, Box], 
             slot.name,
         )
 
-    slots = sorted(index.slots.values(), key=position)
+    slots = sorted(index.slots.values(), key=place)
     declared = [slot.name + ": tl.constexpr" * (slot.kind in ("constant", "fixed scalar")) for slot in slots]
     header = [f"def {name}({', '.join(declared)}):"]
     if len(header[0]) > _WIDTH:
