@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from triton import cdiv
@@ -20,6 +21,7 @@ from .packing import pack_for_tma
 from .product import Product, Signature
 
 NARROW = 64  # columns. A single product of 16 bits with no more is quicker in the portable kernels.
+_MOST_CACHED_BYTES = 24 * 2**20  # of a matrix that the next call may find in the L2 cache: half of an H100's
 
 
 def with_wgmma(target: Target) -> bool:
@@ -59,8 +61,10 @@ def launch_matrix_vector(
     `up` is a second matrix like `product.left`, whose product multiplies the result. `norm` is the gain and the epsilon
     of an RMS norm that each row goes through first.
     """
-    config = tiles.matrix_vector_config(*product.left.shape[-2:], fused=up is not None or norm is not None)
-    kernel = kernels.matrix_vector(product.signature(), config, up is not None, norm is not None)
+    gated, config = up is not None, tiles.matrix_vector_config(product.left.shape[-1], up is not None)
+    size = math.prod(product.left.shape[-2:]) * product.left.itemsize * (2 if gated else 1)
+    streamed = not host.traits().is_cpu and guard(size > _MOST_CACHED_BYTES, "the matrix is too large to stay cached")
+    kernel = kernels.matrix_vector(product.signature(), config, gated, norm is not None, streamed)
     gating = () if up is None else (up,)
     norming = () if norm is None else (norm[0].expand(product.right.shape), norm[1] * 1.0)
     kernel(product.left, product.right, *gating, *norming, product.out, *product.epilogue_arguments())

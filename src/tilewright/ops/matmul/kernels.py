@@ -189,14 +189,14 @@ def sum_of_parts(signature: Signature) -> Kernel:
 
 
 @functools.lru_cache(maxsize=_KEPT_KERNELS)
-def matrix_vector(signature: Signature, config: TileConfig, gated: bool, normed: bool) -> Kernel:
+def matrix_vector(signature: Signature, config: TileConfig, gated: bool, normed: bool, streamed: bool) -> Kernel:
     """Returns the kernel that multiplies `left` by each row of `right` in turn, with no tensor cores.
 
     With `gated`, the result is multiplied by the same product of `up`. With `normed`, each row of `right` is RMS-normed
-    and multiplied by `gain`: its norm is found on the way, and divides the sums at the end. The matrices are read once,
-    so they are first to leave the L2 cache, which then keeps a model's activations, keys and code.
+    and multiplied by `gain`: its norm is found on the way, and divides the sums at the end. With `streamed`, the
+    matrices are first to leave the L2 cache, which then keeps a model's activations and keys.
     """
-    wide = ntl.int32 if signature.integer else ntl.float32
+    wide, policy = ntl.int32 if signature.integer else ntl.float32, "evict_first" if streamed else None
     # A GPU's thread holds 8 neighbours. Adding those at once leaves its registers to the loads.
     lanes = config.block_k // 8 if config.block_k >= 128 else config.block_k
 
@@ -234,9 +234,9 @@ def matrix_vector(signature: Signature, config: TileConfig, gated: bool, normed:
             if normed:
                 squares += sum_neighbours(vector * vector)
                 vector = vector * gain[k]
-            sums += sum_neighbours(_decode(left[k].load(eviction_policy="evict_first")).to(wide) * vector)
+            sums += sum_neighbours(_decode(left[k].load(eviction_policy=policy)).to(wide) * vector)
             if gated:
-                up_sums += sum_neighbours(up[k].load(eviction_policy="evict_first").to(wide) * vector)
+                up_sums += sum_neighbours(up[k].load(eviction_policy=policy).to(wide) * vector)
         scale = ntl.rsqrt(ntl.sum(squares) / right.source.shape[-1] + eps) if normed else 1
         value = _apply_epilogue(ntl.sum(sums, 1, keep_dims=True) * scale, epilogue[0], *loaded)
         out.store(value * (ntl.sum(up_sums, 1, keep_dims=True) * scale) if gated else value)

@@ -136,11 +136,10 @@ def cpu_config(m: Size, n: Size, k: Size) -> TileConfig:
     return TileConfig(16 if m <= 48 else 64, 8 if n <= 8 else 16 if n <= 112 else 64, 64)
 
 
-def matrix_vector_config(m: Size, k: Size, fused: bool) -> TileConfig:
-    """Returns the tiles for a matrix of (m, k). If a norm or a gate is `fused`, more rows must share that work."""
+def matrix_vector_config(k: Size, gated: bool) -> TileConfig:
     if host.traits().is_cpu:
         return TileConfig(4, 1, 16)
     block_k = next((size for size in (128, 1024) if k <= size), 2048)
-    if block_k == 2048 and not fused and m <= 16 * host.traits().multiprocessors:
-        return TileConfig(1, 1, block_k)  # every row has its own program, and all of them run at once
+    if block_k == 2048 and (gated or k > block_k):  # small programs leave less of the device idle at the end
+        return TileConfig(1 if gated else 2, 1, block_k)
     return TileConfig(min(8192 // block_k, 32), 1, block_k)
