@@ -110,6 +110,7 @@ def test_the_fused_forms_take_quantized_weights(tokens, width, is_for_gpu, devic
     [
         (1, 9248, 1, False, torch.float16),
         (1, 4352, 17, True, torch.bfloat16),
+        (1, 16896, 132, True, torch.bfloat16),
         (20, 672, 1, False, torch.float16),
         (50, 1280, 5, True, torch.bfloat16),
     ],

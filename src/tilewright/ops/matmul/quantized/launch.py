@@ -48,11 +48,7 @@ _TILINGS = {
     64: (Tiling(64, 128, 4, 1, 128, 3), Tiling(32, 64, 2, 4, 128, 4)),
 }
 _WIDE = 96  # rows for each multiprocessor
-_WGMMA_ROWS = (
-    64  # for each multiprocessor. With fewer, too many have no program, since wgmma's kernel does not split K.
-)
-_VECTOR_WARPS = 16  # of the kernel for one token, that a multiprocessor has registers for
-_LONGEST_VECTOR = 2**15  # that this kernel keeps in shared memory
+_LONGEST_VECTOR = 2**15  # that the kernel for one token keeps in shared memory
 
 
 class Spec(NamedTuple):
@@ -135,25 +131,37 @@ def _mma_tiling(count: Size, weight: QuantizedWeight) -> Tiling:
     return fitted(wide if weight.levels.shape[0] >= _WIDE * host.traits().multiprocessors else narrow, weight)
 
 
-def _vector_tiling(depth: Size) -> Tiling:
-    """Its stages are the steps of the token that fit in shared memory."""
-    warps = 4 if depth <= 2048 else 8
-    return Tiling(1, 16, 1, warps, 512, next(steps for steps in (1, 2, 4, 8) if depth <= steps * warps * 512))
+def _vector_tiling(rows: Size, depth: Size) -> tuple[Tiling, int]:
+    """Returns a tiling whose stages are the steps of the token, and how many programs share a multiprocessor."""
+    few_tiles = rows <= 32 * host.traits().multiprocessors
+    warps, resident = (8, 2) if (depth > _LONGEST_VECTOR // 2) | (few_tiles & (depth > 4096)) else (4, 3)
+    return Tiling(1, 16, 1, warps, 512, next(steps for steps in (2, 4, 8) if depth <= steps * warps * 512)), resident
 
 
 def _wgmma_tiling(count: Size, rows: Size) -> Tiling:
-    if count <= 32:
-        return Tiling(16 if count <= 16 else 32, 64, 4, 1, 128, 6)
-    # Only one program fits on a multiprocessor, so larger ones save a second wave.
-    return Tiling(64, 64, 4, 1, 128, 5, 2 if cdiv(rows, 128) * cdiv(count, 64) > host.traits().multiprocessors else 1)
+    """Returns the smallest tiles that need no second wave of programs, or else the largest."""
+
+    def fits(block_m: int) -> bool:
+        return bool(cdiv(rows, 128) * cdiv(count, block_m) <= host.traits().multiprocessors)
+
+    if count <= 16:
+        return Tiling(16, 64, 4, 1, 128, 4)
+    if count <= 32 or fits(32):
+        return Tiling(32, 64, 4, 1, 128, 6)
+    if fits(64):
+        return Tiling(64, 64, 4, 1, 128, 5)
+    return Tiling(64, 64, 4, 1, 128, 5, 2) if count <= 64 else Tiling(128, 64, 4, 1, 128, 4)
 
 
 def _suits_wgmma(x: SymTensor, levels: SymTensor) -> bool:
+    """That kernel does not split K, so it is slower unless the other has several programs for each multiprocessor."""
     if not host.traits().wgmma:
         return False
-    fills = levels.shape[0] * cdiv(x.shape[0], 64) >= _WGMMA_ROWS * host.traits().multiprocessors
+    count, multiprocessors = x.shape[0], host.traits().multiprocessors
+    rows = levels.shape[0] * cdiv(count, 64)
+    fills = ((count > 8) & (rows > 80 * multiprocessors)) | ((count > 16) & (rows > 32 * multiprocessors))
     has_rows_apart = (x.stride(0) >= x.shape[1]) & (levels.stride(0) >= levels.shape[1])  # as TMA needs
-    return guard((x.shape[0] > 8) & fills & has_rows_apart, "a quantized product fills the device with wgmma's tiles")
+    return guard(fills & has_rows_apart, "a quantized product fills the device with wgmma's tiles")
 
 
 def multiply(product: Product, weight: QuantizedWeight, norm: tuple[SymTensor, Scalar] | None, gated: bool) -> None:
@@ -179,10 +187,10 @@ def multiply(product: Product, weight: QuantizedWeight, norm: tuple[SymTensor, S
 
     has_long_groups = weight.format.bits == 4 and weight.format.group_size % 128 == 0
     if has_long_groups and guard((count == 1) & (depth <= _LONGEST_VECTOR), "a quantized matrix multiplies one token"):
-        tiling, tiles = _vector_tiling(depth), cdiv(rows, 16)
-        turns = cdiv(tiles, _VECTOR_WARPS // tiling.warps_k * host.multiprocessors())
-        inputs = x, levels, gain, *tensors, eps, *sizes[1:], pitch
-        launch(quantized_vector_product, tiling, cdiv(tiles, turns), *inputs, maxnreg=2048 // _VECTOR_WARPS)
+        (tiling, resident), tiles = _vector_tiling(rows, depth), cdiv(rows, 16)
+        programs = cdiv(tiles, cdiv(tiles, resident * host.multiprocessors()))  # which all have about as many tiles
+        inputs, registers = (x, levels, gain, *tensors, eps, *sizes[1:], pitch), 256 // (resident * tiling.warps_k) * 8
+        launch(quantized_vector_product, tiling, programs, *inputs, maxnreg=registers)
     elif has_long_groups and _suits_wgmma(x, levels):
         tiling = _wgmma_tiling(count, rows)
         # A consumer's registers, and the mean with those of the producer. With few tokens, two programs fit.

@@ -161,7 +161,8 @@ def quantized_vector_product(x, levels, gain, scales, zeros, out, bias, residual
             next_tile = gl.where(k < depth, tile, tile + gl.num_programs(0))
             ahead = _load_step(matrix, next_tile, gl.where(k < depth, k, 0), depth, width, spec)
             offsets = stored_offsets(groups[1], rows, gl.uint8, dtype, spec)
-            total += _multiply_step(runs, offsets, token.index(step), spec) * groups[0].to(gl.float32)
+            if step < depth:  # always so, but without a branch here ptxas puts off the loads above
+                total += _multiply_step(runs, offsets, token.index(step), spec) * groups[0].to(gl.float32)
         shared_sums.store(gl.sum(total, 2).permute(1, 0))
         sums, up = _by_result(gl.sum(shared_sums.load(layout), 1) * factor, spec)
         value = activate(sums, spec.activation) * up if spec.gated else finished(sums, biases, residuals, spec)
