@@ -35,6 +35,9 @@ SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddi
 SHAPE |= {"rms_norm_eps": 1e-5, "max_position_embeddings": 16384}
 SHAPE_8B = SHAPE | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 SHAPE_8B |= {"tie_word_embeddings": False}
+SHAPES = {"1.2B": SHAPE, "8B": SHAPE_8B}
+# The number of prompts, their length, and the new tokens of each.
+LOADS = {"Batch 1": (1, 128, 128), "Batch 16": (16, 128, 128), "A prompt of 4,096 alone": (1, 4096, 1)}
 QUESTIONS = (
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -208,9 +211,9 @@ def decoding() -> Report:
         "with each token read by Python. int4 has groups of 128 with zero points, and a bfloat16 head. The limit is "
         "the time in which the GPU's copy bandwidth moves the matrices that a step reads."
     )
-    report, samplers, sizes = Report("python benchmarks/llama.py decode", method), {}, {}
-    for name, shape in (("1.2B", SHAPE), ("8B", SHAPE_8B)):
-        model, ids = random_model(shape)
+    report, bandwidth = Report("python benchmarks/llama.py decode", method), copy_bandwidth()
+    for name, shape in SHAPES.items():
+        (model, ids), samplers, sizes = random_model(shape), {}, {}
         for format in (None, "int4"):
             llama = llama_of(model, format)
             engine, reference = Engine(llama.functions(), DEVICE, 16 * 256), with_weights_of(llama, model)
@@ -218,11 +221,10 @@ def decoding() -> Report:
                 case, prompts = f"{name}, {format or 'bfloat16'}, batch {batch}", ids[:batch, :128].tolist()
                 check_logits(reference, engine, prompts)
                 samplers[case], sizes[case] = step_sampler(engine, prompts), bytes_of_a_step(llama)
-    bandwidth = copy_bandwidth()
-    for case, seconds in interleaved(samplers, 3, warm_up=1).items():
-        limit = sizes[case] / bandwidth
-        figures = {"Step, µs": 1e6 * seconds, "Limit, µs": 1e6 * limit, "Of the limit, %": 100 * limit / seconds}
-        report.add("Decoding", case, figures)
+        for case, seconds in interleaved(samplers, 3, warm_up=1).items():
+            limit = sizes[case] / bandwidth
+            figures = {"Step, µs": 1e6 * seconds, "Limit, µs": 1e6 * limit, "Of the limit, %": 100 * limit / seconds}
+            report.add("Decoding", case, figures)
     report.remarks.append(f"The copy bandwidth was {bandwidth / 1e12:.2f} TB/s.")
     return report
 
@@ -269,8 +271,8 @@ def on_gpu() -> Report:
     report = Report("python benchmarks/llama.py gpu", method)
     model, ids = random_model()
     engine = Engine(llama_of(model).functions(), DEVICE, 4352)
-    loads = {"Batch 1": (ids[:1, :128], 128), "Batch 16": (ids[:, :128], 128), "A prompt of 4,096 alone": (ids[:1], 1)}
-    distances = {name: check_logits(model, engine, loads[name][0].tolist()) for name in ("Batch 1", "Batch 16")}
+    loads = {name: (ids[:batch, :length], count) for name, (batch, length, count) in LOADS.items()}
+    distances = {name: check_logits(model, engine, it.tolist()) for name, (it, count) in loads.items() if count > 1}
 
     def samplers(prompts: list[list[int]], count: int) -> dict[str, Callable[[], float]]:
         # With a static cache, transformers compiles its decoding step. It keeps one cache, so each load has a model.
