@@ -25,20 +25,26 @@ _LOWEST, _LN_2 = tl.constexpr(LOWEST), tl.constexpr(math.log(2))
 
 
 @triton.jit
-def softmax_weights(scores, row_max, log2_scale, exact: tl.constexpr):
-    """Returns 2 ** ((scores - row_max) * log2_scale).
+def scale_and_shift(row_max, log2_scale):
+    """Returns a and b for each row, such that score * a - b is (score - row_max) * log2_scale in one multiply-add.
 
-    Unless `exact`, the exponent takes one fused multiply-add. That leaves the rounding error of row_max * log2_scale in
-    it, which would overflow for huge scores. Such rows are scaled by a nearby power of two, which makes no error.
-    Their scores are whole numbers far apart, so the change moves a weight no more than the scores' own rounding does.
+    That leaves the rounding error of row_max * log2_scale in the exponent, which would overflow for huge scores. Such
+    rows are scaled by a nearby power of two, which makes no error. Their scores are whole numbers far apart, so the
+    change moves a weight no more than the scores' own rounding does.
     """
+    natural_scale = tl.cast(log2_scale * _LN_2, tl.float32)
+    power_of_two = (natural_scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    row_scale = tl.where(tl.abs(row_max * log2_scale) < 2.0**25, log2_scale, power_of_two)
+    return row_scale, tl.maximum(row_max * row_scale, _LOWEST)
+
+
+@triton.jit
+def softmax_weights(scores, row_max, log2_scale, exact: tl.constexpr):
+    """Returns 2 ** ((scores - row_max) * log2_scale). Unless `exact`, the exponent takes one fused multiply-add."""
     if exact:
         return tl.exp2((scores - row_max[:, None]) * log2_scale)
     else:
-        natural_scale = tl.cast(log2_scale * _LN_2, tl.float32)
-        power_of_two = (natural_scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        row_scale = tl.where(tl.abs(row_max * log2_scale) < 2.0**25, log2_scale, power_of_two)
-        shift = tl.maximum(row_max * row_scale, _LOWEST)
+        row_scale, shift = scale_and_shift(row_max, log2_scale)
         return tl.exp2(scores * row_scale[:, None] - shift[:, None])
 
 
