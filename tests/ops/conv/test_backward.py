@@ -48,12 +48,12 @@ def test_adaptive_windows_are_found_when_their_products_pass_32_bits(device):
         ("grad_output must have the shape", lambda x: ops.convolution_backward(x, x, x.new_ones(4, 4, 3))),
         ("does not suit", lambda x: ops.convolution_backward(x, x, x.new_ones(4, 3, 1))),
         ("output_mask", lambda x: ops.convolution_backward(x, x, x.new_ones(4, 4, 1), output_mask=[True])),
-        ("grad must have the shape", lambda x: ops.avg_pool_backward(x, [6], 2)),
+        ("grad_output must have the shape", lambda x: ops.avg_pool_backward(x, [6], 2)),
         ("input_size", lambda x: ops.adaptive_avg_pool_backward(x, [0])),
         ("indices must be int64", lambda x: ops.max_pool_backward(x, [12], x)),
         ("running_mean and running_var", lambda x: ops.batch_norm_backward(x, x, None, None)),
         ("3 groups", lambda x: ops.group_norm_backward(x, x, 3)),
-        ("grad must have the shape", lambda x: ops.group_norm_backward(x[:1], x, 2)),
+        ("grad_output must have the shape", lambda x: ops.group_norm_backward(x[:1], x, 2)),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(message, call):

@@ -100,25 +100,25 @@ def _batched_gradient(grad: SymTensor, input_size: Sequence[Size]) -> SymTensor:
     is_listed = isinstance(input_size, tuple | list) and 1 <= len(input_size) <= 3
     if not is_listed or not all(is_integer(size) and size > 0 for size in input_size):
         raise RefusedError(f"input_size must be the input's last 1, 2 or 3 sizes, not {input_size!r}")
-    checks.tensor("grad", grad, (len(input_size) + 1, len(input_size) + 2), checks.FLOATS)
+    checks.tensor("grad_output", grad, (len(input_size) + 1, len(input_size) + 2), checks.FLOATS)
     return grad if grad.ndim == len(input_size) + 2 else grad[None]
 
 
 @operator
-def max_pool_backward(grad: SymTensor, input_size: Sequence[int], indices: SymTensor) -> SymTensor:
+def max_pool_backward(grad_output: SymTensor, input_size: Sequence[int], indices: SymTensor) -> SymTensor:
     """The gradient of any max pool, adaptive or not, given the input's pooled sizes and the indices that it returned.
 
     Where windows overlap, their gradients are summed in float32 and in any order.
     """
-    given = _batched_gradient(grad, input_size)
+    given = _batched_gradient(grad_output, input_size)
     checks.tensor("indices", indices, dtypes=(int64,))
-    checks.shape("indices", indices, grad.shape)
+    checks.shape("indices", indices, grad_output.shape)
     last = has_channels_last(given)
     sums = copy_into(allocate((*given.shape[:2], *input_size), float32, last), 0)
     tensors = [tensor.flatten(2) for tensor in (sums, indices.expand(given.shape), given.to(float32))]
     target, places, values = (tensor.mT if last else tensor for tensor in tensors)
     ops.scatter_add(target, 1 if last else 2, places, values, out=target)
-    return sums.to(grad.element)[(0,) * (given.ndim - grad.ndim)]
+    return sums.to(grad_output.element)[(0,) * (given.ndim - grad_output.ndim)]
 
 
 def _first_and_most(place: Tile, length: Tile, count: Tile, window: Window | None) -> Tile:
@@ -170,7 +170,7 @@ def _mean_pool_gradient(
 
 @operator
 def avg_pool_backward(
-    grad: SymTensor,
+    grad_output: SymTensor,
     input_size: Sequence[int],
     kernel_size: Sizes,
     stride: Sizes | None = None,
@@ -180,14 +180,16 @@ def avg_pool_backward(
     divisor_override: int | None = None,
 ) -> SymTensor:
     """The gradient of `avg_pool1d`, `2d` or `3d`, given the input's last 1, 2 or 3 sizes."""
-    _batched_gradient(grad, input_size)
+    _batched_gradient(grad_output, input_size)
     windows, counts = fixed_windows(input_size, kernel_size, stride, padding, 1, ceil_mode)
-    checks.shape("grad", grad, (*grad.shape[: -len(counts)], *counts))
-    return _mean_pool_gradient(grad, input_size, windows, bool(count_include_pad), checked_divisor(divisor_override))
+    checks.shape("grad_output", grad_output, (*grad_output.shape[: -len(counts)], *counts))
+    return _mean_pool_gradient(
+        grad_output, input_size, windows, bool(count_include_pad), checked_divisor(divisor_override)
+    )
 
 
 @operator
-def adaptive_avg_pool_backward(grad: SymTensor, input_size: Sequence[int]) -> SymTensor:
+def adaptive_avg_pool_backward(grad_output: SymTensor, input_size: Sequence[int]) -> SymTensor:
     """The gradient of `adaptive_avg_pool1d`, `2d` or `3d`, given the input's last 1, 2 or 3 sizes."""
-    rank = _batched_gradient(grad, input_size).ndim - 2
-    return _mean_pool_gradient(grad, input_size, (None,) * rank, False, None)
+    rank = _batched_gradient(grad_output, input_size).ndim - 2
+    return _mean_pool_gradient(grad_output, input_size, (None,) * rank, False, None)

@@ -77,24 +77,29 @@ def _kernels(real: DataType, columns: int) -> list[Kernel]:
 
 @operator
 def embedding_backward(
-    grad: SymTensor, input: SymTensor, num_weights: int, padding_idx: int | None = None, *, out: SymTensor | None = None
+    grad_output: SymTensor,
+    input: SymTensor,
+    num_weights: int,
+    padding_idx: int | None = None,
+    *,
+    out: SymTensor | None = None,
 ) -> SymTensor:
     """The gradient of `embedding`'s weight of `num_weights` rows, summed in float32 or wider and in a fixed order.
 
     The row `padding_idx` is 0; a negative one counts from the end. Indices that are out of range are skipped.
     """
     checks.tensor("input", input, dtypes=(int64, int32))
-    checks.tensor("grad", grad, input.ndim + 1, (*checks.FLOATS, float64))
-    checks.shape("grad", grad, (*input.shape, grad.shape[-1]))
+    checks.tensor("grad_output", grad_output, input.ndim + 1, (*checks.FLOATS, float64))
+    checks.shape("grad_output", grad_output, (*input.shape, grad_output.shape[-1]))
     if not is_integer(num_weights) or num_weights < 0:
         raise RefusedError(f"num_weights must be an int that is not negative, not {num_weights}")
     if padding_idx is not None and not (is_integer(padding_idx) and -num_weights <= padding_idx < num_weights):
         raise RefusedError(f"padding_idx must be one of the {num_weights} rows, not {padding_idx}")
-    count, width, real = input.numel(), grad.shape[-1], compute_dtype(grad.element)
-    out = copy_into(checks.output(out, (num_weights, width), grad.element, (grad, input)), 0)
+    count, width, real = input.numel(), grad_output.shape[-1], compute_dtype(grad_output.element)
+    out = copy_into(checks.output(out, (num_weights, width), grad_output.element, (grad_output, input)), 0)
     if count == 0 or out.numel() == 0:
         return out
-    rows, (tokens, order) = grad.reshape(count, width), ops.sort(input.reshape(count))
+    rows, (tokens, order) = grad_output.reshape(count, width), ops.sort(input.reshape(count))
     ends = ops.searchsorted(tokens, tokens, right=True)
     chunk = 1 << host.max((count.bit_length() - 1) // 2, 4)  # near the root, so that neither launch has a long loop
     sums = host.empty((triton.cdiv(count, chunk), width), real)

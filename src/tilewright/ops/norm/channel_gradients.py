@@ -85,8 +85,8 @@ def _gradients(
     running: tuple[Any, Any] | None = None,
 ) -> Gradients:
     """Without `groups`, each channel is normalized over the whole batch: by `running` if that is given."""
-    checks.tensor("grad", grad, dtypes=(input.element,))
-    checks.shape("grad", grad, input.shape)
+    checks.tensor("grad_output", grad, dtypes=(input.element,))
+    checks.shape("grad_output", grad, input.shape)
     check_vectors(input, weight=weight)
     wanted, dtype = checks.output_mask(output_mask), float32 if weight is None else weight.element
     eps, measured, whole_batch = checks.number("eps", eps) * 1.0, running is None, groups is None
@@ -122,7 +122,7 @@ def _gradients(
 
 @operator
 def batch_norm_backward(
-    grad: SymTensor,
+    grad_output: SymTensor,
     input: SymTensor,
     running_mean: SymTensor | None,
     running_var: SymTensor | None,
@@ -137,15 +137,15 @@ def batch_norm_backward(
     """
     checks.tensor("input", input, range(2, MAX_RANK + 1), checks.FLOATS)
     if training:
-        return _gradients(grad, input, weight, eps, output_mask)
+        return _gradients(grad_output, input, weight, eps, output_mask)
     host.require(running_mean is not None and running_var is not None, "pass running_mean and running_var, or training")
     check_vectors(input, running_mean=running_mean, running_var=running_var)
-    return _gradients(grad, input, weight, eps, output_mask, running=(running_mean, running_var))
+    return _gradients(grad_output, input, weight, eps, output_mask, running=(running_mean, running_var))
 
 
 @operator
 def group_norm_backward(
-    grad: SymTensor,
+    grad_output: SymTensor,
     input: SymTensor,
     num_groups: int,
     weight: SymTensor | None = None,
@@ -155,4 +155,4 @@ def group_norm_backward(
     """`batch_norm_backward` for `group_norm`, and with a group for each channel for `instance_norm`."""
     checks.tensor("input", input, range(2, MAX_RANK + 1), checks.FLOATS)
     check_groups(input, num_groups)
-    return _gradients(grad, input, weight, eps, output_mask, num_groups)
+    return _gradients(grad_output, input, weight, eps, output_mask, num_groups)
