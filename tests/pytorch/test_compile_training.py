@@ -2,11 +2,14 @@
 
 import copy
 import functools
+import itertools
+import os
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -79,8 +82,14 @@ def gradients(function, *inputs):
     return results, [leaf.grad for leaf in leaves]
 
 
-@pytest.mark.parametrize("mode", ["dynamic", "autocast", "checkpoint"])
-@pytest.mark.parametrize("name", MODELS)
+MODES = "autocast", "dynamic", "checkpoint"
+# Each case takes many seconds, so a usual run gives a model one mode.
+CASES = (
+    itertools.product(MODELS, MODES) if os.environ.get("TILEWRIGHT_TEST_ALL") else zip(MODELS, MODES * 2, strict=True)
+)
+
+
+@pytest.mark.parametrize(("name", "mode"), list(CASES))
 @pytest.mark.sampled(1)
 def test_a_model_has_pytorchs_loss_gradients_and_statistics(name, mode, device):
     theirs = tiny(name, device.name)
@@ -196,4 +205,5 @@ def test_an_operator_has_pytorchs_gradients(name, device):
     function, *shapes = OPERATORS[name]
     inputs = [torch.randn(shape, device=device.name) for shape in shapes]
     found = gradients(compiled(lambda *args: function(*args)), *inputs)
-    assert_close(found, gradients(function, *inputs), rtol=1e-4, atol=1e-4)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(found, gradients(function, *inputs), rtol=1e-4, atol=1e-4)
