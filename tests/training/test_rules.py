@@ -94,6 +94,7 @@ CROSS_ENTROPY = Row(
         *(call(T(*x), classes(*y), **more) for x, y in [((33, 7), (33,)), ((3, 7, 5), (3, 5))] for more in OPTIONS),
         *(call(T(9, 7, 2), T(9, 7, 2, values="positive"), **more) for more in (OPTIONS[0], OPTIONS[2])),
         call(T(3, 40_001), classes(3, count=40_001), label_smoothing=0.1),
+        call(T(3, 20_000), classes(3, count=20_000)),
         call(T(7), classes()),
         call(T(0, 7), classes(0), reduction="sum"),
     ],
@@ -143,6 +144,18 @@ def test_norm_linear_with_some_tensors_frozen_or_long_rows(device, width, fixed)
     shapes, generator = {"x": (5, width), "gain": (width,), "weight": (7, width)}, torch.Generator().manual_seed(0)
     named = {name: torch.randn(shape, generator=generator).to(device.name) for name, shape in shapes.items()}
     assert agrees(ours, norm_linear, ((), named), 4, fixed)
+
+
+def test_kernels_whose_programs_loop_over_many_tiles(device):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (1203, 1040), (1040,), (5, 20_000)
+    x, gain, logits = (torch.randn(shape, generator=generator).to(device.name, torch.bfloat16) for shape in shapes)
+    assert agrees(ops.rms_norm, F.rms_norm, ((x, (1040,), gain, 1e-5), {}))
+    labels = torch.tensor([0, 19_999, -100, 8192, 7], device=device.name)
+    ours, theirs = logits.requires_grad_(), logits.detach().double().requires_grad_()
+    ops.cross_entropy(ours, labels).backward()
+    F.cross_entropy(theirs, labels).backward()
+    torch.testing.assert_close(ours.grad.double(), theirs.grad, rtol=1e-2, atol=0)
 
 
 @pytest.mark.parametrize("row", sharded([CROSS_ENTROPY, LINEAR_CROSS_ENTROPY]), ids=str)

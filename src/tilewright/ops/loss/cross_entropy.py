@@ -22,6 +22,7 @@ from ..core.dimensions import block_size_for, on_cpu
 from ..core.registry import operator
 
 _INDICES = (int64, int32, uint8)
+_BLOCK_BYTES = 16384
 
 
 # A program takes the logits of one sample, in a tensor of (batch, classes, positions). It reads them once for the loss.
@@ -29,7 +30,7 @@ _INDICES = (int64, int32, uint8)
 @triton.jit  # type: ignore[untyped-decorator]
 def cross_entropy_rows(  # type: ignore[no-untyped-def]
     logits, target, weight, losses, scale, out, strides, out_strides, scale_stride, classes, positions, ignore_index,
-    smoothing, SMOOTHS: tl.constexpr, BLOCK: tl.constexpr,
+    smoothing, SMOOTHS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row // positions * strides[0] + row % positions * strides[2]
@@ -41,7 +42,7 @@ def cross_entropy_rows(  # type: ignore[no-untyped-def]
         share *= tl.load(weight + label, is_valid, 0.0).to(tl.float32)
 
     peak, total, weighted, mass = -float("inf"), 0.0, 0.0, 0.0
-    for start in range(0, classes, BLOCK):
+    for start in tl.range(0, classes, BLOCK, num_stages=STAGES):
         at = start + tl.arange(0, BLOCK)
         x = tl.load(logits + at.to(tl.int64) * strides[1], at < classes, -float("inf")).to(tl.float32)
         higher = tl.maximum(peak, tl.max(x))
@@ -62,7 +63,7 @@ def cross_entropy_rows(  # type: ignore[no-untyped-def]
         factor = tl.load(scale + row * scale_stride).to(tl.float32)
         height = (share + spread * mass) / total
         # The end of the row was read last, so it is the most likely to be in a cache.
-        for step in range(tl.cdiv(classes, BLOCK), 0, -1):
+        for step in tl.range(tl.cdiv(classes, BLOCK), 0, -1, num_stages=STAGES):
             at = (step - 1) * BLOCK + tl.arange(0, BLOCK)
             x = tl.load(logits + at.to(tl.int64) * strides[1], at < classes, 0.0).to(tl.float32)
             slope = tl.exp(x - peak) * height - tl.where(at == label, share, 0.0)
@@ -104,13 +105,15 @@ class Criterion:
 
     def launch(self, logits: SymTensor, losses: SymTensor | None, scale: Any = None, out: Any = None) -> None:
         """Runs the kernel on `logits` of (batch, classes, positions). It needs both `scale` and `out`, or neither."""
-        (batch, classes, positions), most = logits.shape, 1024 if on_cpu() else 16384
+        (batch, classes, positions), smooths = logits.shape, bool(self.smoothing != 0)
+        most = 1024 if on_cpu() else _BLOCK_BYTES // logits.itemsize
         block = block_size_for(classes, most, 64)
+        stages = 3 if block == most and not (smooths and self.weight is not None) else 1  # weights would not fit too
         cross_entropy_rows[(batch * positions,)](
             *(logits, self.target, self.weight, losses, scale, out),
             *(logits.stride(), (logits if out is None else out).stride(), 0 if scale is None else scale.stride(0)),
-            *(classes, positions, self.ignore_index, self.smoothing * 1.0, bool(self.smoothing != 0), block),
-            num_warps=min(max(block // 512, 1), 32),
+            *(classes, positions, self.ignore_index, self.smoothing * 1.0, smooths, block, stages),
+            num_warps=min(max(block // 512, 1), 8),
         )
 
 

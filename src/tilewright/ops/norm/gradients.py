@@ -25,7 +25,7 @@ from ..reduce.engine import IMPLEMENTATIONS, Reduction, per_row
 from .layer_norm import FLOAT32_EPSILON, normalized_sizes
 
 _WIDEST = 8192  # the longest row whose values and sums fit in a program's registers
-_TILE = 4096
+_TILE = 2048
 
 
 def _terms(grad: Tile, output: Tile) -> Tile:
@@ -78,12 +78,12 @@ def log_softmax_backward(grad_output: SymTensor, output: SymTensor, dim: int = -
 @triton.jit  # type: ignore[untyped-decorator]
 def row_norm_backward(  # type: ignore[no-untyped-def]
     grad, x, weight, residual, out, normed, sums, count, width, eps,
-    CENTERED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    CENTERED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)[None, :]
     scale = 1.0 if weight is None else tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
     of_weight, of_bias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+    for first in tl.range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=STAGES):
         rows = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         at, mask = rows * width + columns, (rows < count) & (columns < width)
         values, outer = tl.load(x + at, mask, 0.0).to(tl.float32), tl.load(grad + at, mask, 0.0).to(tl.float32)
@@ -119,12 +119,14 @@ def _of_short_rows(given: _Rows, normed: SymTensor | None, eps: Scalar, centered
     """Returns the gradient of the rows, and sums to add up along their first dimension for the weight and the bias."""
     (count, width), block = given.x.shape, block_size_for(given.x.shape[1], _WIDEST, 16)
     tile_rows = max(_TILE // block, 1)
-    programs = host.min(triton.cdiv(count, tile_rows), host.multiprocessors() * (1 if on_cpu() else 2))
+    tile = tile_rows * block
+    programs = host.min(triton.cdiv(count, tile_rows), host.multiprocessors() * (1 if on_cpu() else _WIDEST // tile))
+    stages = 3 if tile * max(given.grad.itemsize, given.x.itemsize) <= 8192 else 1  # as shared memory allows anywhere
     out, sums = host.empty(given.x.shape, given.x.element), host.empty((programs, 1 + centered, width), float32)
     tensors = [tensor if tensor is None else tensor.contiguous() for tensor in given]
     row_norm_backward[(programs,)](
-        *(*tensors, out, normed, sums, count, width, eps, centered, tile_rows, block),
-        num_warps=8 if block <= _TILE else 16,
+        *(*tensors, out, normed, sums, count, width, eps, centered, tile_rows, block, stages),
+        num_warps=tile // 512,
     )
     return out, sums
 
