@@ -1,6 +1,7 @@
 """Fits the cost model of Hopper's products to the times that matmul_sweep.py has measured, and rewrites its costs.py.
 
-It then picks the few tilings that are on offer in each band of rows, by the fitted model. It needs no GPU.
+It then picks the few tilings that are on offer in each band of rows, by the fitted model. A sweep of only some kinds
+refits only their tables. It needs no GPU.
 """
 
 import argparse
@@ -8,13 +9,12 @@ import contextlib
 import itertools
 import json
 import math
-import types
 from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from matmul_sweep import KINDS, Kind, draw_shapes
+from matmul_sweep import KINDS, draw_shapes
 
 from tilewright.backends.registry import parse_target
 from tilewright.ops.matmul.hopper import cost_model, costs
@@ -28,6 +28,10 @@ TRAITS = parse_target("cuda:90").traits
 SHARED = {
     "FS_PER_BYTE": (250, "of the device's memory"),
     "LATENCY_PS": (1_200_000, "from when a stage is freed until it is full, on a busy device"),
+    "ELASTIC_LATENCY_PS": (500_000, "that a step of an elastic ring loses, over the square of the stages under way"),
+    "STRADDLING_PERCENT": (50, "more, for loading the rows of a column-major matrix that straddle lines of the cache"),
+    "STREAMING_FS_PER_BYTE": (28, "saved where the L2 cache drops a weight first, and so keeps what it held"),
+    "STREAMING_PS": (2_500_000, "the most that this saves"),
     "PADDING_FS_PER_BYTE": (5000, "of the rows past the end, which TMA is slow to fill with zeros"),
     "UNHIDDEN_128THS": (30, "of the lesser of a step's times for memory and for arithmetic"),
     "STORE_PS": (700_000, "for a helper to hand over its sums"),
@@ -39,18 +43,20 @@ SHARED = {
     "ADDEND_FS_PER_SUM": (20_000, ""),
     "TURNS_PERCENT": (20, "of those two, which a consumer's turn does not hide from the other's"),
 }
+ELASTIC_ONLY = "ELASTIC_LATENCY_PS", "STRADDLING_PERCENT"
+FIELDS = len(Cost._fields)
 # Each table's bands of rows with the most tilings in each, and the most in all. Every tiling on offer costs each call
 # some host time, and every tiling in all is a kernel for `prepare` to compile.
 BUDGETS = {
-    ("PLAIN", "small_weights"): ({32: 1, None: 6}, 6),
-    ("PLAIN", "bands"): ({32: 2, 128: 5, 512: 9, None: 9}, 15),
-    ("PROMOTED", "bands"): ({32: 2, 256: 6, None: 6}, 9),
+    ("PLAIN", "small_weights"): ({32: 1, None: 5}, 5),
+    ("PLAIN", "bands"): ({32: 2, 128: 4, 512: 6, None: 7}, 13),
+    ("PROMOTED", "bands"): ({32: 2, 256: 5, None: 5}, 8),
     ("BLOCK_SCALED", "bands"): ({None: 4}, 4),
     ("GATHERED", "bands"): ({None: 7}, 7),
 }
 HEADER = '''"""The constants of `cost_model.py` and the tilings on offer, as benchmarks/matmul_fit.py writes them.
 
-They are fitted to {count:,} times on an {device}, with its L2 cache emptied.
+They are fitted to times on an {device}, with its L2 cache emptied.
 PS is picoseconds, and FS femtoseconds.
 """
 
@@ -59,23 +65,23 @@ from .tiling import Cost, Table
 '''
 
 
-def problem_of(kind: Kind, shapes: np.ndarray) -> Problem:
+def problem_of(name: str, shapes: np.ndarray) -> Problem:
     """Returns one problem whose sizes are arrays. A row of `shapes` has M, N, K and the elements of the left tensor."""
-    m, n, k, left = shapes.T.astype(float)
+    kind, (m, n, k, left) = KINDS[name], shapes.T.astype(float)
     traffic = (left + n * k) * kind.itemsize + m * n * 2 * (1 + kind.has_addend)
-    epilogue = kind.has_long_epilogue, kind.has_addend
-    return Problem(1, m, n, k * kind.itemsize, traffic, TRAITS.multiprocessors, kind.itemsize, 2, *epilogue)
+    vectors = 0, int(kind.has_long_epilogue or kind.has_addend)
+    rest = kind.has_long_epilogue, kind.has_addend, (name == "gradient",) * 2, vectors
+    return Problem(1, m, n, k * kind.itemsize, traffic, TRAITS.multiprocessors, kind.itemsize, 2, *rest)
 
 
 @contextlib.contextmanager
 def model_on_arrays():
     """Has the cost model compute with NumPy, and restores its constants afterwards."""
     extremes = {"min": lambda *all_: np.min(np.broadcast_arrays(*all_), 0), "max": np.maximum}
-    starts = {name: start for name, (start, _) in SHARED.items()}
     with (
-        mock.patch.object(cost_model, "host", types.SimpleNamespace(**extremes)),
-        mock.patch.object(host, "traits", lambda: TRAITS),
-        mock.patch.multiple(costs, **starts),
+        mock.patch.multiple(host, traits=lambda: TRAITS, **extremes),
+        mock.patch.object(cost_model, "select", np.where),
+        mock.patch.dict(vars(costs)),
     ):
         yield
 
@@ -88,54 +94,62 @@ class Fit:
         for number, row in enumerate(rows):
             least = min(row["times"].values())
             for key, time in row["times"].items():
-                label, helpers, steps = key.split()
-                if time < 1.5 * least:  # the model need not know how bad the bad ones are
-                    groups[row["kind"], label].append((*row["shape"], int(helpers), int(steps), number, time * 1e6))
+                label, *numbers = key.split()  # the width, and the split
+                if time < 1.3 * least:  # the model need not know how bad the bad ones are
+                    groups[row["kind"], label].append((*row["shape"], *map(int, numbers), number, time * 1e6))
         self.groups = {key: np.array(group) for key, group in groups.items()}
-        self.shape_of = np.concatenate([group[:, 6] for group in self.groups.values()]).astype(int)
+        self.shape_of = np.concatenate([group[:, 7] for group in self.groups.values()]).astype(int)
         self.tilings = sorted({(KINDS[kind].table, label) for kind, label in groups})
-        starts = [start for start, _ in SHARED.values()]
+        # A table that was not measured keeps its costs, which hold only with the constants that it uses.
+        is_whole = {table for table, _ in self.tilings} == {table for table, _ in BUDGETS}
+        self.shared = list(SHARED if is_whole else ELASTIC_ONLY)
+        starts = [SHARED[name][0] for name in self.shared]
         for _, label in self.tilings:
             tiling = Tiling.labelled(label)
             step = tiling.step_bytes * max(tiling.block_m * tiling.block_n / 7.5, (tiling.block_m + tiling.block_n) * 9)
-            starts += [step, step / 8, 400_000, 5_500_000]
+            by_column = np.array([step, step / 8, 400_000, 1_000_000]) / tiling.block_n
+            starts += [40_000, 30_000, 100_000, 5_500_000] if tiling.elastic else [step, step / 8, 400_000, 5_500_000]
+            starts += list(by_column)
         self.start = np.log(starts)
         self.logs = self.start.copy()
 
     def apply(self, logs: np.ndarray) -> dict[tuple[str, str], Cost]:
         """Sets the shared constants, and returns each tiling's own."""
         values = np.exp(logs)
-        vars(costs).update(zip(SHARED, values, strict=False))
-        return dict(zip(self.tilings, map(Cost._make, values[len(SHARED) :].reshape(-1, 4)), strict=True))
+        vars(costs).update(zip(self.shared, values, strict=False))
+        rows = zip(self.tilings, values[len(self.shared) :].reshape(-1, FIELDS), strict=True)
+        return {key: Cost(*(row if Tiling.labelled(key[1]).elastic else row[:4])) for key, row in rows}
 
     def errors(self, logs: np.ndarray) -> np.ndarray:
         """Returns the logarithm of each estimate over its measurement."""
         own, errors = self.apply(logs), []
         for (name, label), group in self.groups.items():
-            kind = KINDS[name]
-            timeline = Timeline(problem_of(kind, group[:, :4]), Tiling.labelled(label), own[kind.table, label])
-            split = Split(np.maximum(group[:, 4], 1), group[:, 5])
-            errors.append(np.log(np.where(group[:, 4], timeline.total(split), timeline.total(NO_SPLIT)) / group[:, 7]))
+            width, helpers, steps, _, time = group[:, 4:].T
+            problem, split = problem_of(name, group[:, :4]), Split(np.maximum(helpers, 1), steps)
+            timeline = Timeline(problem, Tiling.labelled(label), own[KINDS[name].table, label], width)
+            errors.append(np.log(np.where(helpers, timeline.total(split), timeline.total(NO_SPLIT)) / time))
         return np.concatenate(errors)
 
     def centred(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Takes most of each shape's mean off its values, since an error that all tilings share changes no choice."""
         means = np.bincount(self.shape_of, values * weights) / np.maximum(np.bincount(self.shape_of, weights), 1e-9)
-        return values - 0.8 * means[self.shape_of]
+        return values - 0.9 * means[self.shape_of]
 
     def improve(self) -> None:
         """Takes a step of Gauss and Newton's method, which heeds outliers less and leans towards the start."""
         errors, count = self.errors(self.logs), len(self.logs)
-        weights = 1 / (1 + (self.centred(errors, np.ones_like(errors)) / 0.05) ** 2)
+        weights = 1 / (1 + (self.centred(errors, np.ones_like(errors)) / 0.04) ** 2)
         owner = np.concatenate(
             [[self.tilings.index((KINDS[kind].table, label))] * len(g) for (kind, label), g in self.groups.items()]
         )
         slopes = np.zeros((count, len(errors)), np.float32)
-        for at in range(len(SHARED) + 4):  # a tiling's constants move only its own errors, so all are moved at once
-            moved = np.arange(at, count, 4) if at >= len(SHARED) else np.array([at])
+        for at in range(
+            len(self.shared) + FIELDS
+        ):  # a tiling's constants move only its own errors, so all are moved at once
+            moved = np.arange(at, count, FIELDS) if at >= len(self.shared) else np.array([at])
             change = (self.errors(self.logs + 0.01 * np.isin(np.arange(count), moved)) - errors) / 0.01
             for index, row in enumerate(moved):
-                slopes[row] = self.centred(change * (at < len(SHARED) or owner == index), weights)
+                slopes[row] = self.centred(change * (at < len(self.shared) or owner == index), weights)
         weighted, lean = slopes * weights.astype(np.float32), 0.003
         gradient = weighted @ self.centred(errors, weights) + lean * (self.logs - self.start)
         self.logs -= np.clip(np.linalg.solve(weighted @ slopes.T + (lean + 0.003) * np.eye(count), gradient), -0.4, 0.4)
@@ -143,16 +157,14 @@ class Fit:
 
 def estimates(problem: Problem, tiling: Tiling, cost: Cost) -> np.ndarray:
     """Returns the time for each shape. A tiling that does not fit gets a time that is too long to be picked."""
-    if problem.stages(tiling) < 3:
+    if problem.stages(tiling, tiling.block_n) < 3:
         return np.full_like(problem.m, 1e12)
-    return cost_model.least_time(Timeline(problem, tiling, cost))
+    return cost_model.estimate(problem, tiling, cost).time
 
 
 def choose_tilings(table: str, field: str, own: dict[tuple[str, str], Cost]) -> dict[int | None, tuple[str, ...]]:
     """Returns the tilings for each band: those that, added one at a time, bring the estimates nearest to the best."""
     (bands, most), labels = BUDGETS[table, field], [label for name, label in own if name == table]
-    if field == "small_weights":  # each consumer is compiled by itself, which is worth it only if they take turns
-        labels = [at for at in labels if Tiling.labelled(at).consumers == 1 or Tiling.labelled(at).ping_pong]
     rows, times = [], []
     for name, kind in KINDS.items():
         if kind.table == table:
@@ -160,10 +172,13 @@ def choose_tilings(table: str, field: str, own: dict[tuple[str, str], Cost]) -> 
             if table == "PLAIN":
                 shapes = shapes[(shapes[:, 1] * shapes[:, 2] <= SMALL_WEIGHT) == (field == "small_weights")]
             rows.append(shapes[:, 0])
-            times.append([estimates(problem_of(kind, shapes), Tiling.labelled(at), own[table, at]) for at in labels])
+            times.append([estimates(problem_of(name, shapes), Tiling.labelled(at), own[table, at]) for at in labels])
     rows, times = np.concatenate(rows), np.concatenate(times, 1)
     band_of = np.searchsorted([limit or math.inf for limit in bands], rows)
     losses = [(times / times.min(0))[:, band_of == band] ** 6 for band in range(len(bands))]  # the worst count most
+    # For a few rows the launch dominates, and there the narrow tilings beat their estimates.
+    if next(iter(bands)) == 32:
+        losses[0][[Tiling.labelled(at).block_n > 32 for at in labels]] *= 100
 
     def greedy(pool: list[int], count: int, loss) -> list[int]:
         chosen: list[int] = []
@@ -184,10 +199,16 @@ def choose_tilings(table: str, field: str, own: dict[tuple[str, str], Cost]) -> 
 
 
 def table_text(table: str, own: dict[tuple[str, str], Cost]) -> str:
-    fields = {field: choose_tilings(table, field, own) for name, field in BUDGETS if name == table}
+    if any(name == table for name, _ in own):
+        fields = {field: choose_tilings(table, field, own) for name, field in BUDGETS if name == table}
+    else:
+        fields = getattr(costs, table)._asdict()
+        own = {(table, label): cost for label, cost in fields.pop("costs").items()}
     labels = sorted({label for bands in fields.values() for offered in bands.values() for label in offered})
     lines = [f"{table} = Table(", "    costs={"]
-    lines += [f'        "{at}": Cost({", ".join(f"{round(v, -3):_.0f}" for v in own[table, at])}),' for at in labels]
+    for label in labels:
+        numbers = [round(v, -3) for v in own[table, label][:4]] + [round(v) for v in own[table, label][4:] if v]
+        lines.append(f'        "{label}": Cost({", ".join(f"{number:_.0f}" for number in numbers)}),')
     lines += ["    },", *(f"    {field}={fields.get(field, {})}," for field in ("bands", "small_weights")), ")"]
     return "\n".join(lines).replace("'", '"')
 
@@ -202,7 +223,7 @@ def main() -> None:
             fit.improve()
         errors, own = fit.errors(fit.logs), fit.apply(fit.logs)
         print(f"The median error is {np.median(abs(errors)):.1%}.")
-        text = HEADER.format(count=len(errors), device=rows[0]["device"])
+        text = HEADER.format(device=rows[0]["device"])
         for name, (_, remark) in SHARED.items():
             text += f"{name} = {round(getattr(costs, name)):_}{f'  # {remark}' * bool(remark)}\n"
         text += "".join(f"\n{table_text(table, own)}" for table in dict.fromkeys(name for name, _ in BUDGETS))

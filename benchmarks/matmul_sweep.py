@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,30 +40,23 @@ class Kind(NamedTuple):
     has_addend: bool = False
 
 
-COMMON = """64x32x256B_by1_swapped 64x64x256B_by1 64x128_by1 64x192_by1 128x128_joined 128x128_pingpong
-128x160_by2_swapped 128x256_by2 192x128_by3"""
-WIDE = "128x192_pingpong 128x192_joined 128x224_by2_swapped 128x288_by2_swapped"
-OTHERS = """64x16x256B_by1_swapped 64x48x256B_by1_swapped 64x80x256B_by1_swapped 64x96x256B_by1_swapped 64x96x256B_by1
-64x128_by1_swapped 64x160_by1_swapped 64x192_by1_swapped 64x256_by1 64x64_pingpong 64x128_pingpong 128x64_pingpong
-128x32x256B_joined_swapped 128x48x256B_joined_swapped 128x64_joined_swapped 128x128_by2 128x160_by2 128x208_by2
-128x224_by2 128x192_joined_swapped 128x256_joined 192x192_by3 192x160_by3 256x128_joined 192x64_by3_swapped
-192x96_by3_swapped 192x112_by3_swapped 192x128_by3_swapped 192x144_by3_swapped 128x80_by2_swapped
-128x96_by2_swapped 128x112_by2_swapped 128x144_by2_swapped 128x176_by2_swapped 128x208_by2_swapped
-256x80_by2_swapped 256x112_by2_swapped 256x144_by2_swapped 256x160_by2_swapped"""
-PROMOTED = """64x16x256B_by1_swapped 64x32x256B_by1_swapped 64x64x256B_by1 64x128_by1 128x32x256B_by2_swapped
-128x64_by2_swapped 128x96_by2_swapped 128x160_by2_swapped 192x64_by3_swapped 128x128_by2 128x192_by2 128x256_by2
-192x128_by3 192x96_by3_swapped 128x192_by2_swapped"""
+COMMON = """128x256_by2_elastic 128x256_by2_elastic_swapped 64x128_by1_elastic 64x128_by1_elastic_swapped
+128x128_pingpong 128x256_by2 64x64x256B_by1"""
+OTHERS = """64x256_by1_elastic 64x256_by1_elastic_swapped 64x64_by1_elastic_swapped 128x128_by2_elastic
+128x128_by2_elastic_swapped 128x128_pingpong_elastic 192x192_by3_elastic 192x192_by3_elastic_swapped
+64x16x256B_by1_swapped 64x32x256B_by1_swapped 64x96x256B_by1 64x128_by1 128x128_by2 128x288_by2_swapped 192x128_by3"""
+PROMOTED = """64x128_by1_elastic 64x128_by1_elastic_swapped 128x128_by2_elastic 128x128_by2_elastic_swapped
+128x256_by2_elastic 128x256_by2_elastic_swapped 192x128_by3_elastic 192x128_by3_elastic_swapped
+64x16x256B_by1_swapped 64x64x256B_by1 128x32x256B_by2_swapped 128x256_by2"""
 GATHERED = """64x32_by1 64x64_by1 64x128_by1 128x64_joined 128x128_joined 128x128_pingpong 128x192_joined
 128x256_joined 192x128_by3"""
-GRADIENT = """64x64x256B_by1 64x128_by1 128x128_joined 128x256_by2 192x128_by3 128x160_by2_swapped
-128x224_by2_swapped"""
 KINDS = {
-    "linear": Kind("PLAIN", 7, f"{COMMON} {WIDE} {OTHERS}"),
-    "gradient": Kind("PLAIN", 1, GRADIENT),
+    "linear": Kind("PLAIN", 7, f"{COMMON} {OTHERS}"),
+    "gradient": Kind("PLAIN", 1, COMMON),
     "activated": Kind("PLAIN", 1, COMMON, has_long_epilogue=True),
-    "residual": Kind("PLAIN", 3, f"{COMMON} {WIDE} 128x64_pingpong 64x128_pingpong 128x256_joined", has_addend=True),
-    "fused": Kind("PLAIN", 2, f"{COMMON} {WIDE}", has_long_epilogue=True, has_addend=True),
-    "fast": Kind("PLAIN", 2, f"{COMMON} {WIDE}", 1),
+    "residual": Kind("PLAIN", 3, COMMON, has_addend=True),
+    "fused": Kind("PLAIN", 2, COMMON, has_long_epilogue=True, has_addend=True),
+    "fast": Kind("PLAIN", 2, COMMON, 1),
     "promoted": Kind("PROMOTED", 3, PROMOTED, 1),
     "blocks": Kind("BLOCK_SCALED", 1, "64x32_by1 64x64_by1 64x128_by1 128x64_by2 128x128_by2 192x128_by3", 1),
     "convolution": Kind("GATHERED", 1, GATHERED),
@@ -122,9 +116,9 @@ def job_of(kind: str, left, right, out, bias=None, residual=None, of_left=None, 
 
 def build(folder: str, kind: str, label: str) -> str:
     @tw.function
-    def multiply(tensors, helpers, steps):
+    def multiply(tensors, width, helpers, steps):
         tw.require((job := job_of(kind, **tensors)) is not None, "wgmma must take every shape")
-        launch(job, Tiling.labelled(label), Split(helpers, steps))
+        launch(job, Tiling.labelled(label), Split(helpers, steps), width)
 
     def size(name: str, multiple: int = 1, most: int = 2**16) -> tw.Dim:
         return tw.Dim(name, min=max(multiple, 2), max=most, multiple_of=multiple)
@@ -133,16 +127,23 @@ def build(folder: str, kind: str, label: str) -> str:
     image = size("side", most=64), tw.Dim("images", max=64), size("channels", 8, 512)
     tensors = layouts(kind, m, size("n", 8), k, *image, (size("blocks_n"), size("blocks_k")))
     specs = {name: tw.Spec(*layout, own_memory=True) for name, layout in tensors.items()}
-    multiply.prepare(specs, tw.Dim("helpers", 0, MOST_HELPERS), tw.Dim("steps", 0, 2**14), targets=["cuda:90"])
+    numbers = size("width", 16, 512), tw.Dim("helpers", 0, MOST_HELPERS), tw.Dim("steps", 0, 2**14)
+    multiply.prepare(specs, *numbers, targets=["cuda:90"])
     tw.save(path := f"{folder}/{kind}-{label}.twb", [multiply])
     return path
 
 
-def trials(kind: str, label: str, m: int, n: int, k: int, programs: int) -> Iterator[tuple[Split, float]]:
-    """Yields the splits that are worth timing, each with a rough guess of its nanoseconds."""
+def trials(kind: str, label: str, m: int, n: int, k: int, programs: int) -> Iterator[tuple[int, Split, float]]:
+    """Yields the widths and splits that are worth timing, each with a rough guess of its nanoseconds."""
     tiling = Tiling.labelled(label)
-    (m, n), area = (n, m) if tiling.swapped else (m, n), tiling.block_m * tiling.block_n
-    tiles = math.ceil(m / tiling.block_m) * math.ceil(n / tiling.block_n)
+    m, n = (n, m) if tiling.swapped else (m, n)
+    counts = {math.ceil(n / width) for width in range(16, tiling.block_n + 1, 16)}
+    for width in {math.ceil(n / count / 16) * 16 for count in counts} if tiling.elastic else [tiling.block_n]:
+        yield from ((width, *trial) for trial in splits(kind, replace(tiling, block_n=width), m, n, k, programs))
+
+
+def splits(kind: str, tiling: Tiling, m: int, n: int, k: int, programs: int) -> Iterator[tuple[Split, float]]:
+    tiles, area = math.ceil(m / tiling.block_m) * math.ceil(n / tiling.block_n), tiling.block_m * tiling.block_n
     (waves, last), steps = divmod(tiles, programs), math.ceil(k * KINDS[kind].itemsize / tiling.step_bytes)
     step = max(area / 55, (tiling.block_m + tiling.block_n) * 1.4) * tiling.step_bytes / 128
     memory = (m + n) * steps * tiling.step_bytes / 2800
@@ -183,14 +184,14 @@ def measure(kind: str, shape: tuple[int, ...], functions: dict[str, Callable]) -
         name: torch.randn(sizes, dtype=torch.bfloat16, device="cuda").to(getattr(torch, dtype))
         for name, (sizes, dtype) in layouts(kind, m, n, k, side, m // side**2, k // 9, blocks).items()
     }
-    guesses = {
-        (label, split): guess
-        for label in functions
-        for split, guess in trials(kind, label, m, n, k, device.multi_processor_count)
+    found = {at: sorted(trials(kind, at, m, n, k, device.multi_processor_count), key=itemgetter(2)) for at in functions}
+    limit = 1.4 * min(each[0][2] for each in found.values())
+    works = {
+        f"{label} {width} {split.helpers} {split.steps}": partial(functions[label], tensors, width, *split)
+        for label, each in found.items()
+        for width, split, guess in each[:4]
+        if guess < limit
     }
-    limit = 1.5 * min(guesses.values())
-    hopeful = [trial for trial, guess in guesses.items() if guess < limit]
-    works = {f"{at} {split.helpers} {split.steps}": partial(functions[at], tensors, *split) for at, split in hopeful}
     times = microseconds(works, 1)
     times |= microseconds({key: work for key, work in works.items() if times[key] < 1.2 * min(times.values())}, 3)
     return {"device": device.name, "kind": kind, "shape": shape[:4], "times": times}

@@ -1,7 +1,9 @@
 """Hopper's own kernel for products. It is compiled everywhere, and compared with PyTorch where there is a Hopper."""
 
 import contextlib
+import itertools
 import json
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -118,6 +120,29 @@ def test_a_fused_layer_compiles_with_no_spills(tmp_path, capsys):
     assert [binary["spilled_bytes"] for binary in json.loads(capsys.readouterr().out)["binaries"].values()] == [0]
 
 
+def test_an_elastic_ring_starts_where_shared_memory_does():
+    """Its PTX counts on that. The buffers of the results and the partitions' arguments must lie past it."""
+    stages = []
+
+    def keep(backend, target, compiled):
+        stages.append(compiled.stages["ptx"])
+
+    @tw.function
+    def multiply(a, b, out):
+        launch(accept(Product(a, b, out)), Tiling.labelled("64x64x128B_by1_elastic"), NO_SPLIT, 48)
+
+    with mock.patch("tilewright.backends.cuda._Cuda.check", keep), mock.patch("tilewright.store.cache.fetch", uncached):
+        multiply.prepare(*[spec(512, 512)] * 3, targets=["cuda:90"])
+    (ptx,) = stages
+    last_barrier = max(map(int, re.findall(r"mbarrier\.init\S+ \[base\+(\d+)\]", ptx)))
+    buffers = re.findall(r"add\.s32\s+%r\d+, %r\d+, (\d{6});|\[global_smem\+(\d+)\]", ptx)
+    assert min(int("".join(offset)) for offset in buffers) > last_barrier
+
+
+def uncached(kind, key, make):
+    return make()
+
+
 KINDS = {"transposed": costs.PLAIN, "fused": costs.PLAIN, "int8": costs.PLAIN}
 KINDS |= {"promoted": costs.PROMOTED, "blocks": costs.BLOCK_SCALED}
 
@@ -126,8 +151,8 @@ KINDS |= {"promoted": costs.PROMOTED, "blocks": costs.BLOCK_SCALED}
 @pytest.mark.gpu
 @pytest.mark.ragged
 @pytest.mark.parametrize(("kind", "label"), [(kind, label) for kind, table in KINDS.items() for label in table.costs])
-def test_every_tiling_is_right_with_its_last_wave_whole_or_split(kind, label):
-    m, n, k, fields = 4104, 4376, 1040, {}
+def test_every_tiling_is_right_at_every_width_with_its_last_wave_whole_or_split(kind, label):
+    m, n, k, fields, tiling = 4104, 4376, 1040, {}, Tiling.labelled(label)
     if kind in ("transposed", "fused"):
         a, b = (normal(k, rows).T if kind == "transposed" else normal(rows, k) / 8 for rows in (m, n))
     else:
@@ -147,13 +172,15 @@ def test_every_tiling_is_right_with_its_last_wave_whole_or_split(kind, label):
         expected = a.double() @ b.double().T * fields["scale_a"] * fields["scale_b"]
 
     @tw.function
-    def multiply(a, b, out, fields, helpers, steps):
+    def multiply(a, b, out, fields, width, helpers, steps):
         product = Product(a, b, out, activation="gelu" if kind == "fused" else None, **fields)
         product = replace(product, precision="promoted" if kind in ("promoted", "blocks") else "full")
-        launch(accept(product), Tiling.labelled(label), Split(helpers, steps))
+        launch(accept(product), tiling, Split(helpers, steps), width)
 
-    for split in (NO_SPLIT, Split(1, 2), Split(4, 1)):
-        multiply(a, b, out.fill_(torch.nan), fields, *split)
+    # Each width of an elastic tiling has its own instructions.
+    widths = range(16, tiling.block_n + 1, 16) if tiling.elastic else [tiling.block_n]
+    for width, split in itertools.product(widths, (NO_SPLIT, Split(1, 2), Split(4, 1))):
+        multiply(a, b, out.fill_(torch.nan), fields, width, *split)
         assert_close(out, expected, 1e-6 if kind == "int8" else 5e-3)
 
 
@@ -196,6 +223,14 @@ def test_a_batch_may_share_a_factor_and_an_addend(addend):
     a, b, c = (normal(*shape, dtype=torch.float16) for shape in ((3, 2, 200, 1096), (1096, 328), addend))
     found = wgmma(ops.gemm)(a, b.expand(3, 2, -1, -1), c, alpha=0.25, beta=-3)
     assert_close(found, 0.25 * a.double() @ b.double() - 3 * c.double(), 1e-3)
+
+
+@on_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("label", [label for label in costs.PLAIN.costs if Tiling.labelled(label).elastic])
+def test_an_elastic_tiling_keeps_the_matrices_of_a_batch_apart(label):
+    a, b = normal(5, 328, 200, dtype=torch.float16), normal(5, 200, 424, dtype=torch.float16)
+    assert_close(wgmma(ops.bmm, tiles=label)(a, b), a.double() @ b.double(), 1e-3)
 
 
 @on_hopper

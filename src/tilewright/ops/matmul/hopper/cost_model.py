@@ -13,8 +13,10 @@ from ....trace import host
 from ....trace.numbers import Size, guard, select, specialize
 from . import costs
 from .job import Job
+from .launch import STREAMING_ROWS, all_sides, is_transposed
+from .ptx import WIDTH_STEP
 from .schedule import MOST_HELPERS, NO_SPLIT, Split
-from .tiling import Cost, Table, Tiling
+from .tiling import Cost, Table, Tiling, stages_in
 
 SMALL_WEIGHT = 2**22  # elements. Such layers have few tilings on offer, since `prepare` compiles every one.
 _NEVER = 2**62
@@ -33,9 +35,14 @@ class Problem(NamedTuple):
     out_itemsize: int
     has_long_epilogue: bool
     has_addend: bool
+    transposed: tuple[bool, bool]  # whether the left and the right matrix are column-major
+    vectors: tuple[int, int]  # the operands of the epilogue that have a value for each row, and for each column
 
-    def stages(self, tiling: Tiling) -> int:
+    def stages(self, tiling: Tiling, width: Size) -> Size:
         """Returns how many stages are sure to fit beside the buffers of the results. The kernel needs three."""
+        if tiling.elastic:
+            room, _ = tiling.stage_room(self.out_itemsize, self.has_addend, self.vectors[not tiling.swapped])
+            return stages_in(room, tiling.stage_bytes(width, self.transposed[not tiling.swapped]))
         return tiling.buffers(self.itemsize, self.out_itemsize, self.has_addend, 2)[0].num_stages
 
 
@@ -46,7 +53,9 @@ def _problem(job: Job, programs: Size) -> Problem:
     left_bytes = job.gathered.pointer.numel() * 2 if job.gathered else m * row_bytes
     traffic = batch * (left_bytes + n * row_bytes + m * n * product.out.itemsize * (1 + has_addend))
     itemsizes = product.left.itemsize, product.out.itemsize
-    return Problem(batch, m, n, row_bytes, traffic, programs, *itemsizes, job.has_long_epilogue, has_addend)
+    transposed, sides = (is_transposed(product.left), is_transposed(product.right)), all_sides(product)
+    epilogue, vectors = (job.has_long_epilogue, has_addend), (sides.count("M"), sides.count("N"))
+    return Problem(batch, m, n, row_bytes, traffic, programs, *itemsizes, *epilogue, transposed, vectors)
 
 
 def table_of(job: Job) -> Table:
@@ -58,7 +67,7 @@ def table_of(job: Job) -> Table:
 
 
 def fits(job: Job, tiling: Tiling) -> bool:
-    return _problem(job, 1).stages(tiling) >= 3
+    return _problem(job, 1).stages(tiling, tiling.block_n) >= 3
 
 
 def candidates(job: Job) -> list[Tiling]:
@@ -80,33 +89,51 @@ def _positive(size: Size) -> Size:
     return known
 
 
-class Timeline:
-    """The times of one problem with one tiling."""
+def _loaded(problem: Problem, tiling: Tiling, width: Size) -> Size:
+    """Returns the columns that a step loads. Those of a column-major matrix count for more if they straddle lines."""
+    transposed = problem.transposed[not tiling.swapped]
+    loaded = tiling.loaded_width(width, transposed)
+    return loaded + select(loaded > width, loaded * costs.STRADDLING_PERCENT // 100, 0) if transposed else loaded
 
-    def __init__(self, problem: Problem, tiling: Tiling, cost: Cost) -> None:
+
+class Timeline:
+    """The times of one problem with one tiling and one width."""
+
+    def __init__(self, problem: Problem, tiling: Tiling, cost: Cost, width: Size) -> None:
         m, n = (problem.n, problem.m) if tiling.swapped else (problem.m, problem.n)
-        tiles = problem.batch * _cdiv(m, tiling.block_m) * _cdiv(n, tiling.block_n)
-        self.cost, self.programs, area = cost, problem.programs, tiling.block_m * tiling.block_n
+        tiles = problem.batch * _cdiv(m, tiling.block_m) * _cdiv(n, _positive(width))
+        self.programs, area = problem.programs, tiling.block_m * width
         self.steps = _cdiv(problem.row_bytes, tiling.step_bytes)
         self.full_waves = (tiles - 1) // self.programs
         self.last_tiles = tiles - self.full_waves * self.programs
         self.free = host.max(self.programs - self.last_tiles, 1)  # the programs that have no tile in the last wave
         self.traffic = problem.traffic * costs.FS_PER_BYTE // 1000 // _positive(tiles * self.steps)  # for one step
         rows = tiling.block_n if tiling.swapped else tiling.block_m
-        padding = rows - problem.m // _positive(_cdiv(problem.m, rows))  # of the mean tile
-        self.alone = cost.step + padding * (tiling.step_bytes * costs.PADDING_FS_PER_BYTE // 1000)
+        is_cut_short = tiling.elastic and tiling.swapped
+        padding = 0 if is_cut_short else rows - problem.m // _positive(_cdiv(problem.m, rows))  # of the mean tile
+        self.arithmetic = cost.step + cost.column_step * width
+        self.alone = self.arithmetic + padding * (tiling.step_bytes * costs.PADDING_FS_PER_BYTE // 1000)
         past_k = self.steps * tiling.step_bytes - problem.row_bytes  # of each row, in a tile's last step
-        zeros = past_k * ((tiling.block_m + tiling.block_n) * costs.PADDING_FS_PER_BYTE // 1000)
+        zeros = past_k * ((tiling.block_m + width) * costs.PADDING_FS_PER_BYTE // 1000)
         # Few stages leave too few loads under way to cover their latency, which grows with the crowding.
-        self.crowding = max(cost.crowding, costs.LATENCY_PS // (problem.stages(tiling) - 1) - cost.step)
+        under_way = _positive(problem.stages(tiling, width) - 1)
+        if tiling.elastic:
+            loading = cost.column_crowding * _loaded(problem, tiling, width)
+            self.crowding = cost.crowding + loading + costs.ELASTIC_LATENCY_PS // _positive(under_way * under_way)
+        else:
+            self.crowding = host.max(cost.crowding, costs.LATENCY_PS // under_way - cost.step)
         self.storing = costs.STORE_PS + area * costs.STORE_FS_PER_SUM // 1000  # a helper's sums
         self.adding = costs.ADD_PS + area * costs.ADD_FS_PER_SUM // 1000
         epilogue = area * (
             problem.has_long_epilogue * costs.ACTIVATION_FS_PER_SUM + problem.has_addend * costs.ADDEND_FS_PER_SUM
         )
         # With two consumers that take turns, only the last tile's epilogue holds up the products.
-        self.each_tile = cost.tile + zeros + epilogue * (costs.TURNS_PERCENT if tiling.ping_pong else 100) // 100_000
-        self.fixed = cost.fixed + zeros + epilogue * (1 + tiling.ping_pong) // 1000
+        unhidden = epilogue * (costs.TURNS_PERCENT if tiling.ping_pong else 100) // 100_000
+        self.each_tile = cost.tile + cost.column_tile * width + zeros + unhidden
+        self.fixed = cost.fixed + cost.column_fixed * width + zeros + epilogue * (1 + tiling.ping_pong) // 1000
+        if tiling.elastic:
+            spared = host.min(problem.n * problem.row_bytes * costs.STREAMING_FS_PER_BYTE // 1000, costs.STREAMING_PS)
+            self.fixed -= select(problem.batch * problem.m <= STREAMING_ROWS, spared, 0)
 
     def _step(self, busy: Size) -> Size:
         """Returns the time of a step while so many programs work."""
@@ -132,16 +159,46 @@ class Timeline:
 
     def balanced_split(self) -> Split:
         """Returns the split in which the helpers' sums arrive as the owners need them. It may have no steps."""
-        worthwhile = self.steps * self.cost.step // (8 * self.adding) + 1
+        worthwhile = self.steps * self.arithmetic // _positive(8 * self.adding) + 1
         helpers = host.max(host.min(self.free // _positive(self.last_tiles), worthwhile, MOST_HELPERS), 1)
         each, step = self._parts_each(helpers), self._shared_step(helpers)
         shared = host.max(self.steps * step - each * self.storing, 0)
         return Split(helpers, shared // _positive(step * (each + helpers)))
 
 
-def least_time(timeline: Timeline) -> Size:
-    time: Size = host.min(timeline.total(NO_SPLIT), timeline.total(timeline.balanced_split()))
-    return time
+def _widths(problem: Problem, tiling: Tiling) -> tuple[Size, Size]:
+    """Returns the width at which an elastic tiling's tiles fill their last wave, and that of its fewest tiles."""
+    m, n = (problem.n, problem.m) if tiling.swapped else (problem.m, problem.n)
+    tiles_m, fewest = _positive(problem.batch * _cdiv(m, tiling.block_m)), _positive(_cdiv(n, tiling.block_n))
+    filling = _positive(_cdiv(tiles_m * fewest, problem.programs) * problem.programs // tiles_m)
+
+    def width(tiles_n: Size, step: int) -> Size:
+        multiple = _positive(select(problem.batch > 1, max(step, tiling.chunk), step))
+        return _cdiv(_cdiv(n, tiles_n), multiple) * multiple
+
+    return width(filling, WIDTH_STEP), width(fewest, 64 if problem.transposed[not tiling.swapped] else WIDTH_STEP)
+
+
+class Estimate(NamedTuple):
+    """The best way to use one tiling."""
+
+    time: Size
+    width: Size
+    split: Split
+
+
+def estimate(problem: Problem, tiling: Tiling, cost: Cost) -> Estimate:
+    """Weighs whole tiles against a split last wave, and both against narrower tiles that fill it."""
+    filling, width = _widths(problem, tiling) if tiling.elastic else (None, tiling.block_n)
+    timeline = Timeline(problem, tiling, cost, width)
+    time, split = timeline.total(NO_SPLIT), timeline.balanced_split()
+    if filling is not None:
+        narrow_time = Timeline(problem, tiling, cost, filling).total(NO_SPLIT)
+        time, whole_width = host.min(time, narrow_time), select(narrow_time < time, filling, width)
+    split_time = timeline.total(split)
+    pays = (split.steps > 0) & (split_time < time)
+    width = width if filling is None else select(pays, width, whole_width)
+    return Estimate(host.min(time, split_time), width, Split(select(pays, split.helpers, 0), split.steps))
 
 
 def ranked(job: Job, offered: list[Tiling], rank: int) -> Tiling:
@@ -150,9 +207,9 @@ def ranked(job: Job, offered: list[Tiling], rank: int) -> Tiling:
         return offered[0]
     # The target's usual count of multiprocessors leaves `prepare` one winner for fixed sizes. The device's would not.
     problem, table = _problem(job, host.traits().multiprocessors), table_of(job)
-    timelines = (Timeline(problem, tiling, table.costs[tiling.label]) for tiling in offered)
+    estimates = (estimate(problem, tiling, table.costs[tiling.label]) for tiling in offered)
     # The low digits of each time hold its position, so that the least of them names the winner.
-    times = [least_time(timeline) * len(offered) + at for at, timeline in enumerate(timelines)]
+    times = [each.time * len(offered) + at for at, each in enumerate(estimates)]
     for _ in range(rank):
         least = host.min(*times)
         times = [select(time == least, _NEVER, time) for time in times]
@@ -160,9 +217,6 @@ def ranked(job: Job, offered: list[Tiling], rank: int) -> Tiling:
     return tiling
 
 
-def best_split(job: Job, tiling: Tiling) -> Split:
-    """Returns how the tiles of the last wave are best split, which may be not at all. It adds no guard."""
-    timeline = Timeline(_problem(job, host.multiprocessors()), tiling, table_of(job).costs[tiling.label])
-    split = timeline.balanced_split()
-    pays = (split.steps > 0) & (timeline.total(split) < timeline.total(NO_SPLIT))
-    return Split(select(pays, split.helpers, 0), split.steps)
+def on_the_device(job: Job, tiling: Tiling) -> Estimate:
+    """Returns the best width and split for the device's own count of multiprocessors. It adds no guard."""
+    return estimate(_problem(job, host.multiprocessors()), tiling, table_of(job).costs[tiling.label])

@@ -1,7 +1,7 @@
 """The constants of `cost_model.py` and the tilings on offer, as benchmarks/matmul_fit.py writes them.
 
-They are fitted to 52,477 times on an NVIDIA H200, with its L2 cache emptied.
-LATENCY_PS was fitted later, to other times.
+They are fitted to times on an NVIDIA H200, with its L2 cache emptied.
+The two STREAMING constants were measured apart. The 192x192 tiling was timed with fewer stages, and has a margin.
 PS is picoseconds, and FS femtoseconds.
 """
 
@@ -9,6 +9,10 @@ from .tiling import Cost, Table
 
 FS_PER_BYTE = 214  # of the device's memory
 LATENCY_PS = 1_200_000  # from when a stage is freed until it is full, on a busy device
+ELASTIC_LATENCY_PS = 804_336  # that a step of an elastic ring loses, over the square of the stages under way
+STRADDLING_PERCENT = 83  # more, for loading the rows of a column-major matrix that straddle lines of the cache
+STREAMING_FS_PER_BYTE = 28  # saved where the L2 cache drops a weight first, and so keeps what it held
+STREAMING_PS = 2_500_000  # the most that this saves
 PADDING_FS_PER_BYTE = 4_905  # of the rows past the end, which TMA is slow to fill with zeros
 UNHIDDEN_128THS = 48  # of the lesser of a step's times for memory and for arithmetic
 STORE_PS = 969_703  # for a helper to hand over its sums
@@ -22,88 +26,83 @@ TURNS_PERCENT = 36  # of those two, which a consumer's turn does not hide from t
 
 PLAIN = Table(
     costs={
-        "128x128x128B_by2": Cost(222_000, 101_000, 415_000, 7_313_000),
-        "128x128x128B_pingpong": Cost(223_000, 107_000, 179_000, 7_753_000),
-        "128x160x128B_by2_swapped": Cost(321_000, 124_000, 776_000, 7_274_000),
-        "128x224x128B_by2_swapped": Cost(417_000, 138_000, 1_244_000, 8_063_000),
-        "128x256x128B_by2": Cost(415_000, 198_000, 781_000, 8_065_000),
-        "128x288x128B_by2_swapped": Cost(539_000, 165_000, 1_299_000, 8_173_000),
-        "192x128x128B_by3": Cost(365_000, 116_000, 651_000, 7_578_000),
-        "192x96x128B_by3_swapped": Cost(270_000, 148_000, 342_000, 7_328_000),
-        "64x128x128B_by1": Cost(139_000, 48_000, 324_000, 7_315_000),
-        "64x16x256B_by1_swapped": Cost(144_000, 141_000, 109_000, 6_457_000),
-        "64x192x128B_by1": Cost(199_000, 60_000, 233_000, 7_566_000),
-        "64x256x128B_by1": Cost(256_000, 69_000, 550_000, 8_213_000),
-        "64x32x256B_by1_swapped": Cost(145_000, 172_000, 54_000, 6_426_000),
-        "64x64x256B_by1": Cost(200_000, 83_000, 324_000, 6_640_000),
-        "64x96x256B_by1": Cost(252_000, 99_000, 148_000, 6_993_000),
+        "128x128x128B_by2_elastic_swapped": Cost(121_000, 59_000, 76_000, 6_834_000, 702, 133, 2_560, 2_296),
+        "128x128x128B_pingpong": Cost(206_000, 115_000, 292_000, 6_836_000),
+        "128x256x128B_by2": Cost(509_000, 80_000, 640_000, 7_350_000),
+        "128x256x128B_by2_elastic": Cost(70_000, 50_000, 238_000, 7_472_000, 1_081, 276, 2_642, 2_383),
+        "128x256x128B_by2_elastic_swapped": Cost(145_000, 10_000, 47_000, 7_384_000, 945, 264, 3_636, 1_283),
+        "128x288x128B_by2_swapped": Cost(612_000, 51_000, 1_224_000, 7_580_000),
+        "192x192x128B_by3_elastic_swapped": Cost(215_000, 14_000, 415_000, 7_583_000, 1_472, 147, 4_362, 6_484),
+        "64x128x128B_by1": Cost(121_000, 70_000, 289_000, 6_683_000),
+        "64x128x128B_by1_elastic": Cost(88_000, 29_000, 106_000, 6_869_000, 274, 182, 2_450, 1_450),
+        "64x128x128B_by1_elastic_swapped": Cost(87_000, 31_000, 87_000, 6_904_000, 288, 203, 2_301, 1_164),
+        "64x16x256B_by1_swapped": Cost(115_000, 118_000, 260_000, 6_245_000),
+        "64x256x128B_by1_elastic": Cost(90_000, 15_000, 113_000, 7_072_000, 413, 275, 919, 2_201),
+        "64x256x128B_by1_elastic_swapped": Cost(101_000, 19_000, 56_000, 7_196_000, 376, 219, 2_148, 971),
+        "64x32x256B_by1_swapped": Cost(111_000, 128_000, 159_000, 6_420_000),
+        "64x64x256B_by1": Cost(164_000, 91_000, 245_000, 6_305_000),
     },
     bands={
         32: ("64x16x256B_by1_swapped", "64x32x256B_by1_swapped"),
-        128: ("192x96x128B_by3_swapped", "64x128x128B_by1", "64x192x128B_by1", "64x64x256B_by1", "64x96x256B_by1"),
-        512: (
-            "128x128x128B_by2",
-            "128x160x128B_by2_swapped",
-            "128x224x128B_by2_swapped",
-            "128x256x128B_by2",
-            "128x288x128B_by2_swapped",
-            "64x128x128B_by1",
-            "64x192x128B_by1",
-            "64x256x128B_by1",
+        128: (
+            "128x128x128B_by2_elastic_swapped",
+            "64x128x128B_by1_elastic_swapped",
+            "64x256x128B_by1_elastic",
             "64x64x256B_by1",
         ),
+        512: (
+            "128x128x128B_by2_elastic_swapped",
+            "128x256x128B_by2_elastic",
+            "128x256x128B_by2_elastic_swapped",
+            "192x192x128B_by3_elastic_swapped",
+            "64x128x128B_by1_elastic",
+            "64x256x128B_by1_elastic_swapped",
+        ),
         None: (
-            "128x128x128B_by2",
-            "128x128x128B_pingpong",
-            "128x160x128B_by2_swapped",
-            "128x224x128B_by2_swapped",
+            "128x128x128B_by2_elastic_swapped",
             "128x256x128B_by2",
+            "128x256x128B_by2_elastic",
+            "128x256x128B_by2_elastic_swapped",
             "128x288x128B_by2_swapped",
-            "192x128x128B_by3",
-            "64x192x128B_by1",
-            "64x256x128B_by1",
+            "192x192x128B_by3_elastic_swapped",
+            "64x128x128B_by1_elastic",
         ),
     },
     small_weights={
-        32: ("64x32x256B_by1_swapped",),
+        32: ("64x16x256B_by1_swapped",),
         None: (
             "128x128x128B_pingpong",
+            "128x256x128B_by2_elastic_swapped",
             "64x128x128B_by1",
-            "64x192x128B_by1",
-            "64x32x256B_by1_swapped",
+            "64x16x256B_by1_swapped",
             "64x64x256B_by1",
-            "64x96x256B_by1",
         ),
     },
 )
 PROMOTED = Table(
     costs={
-        "128x128x128B_by2": Cost(275_000, 54_000, 1_023_000, 7_378_000),
-        "128x160x128B_by2_swapped": Cost(350_000, 95_000, 1_415_000, 7_798_000),
-        "128x192x128B_by2": Cost(422_000, 80_000, 1_421_000, 8_038_000),
-        "128x256x128B_by2": Cost(488_000, 132_000, 1_997_000, 8_858_000),
-        "128x32x256B_by2_swapped": Cost(333_000, 197_000, 236_000, 6_370_000),
-        "128x64x128B_by2_swapped": Cost(182_000, 140_000, 123_000, 6_847_000),
-        "192x128x128B_by3": Cost(358_000, 96_000, 1_351_000, 7_983_000),
-        "64x16x256B_by1_swapped": Cost(239_000, 19_000, 188_000, 6_412_000),
-        "64x64x256B_by1": Cost(205_000, 150_000, 148_000, 6_637_000),
+        "128x128x128B_by2_elastic_swapped": Cost(156_000, 40_000, 307_000, 7_477_000, 922, 220, 2_993, 1_749),
+        "128x256x128B_by2": Cost(439_000, 158_000, 1_396_000, 7_577_000),
+        "128x32x256B_by2_swapped": Cost(204_000, 206_000, 629_000, 6_798_000),
+        "192x128x128B_by3_elastic": Cost(177_000, 33_000, 222_000, 7_115_000, 944, 213, 6_219, 6_579),
+        "192x128x128B_by3_elastic_swapped": Cost(216_000, 33_000, 256_000, 7_558_000, 776, 145, 4_678, 3_281),
+        "64x16x256B_by1_swapped": Cost(126_000, 116_000, 244_000, 6_628_000),
+        "64x64x256B_by1": Cost(181_000, 63_000, 368_000, 6_884_000),
     },
     bands={
         32: ("128x32x256B_by2_swapped", "64x16x256B_by1_swapped"),
         256: (
-            "128x128x128B_by2",
-            "128x192x128B_by2",
-            "128x64x128B_by2_swapped",
-            "192x128x128B_by3",
+            "128x128x128B_by2_elastic_swapped",
+            "192x128x128B_by3_elastic",
+            "192x128x128B_by3_elastic_swapped",
             "64x16x256B_by1_swapped",
             "64x64x256B_by1",
         ),
         None: (
-            "128x128x128B_by2",
-            "128x160x128B_by2_swapped",
+            "128x128x128B_by2_elastic_swapped",
             "128x256x128B_by2",
-            "128x64x128B_by2_swapped",
-            "192x128x128B_by3",
+            "192x128x128B_by3_elastic",
+            "192x128x128B_by3_elastic_swapped",
             "64x64x256B_by1",
         ),
     },

@@ -87,7 +87,8 @@ def without_unused_blocks(work, routes, spec):
     tiles = tiles_m * work.tiles_n
     sizes = work.m, work.n, tiles_m, work.tiles_n, work.steps
     split = tiles, work.split_tiles, work.helpers, work.part_steps, work.helping, tiles
-    return Work(*sizes, *split, work.left_batch_step, work.right_batch_step, work.band)
+    ring = work.width, work.stages, work.stage_bytes, work.left_policy, work.right_policy
+    return Work(*sizes, *split, work.left_batch_step, work.right_batch_step, work.band, *ring)
 
 
 @jit

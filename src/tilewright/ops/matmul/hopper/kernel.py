@@ -5,6 +5,7 @@ TMA load each step's operands into a ring of stages in shared memory. Warp group
 wgmma. Each stage has two mbarriers: `full` says that its operands have arrived, and `empty` that they have been used.
 The producer runs ahead into the next tile while the consumers finish this one, which they store through TMA.
 If the left matrix is gathered, as `gather.py` describes, the producer is a warp group that copies its rows.
+An elastic tiling has a ring of its own, in `elastic.py`, which works in the same way.
 
 Every function's `spec` is the `Spec` of `launch.py`.
 """
@@ -28,9 +29,10 @@ from ....backends.triton_compat.gluon import (
     warpgroup_mma_wait,
 )
 from .block_scales import allocate_scales, copy_scales, load_scales
+from .elastic import allocate_ring, finish_products, load_step, multiply_step, ring_address, wait_until_empty
 from .gather import copy_rows, expert_of, load_destinations, locate_rows, scatter_results, without_unused_blocks
 from .partial_sums import hand_over, with_helpers_sums
-from .schedule import item_steps, next_item, part_of, tile_origin
+from .schedule import item_steps, next_item, part_of, tile_origin, width_at
 from .transfers import (
     allocate_vectors,
     as_matrix,
@@ -99,16 +101,21 @@ def _start_loads(left, rights, ring, work, spec):
         tile, first, end = item_steps(work, gl.program_id(0))
         batch, row, column = tile_origin(work, tile, spec)
         place = batch, batch * work.right_batch_step, row, column
-        count = gl.minimum(end - first, min(spec.stages - 1, 3))
+        count = gl.minimum(end - first, gl.minimum(work.stages - 1, 6) if spec.elastic else min(spec.stages - 1, 3))
+        base = ring_address(spec)
         gdc_wait()
         for stage in range(count):
-            _load_step(left, rights, ring, work, place, (first + stage) * spec.block_k, stage, spec)
+            if spec.elastic:
+                load_step(base, work, place, (first + stage) * spec.block_k, stage, 0, spec)
+            else:
+                _load_step(left, rights, ring, work, place, (first + stage) * spec.block_k, stage, spec)
     return count
 
 
 @jit
 def _produce(left, rights, ring, work, epilogue, started, spec):
     left_stages, _, scale_stages, full, empty = ring
+    base = ring_address(spec)
     stage = started
     phase = 1  # a new mbarrier counts as having completed this phase, so the first round does not wait
     item = gl.program_id(0)
@@ -119,30 +126,39 @@ def _produce(left, rights, ring, work, epilogue, started, spec):
         sources = locate_rows(left, work, row, spec) if spec.gathered else 0
         gdc_wait()
         for step in range(first + gl.where(item == gl.program_id(0), started, 0), end):
-            mbarrier.wait(empty.index(stage), phase)
             k = step * spec.block_k
-            _load_step(left, rights, ring, work, (batch, right_batch, row, column), k, stage, spec)
+            if spec.elastic:
+                wait_until_empty(base, stage, phase, spec)
+                load_step(base, work, (batch, right_batch, row, column), k, stage, None, spec)
+            else:
+                mbarrier.wait(empty.index(stage), phase)
+                _load_step(left, rights, ring, work, (batch, right_batch, row, column), k, stage, spec)
             if spec.gathered:
                 copy_rows(left, sources, k, left_stages, stage * (spec.block_m // spec.rows), full.index(stage), spec)
             if spec.block_scaled:
                 copy_scales(
                     epilogue.block_scales, scale_stages, work, row, column, step, stage, full.index(stage), spec
                 )
-            stage, phase = _advance(stage, phase, 1, spec)
+            stage, phase = _advance(work, stage, phase, spec)
         item = next_item(work, item)
 
 
 @jit
-def _advance(stage, phase, steps, spec):
+def _advance(work, stage, phase, spec):
     """Moves along the ring. The phase flips with each round."""
-    stage += steps
-    return stage % spec.stages, phase ^ (stage // spec.stages & 1)
+    wraps = stage + 1 == _stages(work, spec)
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
 @jit
-def _previous(stage, spec):
+def _stages(work, spec):
+    return work.stages if spec.elastic else spec.stages
+
+
+@jit
+def _previous(work, stage, spec):
     # A loop cannot keep this in a variable: Triton 3.6 takes `previous = stage` for no change, and does not carry it.
-    return gl.where(stage == 0, spec.stages, stage) - 1
+    return gl.where(stage == 0, _stages(work, spec), stage) - 1
 
 
 @jit
@@ -195,18 +211,21 @@ def _multiply_step(totals, ring, stage, SHARE: gl.constexpr, spec):
 def _pass_over(work, item, stage, phase, spec):
     """Moves past an item that the other consumer takes."""
     _, first, end = item_steps(work, item)
-    stage, phase = _advance(stage, phase, end - first, spec)
-    return next_item(work, item), stage, phase
+    stage += end - first
+    rounds = stage // _stages(work, spec)
+    return next_item(work, item), stage - rounds * _stages(work, spec), phase ^ (rounds & 1)
 
 
 @jit
 def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, spec):
     left_stages, right_stages, _, full, empty = ring
-    out, addend, addend_arrived, scratch = results
+    outs, addend, addend_arrived, scratch = results
     buffers, vectors = memory[INDEX]
     shares: gl.constexpr = spec.block_m // spec.rows
     share: gl.constexpr = INDEX % shares
-    layout: gl.constexpr = _mma_layout(spec.chunk, left_stages.dtype.primitive_bitwidth, spec.warps)
+    bits: gl.constexpr = 1024 // spec.block_k if spec.elastic else left_stages.dtype.primitive_bitwidth
+    layout: gl.constexpr = _mma_layout(spec.chunk, bits, spec.warps)
+    base = ring_address(spec)
     stage = 0
     phase = 0
     item_phase = 0
@@ -223,16 +242,21 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
         tile, first, end = item_steps(work, item)
         batch, row, column = tile_origin(work, tile, spec)
         row += share * spec.rows
+        width = width_at(work, column, spec)
         if spec.routed:
-            operands = load_destinations(out, row, layout, spec)
+            operands = load_destinations(outs[0], row, layout, spec)
         else:
             operands = preload_operands(epilogue, work, batch, row, column, layout, spec)
         totals = ()
-        for i in gl.static_range(len(right_stages)):
-            totals += (_zeros(right_stages[i], scratch.sums.dtype.element_ty, spec),)
+        if spec.elastic:
+            for _i in gl.static_range(spec.block_n // spec.chunk):
+                totals += (gl.zeros([spec.rows, spec.chunk], scratch.sums.dtype.element_ty, layout),)
+        else:
+            for i in gl.static_range(len(right_stages)):
+                totals += (_zeros(right_stages[i], scratch.sums.dtype.element_ty, spec),)
         if spec.ping_pong:
             if spec.addend is not None and first == 0:
-                fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, spec)
+                fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, width, spec)
             mbarrier.wait(turns.index(INDEX), item_phase ^ (1 - INDEX))
 
         # By these steps the last tile's results have left the buffers, so waiting for that stalls nothing.
@@ -240,58 +264,67 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
         drain_step = gl.where(held_tile >= 0, gl.minimum(first + 3, end - 1), -1)
         for step in range(first, end):
             if spec.addend is not None and not spec.ping_pong and step == fetch_step:
-                fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, spec)
-            mbarrier.wait(full.index(stage), phase)
-            totals = _multiply_step(totals, ring, stage, share, spec)
-            if not spec.promoted and not spec.in_registers:
-                mbarrier.arrive(empty.index(_previous(stage, spec)), pred=step > first)
-            stage, phase = _advance(stage, phase, 1, spec)
+                fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, width, spec)
+            if spec.elastic:
+                freed = stage if spec.promoted else gl.where(step > first, _previous(work, stage, spec), -1)
+                totals = multiply_step(totals, base, work, stage, phase, width, freed, share, spec)
+            else:
+                mbarrier.wait(full.index(stage), phase)
+                totals = _multiply_step(totals, ring, stage, share, spec)
+                if not spec.promoted and not spec.in_registers:
+                    mbarrier.arrive(empty.index(_previous(work, stage, spec)), pred=step > first)
+            stage, phase = _advance(work, stage, phase, spec)
             if spec.held > 0 and step == drain_step:
-                store_held(held, out, buffers, work, held_tile, share * spec.rows, spec)
+                store_held(held, outs, buffers, work, held_tile, share * spec.rows, spec)
         if spec.ping_pong:
             mbarrier.arrive(turns.index(1 - INDEX))
         share_vectors(operands, vectors, spec)
-        if not spec.promoted and not spec.in_registers:
+        if spec.elastic and not spec.promoted:
+            totals = finish_products(totals, base, _previous(work, stage, spec), spec)
+        elif not spec.promoted and not spec.in_registers:
             totals = _wait_for_products(totals, 0)
-            mbarrier.arrive(empty.index(_previous(stage, spec)))
+            mbarrier.arrive(empty.index(_previous(work, stage, spec)))
 
         chunks = ()
         for i in gl.static_range(len(totals)):
             chunks += cut_into_chunks(totals[i], spec.chunk, layout)
         if spec.routed:
-            scatter_results(chunks, operands, out, buffers, work, column, spec)
+            scatter_results(chunks, operands, outs[0], buffers, work, column, spec)
         elif first > 0:
-            hand_over(chunks, scratch, part_of(work, item), share, spec)
+            hand_over(chunks, scratch, part_of(work, item), width, share, spec)
         else:
             if item >= work.whole_tiles:
-                chunks = with_helpers_sums(chunks, scratch, work, tile - work.whole_tiles, share, spec)
+                chunks = with_helpers_sums(chunks, scratch, work, tile - work.whole_tiles, width, share, spec)
             if spec.addend is not None:
                 mbarrier.wait(addend_arrived.index(INDEX), item_phase)
-            held = store_results(chunks, operands, vectors, out, buffers, work, epilogue, (batch, row, column), spec)
+            held = store_results(chunks, operands, vectors, outs, buffers, work, epilogue, (batch, row, column), spec)
         item_phase ^= 1
         held_tile = gl.where(first > 0, -1, tile)
         item = next_item(work, item)
         if spec.ping_pong:
             item, stage, phase = _pass_over(work, item, stage, phase, spec)
     if spec.held > 0 and held_tile >= 0:
-        store_held(held, out, buffers, work, held_tile, share * spec.rows, spec)
+        store_held(held, outs, buffers, work, held_tile, share * spec.rows, spec)
     tma_store_wait(0)
 
 
 @waits_first
 @jit(do_not_specialize_on_alignment=["left", "out", "epilogue"])
-def wgmma_product(left, rights, out, addend, scratch, work, epilogue, spec):
+def wgmma_product(left, rights, out, tiles_of_out, addend, scratch, work, epilogue, spec):
     """`rights` has a descriptor of the right matrix for each accumulator, with a block of that one's width.
 
-    `left` is a descriptor or a `Gathered`, and `out` a descriptor or a `Scattered`.
+    `left` is a descriptor or a `Gathered`, and `out` a descriptor or a `Scattered`. An elastic tiling has one in
+    `rights` for each of its boxes, and `tiles_of_out`. `ptx.py` counts on the order of the descriptors.
     """
     shares: gl.constexpr = spec.block_m // spec.rows
-    if spec.gathered:
+    if spec.elastic:
+        left_stages = allocate_ring(spec)
+    elif spec.gathered:
         left_stages = _allocate_plain(rights[0].dtype, spec.stages * shares, spec.rows)
     else:
         left_stages = _allocate(left, spec.stages * shares)
     right_stages = ()
-    for i in gl.static_range(len(rights)):
+    for i in gl.static_range(0 if spec.elastic else len(rights)):
         right_stages += (_allocate(rights[i], spec.stages),)
     memory = ()
     for _ in gl.static_range(spec.consumers):
@@ -301,15 +334,22 @@ def wgmma_product(left, rights, out, addend, scratch, work, epilogue, spec):
             buffers = _allocate(out, spec.out_buffers)
         memory += ((buffers, allocate_vectors(spec)),)
     # A stage is full once TMA's bytes have come, and those of every thread that copies.
-    full = _barriers(spec.stages, 1 + 128 * spec.gathered + 32 * spec.block_scaled)
-    fence_async_shared()
+    barriers: gl.constexpr = 0 if spec.elastic else spec.stages
+    full = _barriers(barriers, 1 + 128 * spec.gathered + 32 * spec.block_scaled)
+    if not spec.elastic:
+        fence_async_shared()
     if spec.routed:
         gdc_wait()
         work = without_unused_blocks(work, left.routes, spec)
     started = _start_loads(left, rights, (left_stages, right_stages, 0, full, 0), work, spec)
-    ring = left_stages, right_stages, allocate_scales(spec), full, _barriers(spec.stages, shares)
+    ring = left_stages, right_stages, allocate_scales(spec), full, _barriers(barriers, shares)
     turns = _barriers(2 * spec.ping_pong, 1)
-    results = out, addend, _barriers(0 if spec.addend is None else spec.consumers, 1), scratch
+    results = (
+        (out, tiles_of_out if spec.elastic else 0),
+        addend,
+        _barriers(0 if spec.addend is None else spec.consumers, 1),
+        scratch,
+    )
     if spec.addend is not None:
         fence_async_shared()
 
@@ -345,3 +385,5 @@ def wgmma_product(left, rights, out, addend, scratch, work, epilogue, spec):
             [4, 4, producer_warps],
             [spec.registers, spec.registers, spec.producer_registers],
         )
+    if spec.elastic:
+        left_stages._keep_alive()

@@ -14,14 +14,18 @@ from ....trace.launches import Typed
 from ....trace.numbers import Size, select
 from ....trace.tensor import SymTensor
 from ..product import Product
+from . import ptx
 from .epilogue import Epilogue, Strided
 from .job import Job
 from .kernel import wgmma_product
 from .partial_sums import PartialSums
 from .schedule import Split, Work
-from .tiling import Tiling
+from .tiling import Tiling, stages_in
 
 _BAND_ROWS = 2560  # the most in a band of tiles, which makes the tiles of one wave cover about a square
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8": "s8"}
+_EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high words of what `createpolicy` gives
+STREAMING_ROWS = 1024  # With no more, all tiles read a weight at about the same time, so the L2 cache need not keep it.
 # For each of `Product.operands`, the sides along which it varies: "M", "N", "MN" or "". None if no pointer loads it.
 Sides = tuple[str | None, ...]
 
@@ -56,6 +60,8 @@ class Spec(NamedTuple):
     residual_first: bool
     in_registers: bool  # see `Tiling.left_in_registers`
     addend: str | None  # "bias" or "residual", if that is a whole matrix which TMA loads
+    elastic: bool
+    ring: ptx.Ring | None  # if it is elastic
 
 
 def is_transposed(matrix: SymTensor) -> bool:
@@ -91,7 +97,7 @@ def _epilogue(product: Product) -> Epilogue:
     return Epilogue(scale_a, scale_b, bias, residual, alpha, beta, block_scales)
 
 
-def _all_sides(product: Product) -> Sides:
+def all_sides(product: Product) -> Sides:
     return tuple(operand if operand is None else _sides(operand) for operand in product.operands)
 
 
@@ -99,14 +105,27 @@ def _constant(value: object) -> Any:
     return tuple(map(gl.constexpr, value)) if isinstance(value, tuple) else gl.constexpr(value)
 
 
+def _ring(product: Product, tiling: Tiling, stage_room: int, has_addend: bool) -> ptx.Ring:
+    transposed = is_transposed(product.left), is_transposed(product.right)
+    left_box = 64 if transposed[0] or tiling.block_m == 192 else tiling.block_m
+    boxes = tiling.right_boxes(transposed[1])
+    factors = (_PTX_TYPES[matrix.element.name] for matrix in (product.left, product.right))
+    types = ".".join(["s32" if product.left.element is int8 else "f32", *factors])
+    sizes = tiling.block_m, tiling.block_n, tiling.rows, tiling.chunk, left_box, boxes, 3 + len(boxes) + has_addend
+    return ptx.Ring(*sizes, *transposed, types, product.precision == "promoted", stage_room)
+
+
 def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
     """Returns the constants for the job's product once it is swapped, and no longer has its addend."""
     addend, gathered, rolled = job.addend, job.gathered, job.has_long_epilogue
-    sides, out, promoted = _all_sides(product), product.out, product.precision == "promoted"
+    sides, out, promoted = all_sides(product), product.out, product.precision == "promoted"
     config, out_buffers = tiling.buffers(
         product.left.itemsize, out.itemsize, addend is not None, sides.count("N"), product.block_scales is not None
     )
-    routed = job.scattered is not None
+    routed, ring = job.scattered is not None, None
+    if tiling.elastic:
+        stage_room, out_buffers = tiling.stage_room(out.itemsize, addend is not None, sides.count("N"))
+        ring = _ring(product, tiling, stage_room, addend is not None)
     return Spec(
         *config[:3],
         config.num_stages,
@@ -129,43 +148,63 @@ def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
         sides=sides,
         activation=product.activation,
         residual_first=job.residual_first,
-        in_registers=tiling.left_in_registers and not promoted,
+        in_registers=tiling.left_in_registers and not promoted and not tiling.elastic,
         addend=addend,
+        elastic=tiling.elastic,
+        ring=ring,
     )
 
 
-def _split_tiles(product: Product, spec: Spec, split: Split) -> Size:
+def _split_tiles(product: Product, spec: Spec, split: Split, width: Size) -> Size:
     batch, m, n, _ = product.sizes
-    last_wave = batch * cdiv(m, spec.block_m) * cdiv(n, spec.block_n) % host.multiprocessors()
+    last_wave = batch * cdiv(m, spec.block_m) * cdiv(n, width) % host.multiprocessors()
     count: Size = select(split.helpers > 0, last_wave, 0)
     return count
 
 
-def _work(product: Product, spec: Spec, split: Split) -> Work:
+def _work(product: Product, tiling: Tiling, spec: Spec, split: Split, width: Size) -> Work:
     batch, m, n, k = product.sizes
-    tiles_m, tiles_n, steps = cdiv(m, spec.block_m), cdiv(n, spec.block_n), cdiv(k, spec.block_k)
+    tiles_m, tiles_n, steps = cdiv(m, spec.block_m), cdiv(n, width), cdiv(k, spec.block_k)
     tiles = batch * tiles_m * tiles_n
-    split_tiles = _split_tiles(product, spec, split)
+    split_tiles = _split_tiles(product, spec, split, width)
     parts = split_tiles * split.helpers
     helping = host.min(parts, host.multiprocessors() - split_tiles)
     batch_steps = (select(matrix.stride(0) == 0, 0, 1) for matrix in (product.left, product.right))
     band = cdiv(tiles_m, cdiv(tiles_m, _BAND_ROWS // spec.block_m))  # a thin last band would share too little
     sizes = m, n, tiles_m, tiles_n, steps, tiles - split_tiles, split_tiles, *split, helping, tiles + parts
-    return Work(*(Typed(size, "i32") for size in (*sizes, *batch_steps, band)))
+    stages: Size = 0
+    stage_bytes: Size = 0
+    if spec.ring:
+        stage_bytes = tiling.stage_bytes(width, spec.right_transposed)
+        stages = stages_in(spec.ring.stage_room, stage_bytes)
+    of_weight = select((n if tiling.swapped else m) * batch <= STREAMING_ROWS, _EVICT_FIRST, _EVICT_NORMAL)
+    policies = (of_weight, _EVICT_NORMAL) if tiling.swapped else (_EVICT_NORMAL, of_weight)
+    ring = width, stages, stage_bytes, *policies
+    return Work(*(Typed(size, "i32") for size in (*sizes, *batch_steps, band, *ring)))
 
 
-def launch(job: Job, tiling: Tiling, split: Split) -> None:
+def _whole_tiles_of(out: SymTensor, width: Size) -> SymTensor:
+    """Views the first matrix as a batch of its columns of tiles, so that TMA stores nothing past a tile's width."""
+    shape = host.max(out.shape[2] // width, 1), out.shape[1], width
+    return out._with(shape, (width * out.stride(2), *out.stride()[1:]))
+
+
+def launch(job: Job, tiling: Tiling, split: Split, width: Size | None = None) -> None:
+    """`width` is that of an elastic tiling's tiles: a multiple of 16, and in a batch a multiple of `tiling.chunk`."""
+    width = host.max(width, 1) if tiling.elastic and width is not None else tiling.block_n
     product, addend = job.product.transposed() if tiling.swapped else job.product, job.addend
     preloaded: dict[str, Any] = {addend: None} if addend else {}  # TMA loads it, so the epilogue does not
     rest = replace(product, **preloaded)
     spec = _spec(job, rest, tiling)
-    work = _work(product, spec, split)
-    is_integer, parts = product.left.element is int8, _split_tiles(product, spec, split) * split.helpers
+    work = _work(product, tiling, spec, split, width)
+    is_integer, parts = product.left.element is int8, _split_tiles(product, spec, split, width) * split.helpers
     sums = host.empty((parts, spec.block_m, spec.block_n), int32 if is_integer else float32)
+    boxes = spec.ring.right_boxes if spec.ring else tiling.widths(spec.promoted, is_integer)
     wgmma_product[(host.min(work.items.value, host.multiprocessors()),)](
-        job.gathered or _describe(product.left, spec.rows, spec.block_k),
-        tuple(_describe(product.right, width, spec.block_k) for width in tiling.widths(spec.promoted, is_integer)),
+        job.gathered or _describe(product.left, spec.ring.left_box if spec.ring else spec.rows, spec.block_k),
+        tuple(_describe(product.right, box, spec.block_k) for box in boxes),
         job.scattered or _describe(product.out, spec.rows, spec.chunk),
+        _describe(_whole_tiles_of(product.out, width), spec.rows, spec.chunk) if spec.ring else None,
         _describe(getattr(product, addend), spec.rows, spec.chunk) if addend else None,
         PartialSums(sums, host.empty((parts, spec.block_m // spec.rows), int64)),
         work,

@@ -69,18 +69,18 @@ def _pointers(scratch, slot, chunk, spec):
 
 
 @jit
-def hand_over(chunks, scratch, part, SHARE: gl.constexpr, spec):
+def hand_over(chunks, scratch, part, width, SHARE: gl.constexpr, spec):
     slot = part * (spec.block_m // spec.rows) + SHARE
     pointers = _pointers(scratch, slot, chunks[0], spec)
     for i in gl.static_range(len(chunks)):
-        gl.store(pointers + i * chunks[0].numel, _flattened(chunks[i]))
+        gl.store(pointers + i * chunks[0].numel, _flattened(chunks[i]), i * spec.chunk < width)
     barrier()
     is_first = (gl.arange(0, 32 * spec.warps, _by_threads(spec.warps)) == 0).to(gl.int32)
     gl.inline_asm_elementwise(_RAISE, "=r,l,r", [scratch.flags + slot + is_first * 0, is_first], gl.int32, False, 1)
 
 
 @jit
-def with_helpers_sums(chunks, scratch, work, split_tile, SHARE: gl.constexpr, spec):
+def with_helpers_sums(chunks, scratch, work, split_tile, width, SHARE: gl.constexpr, spec):
     """Returns the owner's chunks plus those of the tile's helpers."""
     shares: gl.constexpr = spec.block_m // spec.rows
     slot, between = split_tile * shares + SHARE, work.split_tiles * shares
@@ -94,10 +94,11 @@ def with_helpers_sums(chunks, scratch, work, split_tile, SHARE: gl.constexpr, sp
             pointers = _pointers(scratch, slot + (first + j) * between, chunks[0], spec)
             added = ()
             for i in gl.static_range(len(chunks)):
-                if j == 0:
+                if j == 0 and not spec.elastic:
                     sums = gl.load(pointers + i * chunks[0].numel)
                 else:
-                    sums = gl.load(pointers + i * chunks[0].numel, first + j < work.helpers, 0)
+                    exists = (first + j < work.helpers) & (i * spec.chunk < width)
+                    sums = gl.load(pointers + i * chunks[0].numel, exists, 0)
                 added += (chunks[i] + _unflattened(sums, chunks[i]),)
             chunks = added
     return chunks

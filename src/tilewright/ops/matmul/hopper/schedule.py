@@ -50,6 +50,11 @@ class Work(NamedTuple):
     left_batch_step: Typed  # 0 if one matrix serves the whole batch, and otherwise 1
     right_batch_step: Typed
     band: Typed  # tiles are taken in bands of so many along M, so that those in progress share operands in the L2 cache
+    width: Typed  # of a tile. Only an elastic tiling reads this and what follows.
+    stages: Typed
+    stage_bytes: Typed
+    left_policy: Typed  # for the L2 cache
+    right_policy: Typed
 
 
 @jit
@@ -76,7 +81,14 @@ def tile_origin(work, tile, spec):
     tile -= band * work.band * work.tiles_n
     height = gl.minimum(work.tiles_m - band * work.band, work.band)
     column = quotient(tile, height)
-    return batch, (band * work.band + tile - column * height) * spec.block_m, column * spec.block_n
+    width = work.width if spec.elastic else spec.block_n
+    return batch, (band * work.band + tile - column * height) * spec.block_m, column * width
+
+
+@jit
+def width_at(work, column, spec):
+    """Returns how many columns are multiplied of the tile that starts at this one."""
+    return gl.minimum(work.width, work.n - column) if spec.elastic else spec.block_n
 
 
 @jit

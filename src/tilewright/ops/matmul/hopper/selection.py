@@ -100,5 +100,6 @@ def multiply(job: Job, portable: Iterable[object] = ()) -> bool:
     if option not in own:
         return False
     tiling = named.get(option) or cost_model.ranked(job, offered, _RANKS.index(option))
-    launch(job, tiling, cost_model.best_split(job, tiling))
+    _, width, split = cost_model.on_the_device(job, tiling)
+    launch(job, tiling, split, width)
     return True

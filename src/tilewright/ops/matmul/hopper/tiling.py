@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ....trace import host
+from ....trace.numbers import Size
 from ...core.tiles import TileConfig
+from . import ptx
 
 _BARRIER_BYTES = 1024  # with what Triton needs to start the partitions and to convert layouts
 _MOST_STAGES = 8
+_RESULT_BYTES = 32 * 1024  # for the chunks of results, beside an elastic ring
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warp group
 _WORKING_REGISTERS = 40  # that a consumer needs besides those for results
 
@@ -21,6 +24,11 @@ class Cost(NamedTuple):
     crowding: int  # what a step takes besides when 128 work, since they share the L2 cache and a power limit
     tile: int  # besides its steps
     fixed: int  # for the launch, the first loads and the last stores
+    # What an elastic tiling adds to each of those for each column of its width, or for crowding each that it loads.
+    column_step: int = 0
+    column_crowding: int = 0
+    column_tile: int = 0
+    column_fixed: int = 0
 
 
 class Table(NamedTuple):
@@ -31,13 +39,19 @@ class Table(NamedTuple):
     small_weights: dict[int | None, tuple[str, ...]]  # the same, if products with a small right matrix have their own
 
 
+def stages_in(room: int, stage_bytes: Size) -> Size:
+    """Returns how many stages an elastic ring has."""
+    stages: Size = host.min(room // host.max(stage_bytes, 1), ptx.MOST_STAGES)
+    return stages
+
+
 @dataclass(frozen=True)
 class Tiling:
     """A tile of block_m by block_n results, and how the warp groups share the tiles.
 
     Usually each warp group is a consumer, and takes an equal share of every tile's rows. With `ping_pong`, two take
     whole tiles in turn, so that one's epilogue runs beside the other's products. With `joined`, two run in step as one
-    consumer, which halves the code.
+    consumer, which halves the code. With `elastic`, block_n is only the greatest width, as `elastic.py` explains.
     """
 
     block_m: int
@@ -47,19 +61,22 @@ class Tiling:
     swapped: bool = False  # the product is computed transposed, so block_m runs along N and block_n along M
     step_bytes: int = 128  # of each row, in one step along K
     joined: bool = False
+    elastic: bool = False
 
     @property
     def label(self) -> str:
         """The name by which `configured(tiles=...)` asks for it."""
         sharing = "pingpong" if self.ping_pong else "joined" if self.joined else f"by{self.groups}"
-        return f"{self.block_m}x{self.block_n}x{self.step_bytes}B_{sharing}{'_swapped' * self.swapped}"
+        marks = "_elastic" * self.elastic + "_swapped" * self.swapped
+        return f"{self.block_m}x{self.block_n}x{self.step_bytes}B_{sharing}{marks}"
 
     @staticmethod
     def labelled(label: str) -> Tiling:
-        sizes, sharing, *swapped = label.split("_")
+        sizes, sharing, *marks = label.split("_")
         block_m, block_n, step_bytes = map(int, sizes.removesuffix("B").split("x"))
         groups = int(sharing.removeprefix("by")) if sharing.startswith("by") else 2
-        return Tiling(block_m, block_n, groups, sharing == "pingpong", bool(swapped), step_bytes, sharing == "joined")
+        ping_pong, joined = sharing == "pingpong", sharing == "joined"
+        return Tiling(block_m, block_n, groups, ping_pong, "swapped" in marks, step_bytes, joined, "elastic" in marks)
 
     @property
     def left_in_registers(self) -> bool:
@@ -119,6 +136,25 @@ class Tiling:
         widest = 2048 * self.warps // self.rows if promoted else 128 if self.groups == 3 or is_integer else 256
         rest = [1 << bit for bit in range(8, 2, -1) if self.block_n % widest >> bit & 1]
         return (*[widest] * (self.block_n // widest), *rest)
+
+    def right_boxes(self, transposed: bool) -> tuple[int, ...]:
+        """Returns the rows of the blocks from which an elastic tiling makes up its right operand."""
+        largest = 128 if self.block_n > 128 else self.block_n // 2
+        return (64,) if transposed else tuple(largest >> i for i in range(3) if largest >> i >= ptx.WIDTH_STEP)
+
+    def loaded_width(self, width: Size, transposed: bool) -> Size:
+        box = self.right_boxes(transposed)[-1]
+        return (width + (box - 1)) // box * box
+
+    def stage_bytes(self, width: Size, transposed: bool) -> Size:
+        return (self.block_m + self.loaded_width(width, transposed)) * self.step_bytes
+
+    def stage_room(self, out_itemsize: int, whole_tile: bool, vectors: int) -> tuple[int, int]:
+        """Returns the bytes for an elastic tiling's stages, and the chunks of results. `buffers` has the arguments."""
+        chunks, chunk_bytes = self.block_n // self.chunk, self.consumers * self.rows * self.chunk * out_itemsize
+        out_buffers = chunks if whole_tile else min(chunks, max(_RESULT_BYTES // chunk_bytes, 1))
+        taken = _BARRIER_BYTES + ptx.BARRIER_BYTES + vectors * self.consumers * self.block_n * 4
+        return (host.traits().shared_memory - taken - out_buffers * chunk_bytes) // 1024 * 1024, out_buffers
 
     def buffers(
         self, itemsize: int, out_itemsize: int, whole_tile: bool, vectors: int, block_scaled: bool = False

@@ -22,7 +22,7 @@ from ....backends.triton_compat.gluon import (
     tma_store_wait,
 )
 from .epilogue import OPERANDS, apply_epilogue, indices, load_operand
-from .schedule import tile_origin
+from .schedule import tile_origin, width_at
 
 
 @jit
@@ -55,12 +55,14 @@ def cut_into_chunks(total, CHUNK: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @jit
-def fetch_addend(addend, buffers, arrived, batch, row, column, spec):
+def fetch_addend(addend, buffers, arrived, batch, row, column, width, spec):
     """Loads a tile of the addend into the buffers from which its results will be stored."""
     tma_store_wait(0)
     barrier()
-    mbarrier.expect(arrived, spec.out_buffers * addend.block_type.nbytes)
-    for i in gl.static_range(spec.out_buffers):
+    count = (width + spec.chunk - 1) // spec.chunk if spec.elastic else spec.out_buffers
+    for i in gl.static_range(0 if spec.elastic else spec.out_buffers - 1, spec.out_buffers):
+        mbarrier.expect(arrived, (i + 1) * addend.block_type.nbytes, count == i + 1)
+    for i in range(count):
         load_block(addend, batch, row, column + i * spec.chunk, arrived, buffers.index(i), spec.out_transposed)
 
 
@@ -125,9 +127,24 @@ def _operands_of_chunk(preloaded, vectors, epilogue, work, place, index, LAYOUT:
 
 
 @jit
-def _store_chunk(results, out, buffers, place, index, spec):
+def _store_block(descriptor, batch, row, column, buffer, TRANSPOSED: gl.constexpr):
+    if TRANSPOSED:
+        tma_store(descriptor, [batch, column, row], buffer)
+    else:
+        tma_store(descriptor, [batch, row, column], buffer)
+
+
+@jit
+def _store_chunk(results, outs, buffers, work, place, index, spec):
+    if index * spec.chunk < width_at(work, place[2], spec):
+        _store_through_buffer(results, outs, buffers, work, place, index, spec)
+
+
+@jit
+def _store_through_buffer(results, outs, buffers, work, place, index, spec):
     """Stores one of a tile's chunks, once TMA has read what its buffer held before."""
     batch, row, column = place
+    out, tiles_of_out = outs
     buffer = buffers.index(index % spec.out_buffers)
     if spec.addend is None:
         if index == 0:
@@ -139,10 +156,10 @@ def _store_chunk(results, out, buffers, place, index, spec):
     as_matrix(buffer, spec.out_transposed).store(results)
     fence_async_shared()
     barrier()
-    if spec.out_transposed:
-        tma_store(out, [batch, column + index * spec.chunk, row], buffer)
+    if spec.elastic and (work.width < (index + 1) * spec.chunk) & (work.width < work.n - column):
+        _store_block(tiles_of_out, column // work.width, row, index * spec.chunk, buffer, spec.out_transposed)
     else:
-        tma_store(out, [batch, row, column + index * spec.chunk], buffer)
+        _store_block(out, batch, row, column + index * spec.chunk, buffer, spec.out_transposed)
 
 
 @jit
@@ -154,33 +171,33 @@ def _finish_chunk(total, preloaded, vectors, buffers, work, epilogue, place, ind
 
 
 @jit
-def store_results(chunks, preloaded, vectors, out, buffers, work, epilogue, place, spec):
+def store_results(chunks, preloaded, vectors, outs, buffers, work, epilogue, place, spec):
     """Applies the epilogue to each chunk, and stores all but the last `spec.held`, which it returns.
 
     `place` is the matrix of the batch, the row and the column at which the chunks start.
     """
     held = ()
     if spec.rolled:
-        for index in range(len(chunks)):
+        for index in range((width_at(work, place[2], spec) + spec.chunk - 1) // spec.chunk):
             total = chunks[0]
             for i in gl.static_range(1, len(chunks)):
                 total = gl.where(index == i, chunks[i], total)
             results = _finish_chunk(total, preloaded, vectors, buffers, work, epilogue, place, index, spec)
-            _store_chunk(results, out, buffers, place, index, spec)
+            _store_through_buffer(results, outs, buffers, work, place, index, spec)
     else:
         for i in gl.static_range(len(chunks)):
             results = _finish_chunk(chunks[i], preloaded, vectors, buffers, work, epilogue, place, i, spec)
             if i < len(chunks) - spec.held:
-                _store_chunk(results, out, buffers, place, i, spec)
+                _store_chunk(results, outs, buffers, work, place, i, spec)
             else:
                 held += (results,)
     return held
 
 
 @jit
-def store_held(held, out, buffers, work, tile, first_row, spec):
+def store_held(held, outs, buffers, work, tile, first_row, spec):
     """Stores the chunks that `store_results` returned. `first_row` is where the consumer's share of the tile starts."""
     batch, row, column = tile_origin(work, tile, spec)
     stored: gl.constexpr = spec.block_n // spec.chunk - spec.held
     for i in gl.static_range(spec.held):
-        _store_chunk(held[i], out, buffers, (batch, row + first_row, column), stored + i, spec)
+        _store_chunk(held[i], outs, buffers, work, (batch, row + first_row, column), stored + i, spec)

@@ -1,0 +1,79 @@
+"""The ring of an elastic tiling, whose tiles have any width up to block_n. `ptx.py` has its instructions.
+
+The host picks the width at which the tiles fill their waves, and the ring has as many stages as fit at that width. So
+one binary serves where a library has dozens. Each step branches to a wgmma of the tile's width.
+"""
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
+
+from __future__ import annotations
+
+from ....backends.triton_compat.gluon import constexpr_function, gl, jit
+from . import ptx
+from .schedule import width_at
+
+
+@constexpr_function
+def _printed(name, ring, *arguments):
+    """Calls a function of `ptx.py`. Triton refuses a kernel that refers to a plain function other than by its name."""
+    return getattr(ptx, name)(ring, *arguments)
+
+
+@jit
+def _run(TEXT: gl.constexpr, operands):
+    gl.inline_asm_elementwise(TEXT, "=&r" + ",r" * len(operands), operands, gl.int32, False, 1)
+
+
+@jit
+def _update(TEXT: gl.constexpr, totals, scalars, spec):
+    constraints: gl.constexpr = _printed("constraints", spec.ring, len(scalars))
+    dtypes: gl.constexpr = _repeated(totals[0].dtype, len(totals))
+    return gl.inline_asm_elementwise(TEXT, constraints, totals + scalars, dtypes, False, spec.ring.registers)
+
+
+@constexpr_function
+def _repeated(value, count):
+    return (value,) * count
+
+
+@jit
+def allocate_ring(spec):
+    """Returns the ring, with its mbarriers ready for the first warp. The kernel must keep it alive."""
+    _run(_printed("setup", spec.ring), ())
+    shape: gl.constexpr = [(spec.ring.stage_room + ptx.BARRIER_BYTES) // 1024, 1024]
+    return gl.allocate_shared_memory(gl.int8, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@jit
+def ring_address(spec):
+    return (
+        gl.inline_asm_elementwise(_printed("address", spec.ring), "=r", (), gl.int32, False, 1) if spec.elastic else 0
+    )
+
+
+@jit
+def load_step(base, work, place, k, stage, WARP: gl.constexpr, spec):
+    batch, right_batch, row, column = place
+    box: gl.constexpr = spec.ring.right_boxes[len(spec.ring.right_boxes) - 1]
+    loaded = (width_at(work, column, spec) + box - 1) & -box
+    into = base + 8 * stage, base + stage * work.stage_bytes
+    source = k, batch * work.left_batch_step, row, right_batch, column, loaded
+    _run(_printed("load", spec.ring, WARP), into + source + (work.left_policy, work.right_policy))
+
+
+@jit
+def wait_until_empty(base, stage, phase, spec):
+    _run(_printed("wait", spec.ring, "empty"), (base + 8 * stage, phase))
+
+
+@jit
+def multiply_step(totals, base, work, stage, phase, width, freed, SHARE: gl.constexpr, spec):
+    """Waits for a stage and adds its products to the accumulators. `ptx.multiply` says what it frees."""
+    _run(_printed("wait", spec.ring, "full"), (base + 8 * stage, phase))
+    scalars = base + stage * work.stage_bytes, width, gl.where(freed < 0, -1, base + 8 * freed)
+    return _update(_printed("multiply", spec.ring, SHARE), totals, scalars, spec)
+
+
+@jit
+def finish_products(totals, base, freed, spec):
+    return _update(_printed("finish", spec.ring), totals, (base + 8 * freed,), spec)
