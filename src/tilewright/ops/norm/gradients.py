@@ -203,5 +203,5 @@ def layer_norm_backward(
     residual: SymTensor | None = None,
 ) -> tuple[Any, ...]:
     """The gradients of the input, the weight and the bias of `layer_norm`. `residual` is as for `rms_norm_backward`."""
-    eps = checks.number("eps", eps)
+    checks.number("eps", eps)
     return norm_backward(grad_output, input, normalized_shape, weight, eps, centered=True, residual=residual)
