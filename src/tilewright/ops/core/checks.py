@@ -86,11 +86,11 @@ def _has_distinct_elements(value: SymTensor) -> Any:
     return all_of((size == 1) | (step > below) for size, step, below in zip(value.shape, steps, inner, strict=True))
 
 
-def _all_of_many(conditions: Sequence[Condition]) -> Any:
+def all_of_many(conditions: Sequence[Condition]) -> Any:
     """Returns `all_of` as a balanced tree. The tracer recurses into it, and `cat` may have thousands of inputs."""
     if len(conditions) <= 16:
         return all_of(conditions)
-    return _all_of_many(conditions[: len(conditions) // 2]) & _all_of_many(conditions[len(conditions) // 2 :])
+    return all_of_many(conditions[: len(conditions) // 2]) & all_of_many(conditions[len(conditions) // 2 :])
 
 
 def writable(name: str, out: SymTensor, inputs: Iterable[object] = (), in_place: Iterable[object] = ()) -> None:
@@ -106,9 +106,9 @@ def writable(name: str, out: SymTensor, inputs: Iterable[object] = (), in_place:
             apart = (start + length <= first) | (first + extent <= start) | (out.numel() == 0) | (other.numel() == 0)
             tests.append((other, apart | (may_be_same and _same_elements(out, other))))
     promised = all(other.memory is not out.memory and (out.memory.own or other.memory.own) for other, _ in tests)
-    if guard(_all_of_many([test for _, test in tests]), f"{name} lies apart from the inputs", promised):
+    if guard(all_of_many([test for _, test in tests]), f"{name} lies apart from the inputs", promised):
         return
-    between = _all_of_many([test | _interleaved(out, other) for other, test in tests])
+    between = all_of_many([test | _interleaved(out, other) for other, test in tests])
     if not guard(between, f"{name} lies between the inputs"):
         raise RefusedError(f"{name} overlaps an input, so the result would be undefined. Pass a separate tensor.")
 

@@ -105,12 +105,6 @@ def _adamw(entries, step, lr, grad_scale, constants, BLOCK: tl.constexpr, PIECE:
             _update((param, grad, exp_avg, exp_avg_sq), offset + offsets, offsets < count, numbers)
 
 
-def _all(conditions: Sequence[Condition]) -> Condition:
-    """Returns `all_of` as a balanced tree, since the tracer recurses into it."""
-    half = len(conditions) // 2
-    return _all(conditions[:half]) & _all(conditions[half:]) if half > 8 else all_of(conditions)
-
-
 def _entries(lists: Sequence[Sequence[SymTensor]]) -> list[Entry]:
     for name, tensors in zip(_LISTS, lists, strict=True):
         if not isinstance(tensors, tuple | list):
@@ -147,7 +141,7 @@ def _check_apart(entries: Sequence[Entry]) -> None:
         for a, b in pairs
     ]
     promised = all(a.memory is not b.memory and (a.memory.own or b.memory.own) for a, b in pairs)
-    if not guard(_all(tests), "each parameter, its gradient and its moments lie apart", promised):
+    if not guard(checks.all_of_many(tests), "each parameter, its gradient and its moments lie apart", promised):
         raise RefusedError("a parameter, its gradient and its two moments must not overlap. Pass separate tensors.")
 
 
@@ -198,7 +192,9 @@ def adamw(
     constants = [-1 if maximize else 1, beta1, 1 - beta1, beta2, 1 - beta2]
     constants += [checks.number("eps", eps), checks.number("weight_decay", weight_decay)]
 
-    is_plain = guard(_all([_is_row_major(x) for entry in given for x in entry]), "all tensors are contiguous")
+    is_plain = guard(
+        checks.all_of_many([_is_row_major(x) for entry in given for x in entry]), "all tensors are contiguous"
+    )
     entries = given if is_plain else list(map(_laid_out_alike, given))
     pairs = [pair for both in zip(given, entries, strict=True) for pair in zip(_LISTS, *both, strict=True)]
     copied = [(name, tensor, copy) for name, tensor, copy in pairs if copy is not tensor and name != "grads"]
