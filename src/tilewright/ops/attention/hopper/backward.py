@@ -27,11 +27,18 @@ _ROWS, _KEYS, _TILE = ROWS.value, KEYS.value, 2 * HALF.value
 _L2_BYTES = 2**24  # of queries, of the results' gradients and of sums, that can be expected to stay in the L2 cache
 
 
+def _holds_rows(block_m: int, rows: Tile) -> Tile:
+    """Marks the sums of a tile that belong to a warp with any of its first `rows` rows. The others are not used."""
+    index = ntl.arange(0, _TILE)
+    return index // 128 % 4 * 16 + index // (_TILE // 2) * (block_m - _ROWS) < rows
+
+
 def _prepare_application(
-    block_m: int, grad_out: Tile, out: Tile, lse: Tile, starts: Tile, statistics: Tile, sums: Tile
+    block_m: int, grad_out: Tile, out: Tile, lse: Tile, starts: Tile, statistics: Tile, sums: Tile, counter: Tile
 ) -> None:
     """Rows past the end and rows that see no key get a log-sum-exp of +inf, which makes all their weights 0."""
-    slot, in_tile = ntl.program_id(0), ntl.arange(0, block_m)
+    slot = ntl.num_programs(0) - 1 - ntl.program_id(0)  # what is needed first will still be in the L2 cache
+    in_tile = ntl.arange(0, block_m)
     batch, head, _, start, count, first = find_tile(out, starts, slot, block_m)
     rows, used = start + first + in_tile, first + in_tile < count
     found = lse.source[batch, head, rows].load(where=used)
@@ -39,14 +46,17 @@ def _prepare_application(
     statistics.source[slot, in_tile] = ntl.where(used & (found != MASKED), found * LOG2_E, -MASKED)
     statistics.source[slot, block_m + in_tile] = ntl.sum(grads.to(ntl.float32) * results.to(ntl.float32), 1)
     if sums is not None:
-        sums.source[slot, ntl.arange(0, _TILE)] = ntl.zeros((_TILE,), ntl.float32)
+        zeros = ntl.zeros((_TILE,), ntl.float32)
+        sums.source[slot, ntl.arange(0, _TILE)].store(zeros, where=_holds_rows(block_m, count - first))
+    counter.source[ntl.arange(0, 1)].store(ntl.zeros((1,), ntl.int32), where=slot == 0)
 
 
 def _finish_application(block_m: int, grad_query: Tile, starts: Tile, sums: Tile, scale: Tile) -> None:
     """Takes a tile of sums out of the order of the consumers' registers, and rounds it."""
     slot = ntl.num_programs(0) - 1 - ntl.program_id(0)  # the last sums are still in the L2 cache
     batch, head, _, start, count, first = find_tile(grad_query, starts, slot, block_m)
-    flat = (sums.source[slot, ntl.arange(0, _TILE)] * scale).to(grad_query.source.dtype)
+    found = sums.source[slot, ntl.arange(0, _TILE)].load(where=_holds_rows(block_m, count - first))
+    flat = (found * scale).to(grad_query.source.dtype)
     # These are the consumer, the group of 8 columns, the warp, the row in 8, the pair of columns, the upper or lower
     # 8 rows, and the column in its pair. Consumers share out the rows of a tall tile, and the columns of a wide one.
     digits = ntl.reshape(flat, (2, 8, 4, 8, 4, 2, 2))
@@ -69,7 +79,7 @@ def backward_config(call: Backward) -> BackwardConfig | None:
         return None
     if any(option is not None for option in (call.dropout.seed, call.options.tanh_scale, call.options.scale)):
         return None
-    config = BackwardConfig(_TILE // width, width, stages=3, overlaps=width == 128)
+    config = BackwardConfig(_TILE // width, width, stages=2, overlaps=width == 128)
     batch, heads = call.query.shape[:2]
     conditions = [suits_tma(tensor) for tensor in _described(call)]
     conditions.append(batch * heads * count_tiles(call.query, call.query_starts, config.block_m) < 2**23)
@@ -87,8 +97,9 @@ def launch_backward(call: Backward, config: BackwardConfig, deterministic: bool)
     block_m, group = config.block_m, group_size(heads, key_heads)
     query_tiles = count_tiles(call.query, call.query_starts, block_m)
     slots = batch * heads * query_tiles
-    # A program's first step has no gradients to add yet, and adds what it has to a spare slot before the first.
-    statistics, sums = host.empty((slots, 2 * block_m)), None if deterministic else host.empty((slots + 1, _TILE))[1:]
+    spare = host.multiprocessors()  # slots before the first, for what programs add to rows that do not exist
+    sums = None if deterministic else host.empty((spare + slots, _TILE))[spare:]
+    statistics, counter = host.empty((slots, 2 * block_m)), host.empty((1,), "int32")
     declared_starts = None if call.query_starts is None else Tensor(1, other=-1)
     declared_sums = None if sums is None else Tensor(shape=("slots", _TILE))
     launch_tiles(
@@ -100,8 +111,9 @@ def launch_backward(call: Backward, config: BackwardConfig, deterministic: bool)
             declared_starts,
             Tensor(shape=("slots", 2 * block_m)),
             declared_sums,
+            Tensor(shape=(1,)),
         ],
-        [call.grad_out, call.out, call.lse, call.query_starts, statistics, sums],
+        [call.grad_out, call.out, call.lse, call.query_starts, statistics, sums, counter],
         slots,
     )
 
@@ -115,12 +127,12 @@ def launch_backward(call: Backward, config: BackwardConfig, deterministic: bool)
     section_heads = select(is_uniform, 1, host.min(fitting, batch * key_heads))
     sizes = key_heads, group, queries, keys, query_tiles, key_tiles, batch * key_heads, section_heads
     flat = statistics.view(-1)
-    hopper_attention_backward[(batch * key_heads * key_tiles,)](
+    hopper_attention_backward[(host.min(batch * key_heads * key_tiles, host.multiprocessors()),)](
         *(describe(tensor, rows, config.width) for tensor, rows in zip(_described(call), heights, strict=True)),
         TensorDescriptor(flat, [flat.shape[0]], [1], [block_m], gl.NVMMASharedLayout(0, 32, rank=1)),
         sums,
         None if call.mask is None else (call.mask.view("uint8"), int64(call.mask.stride(0))),
-        BackwardProblem._make((*map(int32, sizes), packed_tiles)),
+        BackwardProblem._make((*map(int32, sizes), counter, packed_tiles)),
         typed_options(call.options),
         BackwardConfig(*map(gl.constexpr, config)),
         num_warps=4,

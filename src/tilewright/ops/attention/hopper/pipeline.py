@@ -1,6 +1,7 @@
 """The pieces of Gluon that the forward and the backward kernel share: rings of buffers, layouts and TMA stores."""
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
+# Gluon has no lists, so kernels grow tuples in loops, which mypy cannot type.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, assignment"
 
 from __future__ import annotations
 
@@ -95,6 +96,28 @@ def release(ring, count):
 def uniform(value):
     """Returns an int32 on which the warp agrees. The shuffle tells ptxas so, and it then uses uniform registers."""
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, True, 1)
+
+
+@jit
+def allocate_records(count: gl.constexpr, fields: gl.constexpr):
+    """Returns room for `count` tuples of int32s, with which a producer tells the consumers their work."""
+    return gl.allocate_shared_memory(gl.int32, [count * fields, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@jit
+def write_record(records, index, record):
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    for field in gl.static_range(len(record)):
+        records.index(index * len(record) + field).store(gl.full([1], record[field], gl.int32, layout))
+
+
+@jit
+def read_record(records, index, fields: gl.constexpr):
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    record = ()
+    for field in gl.static_range(fields):
+        record = record + (uniform(gl.max(records.index(index * fields + field).load(layout), 0)),)  # noqa: RUF005
+    return record
 
 
 @jit
