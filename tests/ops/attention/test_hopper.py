@@ -60,6 +60,11 @@ def test_the_widest_heads_compile_within_shared_memory():
     tw.function(lambda q, k, v, mask: sdpa(q, k, v, mask, is_causal=True)).prepare(*tensors, targets=["cuda:90"])
 
 
+def test_long_sequences_with_narrow_heads_compile():
+    tensors = [spec(4, 32, 2048, 64)] * 3
+    tw.function(lambda *tensors: sdpa(*tensors, is_causal=True, return_lse=True)).prepare(*tensors, targets=["cuda:90"])
+
+
 def test_the_backward_pass_compiles():
     tensors = *[spec(2, 4, 300, 128)] * 5, spec(2, 4, 300, dtype="float32")
     tw.function(lambda *tensors: backward(*tensors, is_causal=True)).prepare(*tensors, targets=["cuda:90"])
@@ -109,6 +114,28 @@ def test_programs_that_take_many_tiles_cover_them_all(normal, size, causal):
         found = sdpa(q, k, v, is_causal=causal, out=torch.full_like(q, NAN))
         torch.testing.assert_close(found.float(), expected, rtol=2e-2, atol=2e-2)
         assert torch.equal(sdpa(q, k, v, is_causal=causal), found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "dtype"), [(64, F16), (128, BF16)])
+def test_scores_may_rise_or_fall_along_the_keys_at_any_rate(normal, size, dtype):
+    q, k, v = normal(3, 1, 2, 900, size, dtype=dtype)
+    q[..., 0], k[..., 0] = torch.linspace(-12, 12, 900), torch.linspace(0, 900, 900)
+    out, lse = sdpa(q, k, v, return_lse=True)
+    close(out, reference(q, k, v))
+    torch.testing.assert_close(lse.cpu().double(), reference_scores(q, k).logsumexp(-1), rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+def test_many_long_sequences_with_narrow_heads_under_padding_and_packed(normal):
+    lengths, (q, k, v) = [1100, 1031, 1301], normal(3, 3, 1301, 32, 64).transpose(2, 3)
+    mask = (torch.arange(1301) < torch.tensor(lengths)[:, None])[:, None, None].cuda()
+    expected = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask)
+    close(sdpa(q, k, v, mask), expected)
+    parts = [[it[at, :, :n].transpose(0, 1) for at, n in enumerate(lengths)] for it in (q, k, v, expected)]
+    *packed, expected = map(torch.cat, parts)
+    close(varlen(*packed, starts(parts[0]), starts(parts[1]), 1301, 1301), expected)
 
 
 @pytest.mark.gpu
@@ -197,6 +224,16 @@ def test_gradients_at_ragged_lengths_with_grouped_heads(normal, size, value_size
 
 @pytest.mark.gpu
 @pytest.mark.ragged
+@pytest.mark.parametrize("size", [64, 128])
+def test_programs_take_many_tiles_of_keys_including_those_that_no_query_sees(normal, size):
+    (grad, q), (k, v) = normal(2, 10, 8, 197, size), normal(2, 10, 8, 530, size)
+    expected = reference_gradients(reference, grad, q, k, v, window_size=CAUSAL)
+    k[:, :, 256:], v[:, :, 256:] = NAN, NAN
+    close_gradients(gradients(grad, q, k, v, window_size=CAUSAL), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
 def test_keys_under_a_padding_mask_get_no_gradient(normal):
     grad, q, k, v = normal(4, 4, 2, 401, 64)
     keys = torch.arange(401, device="cuda")
@@ -238,8 +275,10 @@ def test_packed_sequences_get_their_own_gradients(normal, size, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("size", [64, 128])
-def test_errors_are_at_most_twice_those_of_pytorchs_kernel(normal, size, causal):
+@pytest.mark.parametrize("spread", [1, 8])  # of the scores: at 8, a few keys have most of each query's weight
+def test_errors_are_at_most_twice_those_of_pytorchs_kernel(normal, spread, size, causal):
     grad, *inputs = normal(4, 2, 7, 1500, size)
+    inputs[0] *= spread
 
     def pytorch(dtype):
         leaves = [it.to(dtype).detach().requires_grad_() for it in inputs]

@@ -99,7 +99,7 @@ def _launch_dense(
     options: ScoreOptions,
 ) -> None:
     """Picks an implementation for tensors that are checked, broadcast and not empty, and launches it."""
-    hopper_config = hopper.dense_config(query, key, value, out, mask) if dropout.seed is None else None
+    hopper_config = hopper.dense_config(query, key, value, out, mask, options) if dropout.seed is None else None
     if hopper_config is not None:
         preferred = ["wgmma", "tma", "generic"]
     else:

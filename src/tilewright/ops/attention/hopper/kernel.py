@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from ....backends.triton_compat.gluon import fence_async_shared, gdc_launch_dependents, gdc_wait, gl, jit, waits_first
 from .consumer import consume
-from .pipeline import ROWS, allocate_tiles, make_ring
+from .pipeline import ROWS, allocate_records, allocate_tiles, make_ring
 from .producer import produce
 from .records import WORK_FIELDS, Shared
 
@@ -27,9 +27,7 @@ def hopper_attention(query, key, value, out, lse, mask, padding, pages, problem,
         make_ring(queries, config.query_stages, consumers),
         make_ring(keys, config.stages, consumers),
         make_ring(values, config.stages, consumers),
-        gl.allocate_shared_memory(
-            gl.int32, [config.query_stages * WORK_FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])
-        ),
+        allocate_records(config.query_stages, WORK_FIELDS),
         None if mask is None else allocate_tiles(mask, config.stages * consumers, ROWS, config.block_n),
         allocate_tiles(out, consumers, ROWS, out.block_shape[-1]),
     )
@@ -37,12 +35,24 @@ def hopper_attention(query, key, value, out, lse, mask, padding, pages, problem,
     gdc_wait()
     gdc_launch_dependents()
     # The registers that the producer gives up go to the consumers.
-    gl.warp_specialize(
-        [
-            (consume, (shared, out, lse, padding, options, 0, config)),
-            (consume, (shared, out, lse, padding, options, 1, config)),
-            (produce, (shared, query, key, value, mask, pages, problem, options, config)),
-        ],
-        [4, 1],
-        [232, 40],
-    )
+    if consumers == 2:
+        gl.warp_specialize(
+            [
+                (consume, (shared, out, lse, padding, options, 0, config)),
+                (consume, (shared, out, lse, padding, options, 1, config)),
+                (produce, (shared, query, key, value, mask, pages, problem, options, config)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (shared, out, lse, padding, options, 0, config)),
+                (consume, (shared, out, lse, padding, options, 1, config)),
+                (consume, (shared, out, lse, padding, options, 2, config)),
+                (produce, (shared, query, key, value, mask, pages, problem, options, config)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

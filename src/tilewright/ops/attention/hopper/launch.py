@@ -54,13 +54,25 @@ def _choose_config(query: SymTensor, value: SymTensor, mask_itemsize: int = 0) -
     widths = [padded_head(specialize(tensor.shape[-1])) for tensor in (query, value)]
     if not host.traits().wgmma or query.itemsize != 2 or min(widths) < _SLAB:
         return None
-    order = {"takes_turns": max(widths) == 128, "waits_late": max(widths) > 64}
     configs = (
-        KernelConfig(2, block_n, widths[0], widths[1], stages, query_stages, **order)
+        KernelConfig(2, block_n, widths[0], widths[1], stages, query_stages)
         for block_n in ((128, 64) if widths[1] <= 128 else (64,))
         for stages, query_stages in ((3, 2), (2, 2), (2, 1))
     )
     return next((it for it in configs if _shared_bytes(it, mask_itemsize) <= host.traits().shared_memory), None)
+
+
+def _with_consumers(config: KernelConfig, queries: Size, total_queries: Size, options: ScoreOptions) -> KernelConfig:
+    """Returns `config` with a third consumer, if that pays for sequences of `queries`.
+
+    With narrow heads the softmax takes longer than the products, so two consumers leave the tensor cores idle. But
+    taller tiles waste more at a sequence's end and along a window's edges, and there are fewer of them to share out.
+    """
+    if max(config.key_width, config.value_width) > _SLAB or options.left is not None:
+        return config
+    is_long = queries >= (1024 if options.right is None else 2048)
+    has_waves = total_queries >= 3 * (3 * _ROWS) * host.multiprocessors()
+    return config._replace(consumers=3) if guard(is_long & has_waves, "the sequences are long and many") else config
 
 
 def _section_heads(batch_heads: Size, group: Size, keys: Size, config: KernelConfig) -> Size:
@@ -89,10 +101,10 @@ def _unbroadcast(mask: SymTensor) -> SymTensor:
 
 
 def dense_config(
-    query: SymTensor, key: SymTensor, value: SymTensor, out: SymTensor, mask: SymTensor | None
+    query: SymTensor, key: SymTensor, value: SymTensor, out: SymTensor, mask: SymTensor | None, options: ScoreOptions
 ) -> KernelConfig | None:
     """Returns the config for a call of `launch_dense`, or None if the kernel cannot serve it."""
-    if query.ndim != 4 or _choose_config(query, value) is None:
+    if query.ndim != 4 or (config := _choose_config(query, value)) is None:
         return None
     tensors = [query, key, value, out]
     whole_mask = None if mask is None or is_padding(mask) else _unbroadcast(mask)
@@ -101,7 +113,9 @@ def dense_config(
     worthwhile = _is_worthwhile(query.shape[2], key.shape[2], math.prod(query.shape[:3]))
     if not guard(suits & few_items & worthwhile, "the tensors are large and suit TMA"):
         return None
-    return _choose_config(query, value, 0 if whole_mask is None else whole_mask.itemsize)
+    if whole_mask is not None:
+        return _choose_config(query, value, whole_mask.itemsize)
+    return _with_consumers(config, query.shape[2], math.prod(query.shape[:3]), options)
 
 
 def launch_dense(
@@ -177,7 +191,12 @@ def packed_config(
         for cache in (key, value):
             conditions.append((cache.shape[0] == 1) | (_page_pitch(cache) * cache.stride(1) == cache.stride(0)))
             conditions.append((cache.shape[0] - 1) * _page_pitch(cache) + cache.shape[1] <= _RAGGED_ROWS)
-    return config if guard(all_of(conditions), "the tensors are large and suit TMA") else None
+    if not guard(all_of(conditions), "the tensors are large and suit TMA"):
+        return None
+    if sequences.block_table is not None:  # loading pages takes registers that a third consumer would need
+        return config
+    mean_length = query.shape[0] // host.max(sequences.query_starts.shape[0] - 1, 1)
+    return _with_consumers(config, mean_length, query.shape[0] * query.shape[1], options)
 
 
 def launch_packed(

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 from ....backends.triton_compat.gluon import gl, jit, mbarrier, tma_load
-from .pipeline import ROWS, SLAB, coordinates, wait_empty
-from .records import WORK_FIELDS, Work, key_tiles
+from .pipeline import ROWS, SLAB, coordinates, wait_empty, write_record
+from .records import Work, key_tiles
 
 
 @jit
@@ -50,16 +50,9 @@ def _find_work(problem, item, config):
 
 
 @jit
-def _send_field(shared, stage, field: gl.constexpr, value):
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    shared.work.index(stage * WORK_FIELDS + field).store(gl.full([1], value, gl.int32, layout))
-
-
-@jit
 def _send_queries(shared, query, work, sent, config):
     stage = wait_empty(shared.query, sent)
-    for field in gl.static_range(WORK_FIELDS):
-        _send_field(shared, stage, field, work[field])
+    write_record(shared.work, stage, work)
     full = shared.query.full.index(stage)
     mbarrier.expect(full, config.consumers * query.block_type.nbytes)
     for consumer in gl.static_range(config.consumers):
@@ -147,5 +140,5 @@ def produce(shared, query, key, value, mask, pages, problem, options, config):
         else:  # packed sequences leave some tiles empty
             item = _next_item(problem, lap)
     stage = wait_empty(shared.query, sent)
-    _send_field(shared, stage, 2, -1)
+    write_record(shared.work, stage, Work(0, 0, -1, 0, 0, 0, 0, 0))
     mbarrier.arrive(shared.query.full.index(stage))

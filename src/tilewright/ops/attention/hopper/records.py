@@ -21,8 +21,6 @@ class KernelConfig(NamedTuple):
     stages: int  # buffers of keys, and of values
     query_stages: int
     page_rows: int = 0  # keys that one copy takes from a page, if there are pages
-    takes_turns: bool = False  # whether the consumers issue their products in strict rotation
-    waits_late: bool = False  # whether the wait for P·V is kept after the softmax
 
 
 class Problem(NamedTuple):
