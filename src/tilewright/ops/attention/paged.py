@@ -7,6 +7,7 @@ kernel merges what they found, as in Flash-Decoding.
 from __future__ import annotations
 
 import functools
+import math
 
 import triton
 
@@ -21,9 +22,10 @@ from ..core.tiles import TileConfig
 from .kv_cache import Scales, page_size
 from .online_softmax import LOWEST, MASKED, first_visible, initial_state, normalize, update_state
 from .options import ScoreOptions
-from .ragged import clamp_length, declare_heads, page_and_row, scores_and_values, table_capacity
+from .ragged import clamp_length, declare_heads, scores_and_values, table_capacity
 from .tiles import decode_config, padded_head, resident_decoders
 
+_LOAD_BYTES = 16  # that a thread loads at once
 _MAX_SPLITS = 32
 _MAX_UNSPLIT_KEYS = 512  # these take less time than the launch that merges splits
 _MIN_SPLIT_KEYS = 128
@@ -51,8 +53,31 @@ def _decode_arrangement(
     return queries, key, value, *results, *others
 
 
+def _locate_tile(cache: Tile, table: Tile, sequence: Tile, first: Tile, block_n: int, run: int) -> Tile:
+    """Returns the positions of a tile's keys, and their pages and rows as two columns.
+
+    The order of the keys does not matter. In this one, the rows that a thread loads are `run` neighbours in one page,
+    so it looks up and checks that page once.
+    """
+    runs, size, order = block_n // run, cache.source.shape[1], ntl.arange(0, block_n)
+    pages = table.source[sequence, (first + ntl.arange(0, runs) * run) // size]
+    repeated = ntl.reshape(ntl.broadcast_to(pages[None, :], (run, runs)), (block_n,))
+    leaders, in_run = first + order % runs * run, order // runs
+    return leaders + in_run, repeated[:, None], (leaders % size + in_run)[:, None]
+
+
+def _run_length(cache: SymTensor, config: TileConfig, options: ScoreOptions) -> int:
+    """Returns how many of the keys that a thread loads in each tile can be taken from one page."""
+    # A window starts anywhere in a page, and without a pipeline it is latency that counts, not instructions.
+    if options.left is not None or config.num_stages == 1:
+        return 1
+    loads = config.block_n * config.block_k * cache.itemsize // (_LOAD_BYTES * 32 * config.num_warps)
+    return math.gcd(min(max(loads, 1), config.block_n), page_size(cache))
+
+
 def _decode_application(
     config: TileConfig,
+    run: int,
     is_one_token: bool,
     query: Tile,
     key: Tile,
@@ -77,9 +102,8 @@ def _decode_application(
         end = ntl.minimum(start + share, length).to(ntl.int32)
     row_max, row_sum, accumulator = initial_state(config.block_m, partial.shape[1])
     for first in range(start, end, config.block_n):
-        keys = first + ntl.arange(0, config.block_n)
-        index = (*page_and_row(key, table, sequence, keys), head)
-        scores, values = scores_and_values(queries, key, value, index, keys < end, options, key_scale)
+        keys, pages, rows = _locate_tile(key, table, sequence, first, config.block_n, run)
+        scores, values = scores_and_values(queries, key, value, (pages, rows, head), keys < end, options, key_scale)
         visible = keys[None, :] < end
         if not is_one_token:
             positions = first_position + query[:, 0].offsets(2).to(ntl.int32)[:, None]
@@ -115,12 +139,16 @@ def _merge_application(partial: Tile, maxima: Tile, sums: Tile, out: Tile, log2_
     out.store(ntl.sum(partial * rescale[:, None], 0) / ntl.where(total == 0, 1.0, total))
 
 
-def _count_splits(capacity: Size, programs: Size, options: ScoreOptions) -> Size:
+def _count_splits(capacity: Size, programs: Size, head_size: int, options: ScoreOptions) -> Size:
     """Returns among how many programs to split a sequence's keys. Under 2 means that they are not split."""
     visible = capacity if options.left is None else host.min(capacity, options.left + 1)
-    most = select(visible <= _MAX_UNSPLIT_KEYS, 1, _MAX_SPLITS)
     resident = resident_decoders() * host.multiprocessors()
-    splits: Size = host.min(triton.cdiv(visible, _MIN_SPLIT_KEYS), resident // programs, most)
+    of_many = host.min(triton.cdiv(visible, _MIN_SPLIT_KEYS), resident // programs, _MAX_SPLITS)
+    of_few: Size = 1
+    if head_size >= 128:  # wide heads repay the merge sooner, if each split has a multiprocessor to itself
+        halves = triton.cdiv(visible, _MIN_SPLIT_KEYS // 2)
+        of_few = select(programs * halves <= host.multiprocessors(), halves, 1)
+    splits: Size = select(visible <= _MAX_UNSPLIT_KEYS, of_few, of_many)
     return splits
 
 
@@ -140,7 +168,7 @@ def launch_decode(
     (sequences, tokens, heads, _), key_heads = query.shape, key.shape[2]
     size, value_size, group = specialize(query.shape[3]), specialize(out.shape[3]), heads // key_heads
     capacity = table.shape[1] * page_size(key)
-    splits = _count_splits(capacity, sequences * key_heads, options)
+    splits = _count_splits(capacity, sequences * key_heads, size, options)
     programs, keys = sequences * key_heads * host.max(splits, 1), capacity // host.max(splits, 1)
     config = decode_config(max(size, value_size), query.itemsize, key.itemsize, tokens * group, programs, keys)
     partial, statistics = out[:, None], []
@@ -155,7 +183,7 @@ def launch_decode(
     outer = "sequences", "splits" if statistics else 1, "key_heads", declared_tokens, "group"
     decode = make(
         functools.partial(_decode_arrangement, config.block_m),
-        functools.partial(_decode_application, config, is_one_token),
+        functools.partial(_decode_application, config, _run_length(key, config, options), is_one_token),
         (
             Tensor(shape=("sequences", "key_heads", declared_tokens, "group", size)),
             *declare_heads("key", key, value),

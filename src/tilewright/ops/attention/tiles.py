@@ -137,6 +137,8 @@ def decode_config(
         config = TileConfig(16, 32 if width <= 128 else 16, width, 4, 2)
     elif traits.shared_memory < _LARGE_SHARED_MEMORY:
         config = TileConfig(16, min(2**13 // width, 128), width, 4, 2)
+    elif (programs <= traits.multiprocessors) & (keys <= min(2**13 // width, 128)):
+        config = TileConfig(16, min(2**13 // width, 128), width, 4, 1)
     elif (programs <= traits.multiprocessors) & (keys <= 256):
         # So few steps gain nothing from a pipeline, which takes more code and shared memory.
         config = TileConfig(16, min(2**14 // width, 256), width, 8, 1)
@@ -147,6 +149,9 @@ def decode_config(
         config = TileConfig(64, min(2**13 // width, 64), width, 4, 3)
     elif cache_itemsize == 1:
         config = TileConfig(16, min(2**14 // width, 256), width, 4, 3)
+    elif (programs > 3 * traits.multiprocessors) & (programs <= 4 * traits.multiprocessors):
+        # With half the buffers a fourth program fits each multiprocessor, and none is left for a second wave.
+        config = TileConfig(16, min(2**13 // width, 128), width, 4, 3)
     else:
         return with_block_table(TileConfig(16, min(2**13 // width, 128), width, 4, 3))
     return _fitted(config, itemsize)
