@@ -1,6 +1,7 @@
 """Attention beside cuDNN and FlashAttention-2, forward and backward, and decoding beside the bandwidth of a copy.
 
 A case is named batch×heads×positions×head size. Tensors are bfloat16, laid out as (batch, positions, heads, head size).
+Heads of "32/8" are 32 heads of queries that share 8 heads of keys.
 """
 
 import os
@@ -16,6 +17,7 @@ from timing import copy_bandwidth, side_stream
 from turns import Failure, measure_all
 
 SIZES = [(64, 12, 197), (32, 12, 512), (8, 32, 1024), (5, 20, 2500), (4, 32, 4096), (2, 16, 8192), (1, 16, 16384)]
+GROUPED = [(4, 32, 2048, 64), (1, 32, 8192, 64)]  # with 8 heads of keys
 BACKENDS = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
 PAGE = 16
 
@@ -51,34 +53,41 @@ def after_forward(forward: Callable[[], Any], backward: Callable[[Any], Any]) ->
     return call
 
 
-def forward(shape: tuple[int, int, int, int], causal: bool) -> Case:
+def inputs_of(shape: tuple[int, int, int, int], causal: bool, group: int) -> tuple[str, list[Any], dict[str, bool]]:
+    """Returns a case's name, its query, key and value, and its options. `group` query heads share a head of keys."""
+    batch, heads, length, size = shape
+    name = "×".join(map(str, (batch, heads if group == 1 else f"{heads}/{heads // group}", length, size)))
+    tensors = [normal(batch, count, length, size) for count in (heads, heads // group, heads // group)]
+    return name, tensors, {"is_causal": causal, "enable_gqa": group > 1}
+
+
+def forward(shape: tuple[int, int, int, int], causal: bool, group: int = 1) -> Case:
     from tilewright import ops
 
-    q, k, v = (normal(*shape) for _ in "qkv")
-    ours = partial(ops.scaled_dot_product_attention, q, k, v, is_causal=causal)
-    peers = {peer: partial(pytorch, peer, q, k, v, is_causal=causal) for peer in BACKENDS}
-    table, name = "forward, causal" if causal else "forward", "×".join(map(str, shape))
-    return Case(table, name, ours, peers, flops=(2 if causal else 4) * q.numel() * shape[2])
+    name, inputs, options = inputs_of(shape, causal, group)
+    ours = partial(ops.scaled_dot_product_attention, *inputs, **options)
+    peers = {peer: partial(pytorch, peer, *inputs, **options) for peer in BACKENDS}
+    table = "forward, causal" if causal else "forward"
+    return Case(table, name, ours, peers, flops=(2 if causal else 4) * inputs[0].numel() * shape[2])
 
 
-def backward(shape: tuple[int, int, int, int], causal: bool) -> Case:
+def backward(shape: tuple[int, int, int, int], causal: bool, group: int = 1) -> Case:
     import torch
 
     from tilewright import ops
 
-    grad, *inputs = (normal(*shape) for _ in "gqkv")
+    grad, (name, inputs, options) = normal(*shape), inputs_of(shape, causal, group)
     ours = after_forward(
-        partial(ops.scaled_dot_product_attention, *inputs, is_causal=causal, return_lse=True),
-        lambda results: ops.scaled_dot_product_attention_backward(grad, *inputs, *results, is_causal=causal),
+        partial(ops.scaled_dot_product_attention, *inputs, **options, return_lse=True),
+        lambda results: ops.scaled_dot_product_attention_backward(grad, *inputs, *results, **options),
     )
 
     def theirs(peer: str) -> Callable[[], Any]:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         differentiate = partial(torch.autograd.grad, inputs=leaves, grad_outputs=grad, retain_graph=True)
-        return after_forward(partial(pytorch, peer, *leaves, is_causal=causal), differentiate)
+        return after_forward(partial(pytorch, peer, *leaves, **options), differentiate)
 
-    table, name = "backward, causal" if causal else "backward", "×".join(map(str, shape))
-    peers = {peer: theirs(peer) for peer in BACKENDS}
+    table, peers = "backward, causal" if causal else "backward", {peer: theirs(peer) for peer in BACKENDS}
     return Case(table, name, ours, peers, flops=(5 if causal else 10) * grad.numel() * shape[2])
 
 
@@ -123,10 +132,12 @@ def cases_of(parts: list[str]) -> Iterator[Case]:
     for causal in (False, True) * ("forward" in parts):
         yield from (forward((*sizes, size), causal) for size in (64, 128) for sizes in SIZES)
         yield from (forward((batch, heads // 2, length, 256), causal) for batch, heads, length in SIZES[::2])
+        yield from (forward(shape, causal, group=4) for shape in GROUPED * causal)
     if "padding" in parts:
         yield from map(padded, [(32, 12, 512, 64), (8, 16, 2048, 128)])
     for causal in (False, True) * ("backward" in parts):
         yield from (backward((*sizes, size), causal) for size in (64, 128) for sizes in (*SIZES[:2], *SIZES[2::2]))
+        yield from (backward(shape, causal, group=4) for shape in GROUPED * causal)
     for size in (64, 128) * ("decoding" in parts):
         yield decode(128, 2048, size, 1, "bfloat16")
         for tokens, stored in ((1, "bfloat16"), (4, "bfloat16"), (1, "float8_e4m3fn")):
