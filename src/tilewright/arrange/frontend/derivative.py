@@ -9,20 +9,27 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
 from ...errors import CompileError
-from .emitter import name_node
+from .emitter import Emitter, name_node
 from .ir import Placeholder, Statement
 from .syntax import Origin, helper_of
 from .values import Code
 
-if TYPE_CHECKING:
-    from .expressions import ExpressionReader
+
+class Reader(Protocol):
+    """What is needed here of the `ExpressionReader` that has met a call of `derivative`."""
+
+    out: Emitter
+
+    def call(self, function: object, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def binary(self, op: ast.operator, a: object, b: object) -> Any: ...
 
 
 def derivative(function: Callable[..., Any], position: int, like: Any, *arguments: Any) -> Any:
@@ -153,7 +160,7 @@ def _assigned(node: ast.stmt) -> list[tuple[str, ast.expr]]:
 class _Tangents:
     """Emits statements again, with a tangent for each variable that depends on the argument."""
 
-    def __init__(self, reader: ExpressionReader, statements: Sequence[Statement], argument: str, zero: Code) -> None:
+    def __init__(self, reader: Reader, statements: Sequence[Statement], argument: str, zero: Code) -> None:
         self._reader, self._out, self._zero = reader, reader.out, zero
         assignments = list(_assignments(statements))
         self._names = {argument: self._out.body.names.fresh(f"d_{argument}")}
@@ -218,7 +225,7 @@ class _Tangents:
                     self.emit(block)
 
 
-def differentiate(reader: ExpressionReader, function: object, position: int, like: object, *arguments: object) -> Code:
+def differentiate(reader: Reader, function: object, position: int, like: object, *arguments: object) -> Code:
     """Reads a call of `derivative`."""
     out, origin = reader.out, reader.out.origin
     zero = out.settle(Code(out.call(tl.zeros_like, like)), "zero")
