@@ -6,7 +6,6 @@ Each contender has a process of its own, since Liger patches transformers for th
 import functools
 import multiprocessing
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -110,7 +109,7 @@ def main() -> None:
         "Llama 3.2 1B. The peers are the model of `transformers`, with causal attention that reads no mask, and "
         "`torch.optim.AdamW(fused=True)`. Tuning is off, and none uses a CUDA graph. Contenders take turns, and a "
         f"figure is the median of 5 runs of {STEPS} steps. Memory is PyTorch's peak of allocated bytes. The losses of "
-        f"the first {STEPS} steps must agree within 2%.",
+        f"the first {STEPS} steps must agree within 0.5% of the first.",
     )
     os.environ["TILEWRIGHT_TUNE"] = "off"
     context, pipes = multiprocessing.get_context("spawn"), {}
@@ -129,7 +128,8 @@ def main() -> None:
         for name in names:
             print(case, name, losses[name][case], file=sys.stderr)
         for found in zip(*(losses[name][case] for name in names), strict=True):
-            assert max(found) - min(found) < 0.02 * statistics.mean(found), f"the losses differ: {found}"
+            # The loss falls by 3 or 4 in a step, and the differences of rounding do not fall with it.
+            assert max(found) - min(found) < 0.005 * losses[OURS][case][0], f"the losses differ: {found}"
         seconds = interleaved({name: functools.partial(ask, name, case) for name in names}, 5, warm_up=0)
         title = f"{case[0]} × {case[1]:,} tokens"
         report.add_times("A training step", title, seconds, "ms")

@@ -61,6 +61,9 @@ def agrees(function, reference, placed, slack=1, fixed=()):
     if not results:
         return False
     ours = marked(lambda tensor: tensor)
+    is_half = any(tensor.dtype == torch.float16 for tensor in leaves(ours))
+    if is_half and any((gradient[gradient.isfinite()].abs() > 1e4).any() for gradient in expected):
+        return False  # the terms of a sum over a broadcast dimension may overflow, as they do in PyTorch
     results, _, found = gradients(function, ours, seeds)
     inputs = [tensor for tensor in leaves(ours) if tensor.requires_grad]
     assert [gradient.dtype for gradient in found] == [tensor.dtype for tensor in inputs]

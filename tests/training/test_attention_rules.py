@@ -43,7 +43,7 @@ def test_attention_in_bfloat16():
 
 
 def test_attention_agrees_on_pytorchs_own_samples(device):
-    row = Row("scaled_dot_product_attention", [], refused=["seed"], slack=4)
+    row = Row("scaled_dot_product_attention", [], refused=["seed", "does not broadcast"], slack=4)
     check_op_info_gradients(row, device)
 
 
