@@ -103,6 +103,7 @@ def headlines() -> str:
     )
     tuned = tuning.find("First result", "From a cold cache")
     attention, decoding = load("attention"), llama.find("Generating", "Batch 1")
+    of_the_limit = llama.find("Other figures", "Batch 1, of the limit set by copy bandwidth ÷ weights")
     forward, backward = (attention.find(f"{way}, causal", "4×32×4096×128") for way in ("forward", "backward"))
     lines = [
         model_headline(),
@@ -131,8 +132,8 @@ def headlines() -> str:
         training_headline(),
         (
             "Decoding a 1.2B Llama, batch 1",
-            f"{shown(decoding.figures[OURS])} tokens/s, {decoding.speedup():.1f}× compiled `transformers`"
-            + (f" ({decoding.note})" if decoding.note else ""),
+            f"{shown(decoding.figures[OURS])} tokens/s, which is {decoding.speedup():.1f}× compiled `transformers` and "
+            f"{of_the_limit.figures[OURS]:.0f}% of the limit that memory sets",
             llama,
         ),
     ]
