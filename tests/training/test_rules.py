@@ -113,9 +113,15 @@ LINEAR_CROSS_ENTROPY = Row(
 )
 
 
+def celu(x, alpha=1.0):
+    """PyTorch's own gradient rounds `alpha` to float32."""
+    return torch.where(x > 0, x, alpha * (x.clamp(max=0) / alpha).expm1())
+
+
 def differentiable(rows):
     """Returns the rows of the operators that have gradients, for the dtypes that do."""
     rows = [row for row in rows if getattr(ops, row.name)._rule.gradient.backward and row.name != "bincount"]
+    rows = [replace(row, reference=celu) if row.name == "celu" else row for row in rows]
     return [replace(row, dtypes=[dtype for dtype in row.dtypes if dtype in FLOATS], count=1) for row in rows]
 
 
