@@ -18,13 +18,19 @@ from ..jit.gradient import SHAPE, Rule, leaves, mapped, shapes_of
 from ..ops.indexing.copies import cast
 from ..trace.state import snapshot_of
 
-_CONTAINERS = (tuple, list, dict)
 _TENSOR = object()  # stands for a tensor that autograd holds
 
 
 def _without_tensors(value: object, tensors: list[torch.Tensor]) -> Any:
     """Moves the tensors that a value holds to a list."""
-    return mapped(lambda leaf: tensors.append(leaf) or _TENSOR if isinstance(leaf, torch.Tensor) else leaf, value)  # type: ignore[func-returns-value]
+
+    def moved(leaf: object) -> object:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        tensors.append(leaf)
+        return _TENSOR
+
+    return mapped(moved, value)
 
 
 def _with_tensors(value: object, tensors: Sequence[object]) -> Any:
@@ -41,7 +47,7 @@ class _Call:
         self.targets: list[tuple[str, int, tuple[int, ...], torch.dtype]] = []
         self.inputs: list[torch.Tensor] = []
         for name, value in given.items():
-            for position, leaf in enumerate(leaves(value) if isinstance(value, _CONTAINERS) else (value,)):
+            for position, leaf in enumerate(leaves(value)):
                 if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
                     self.targets.append((name, position, tuple(leaf.shape), leaf.dtype))
                     self.inputs.append(leaf)

@@ -16,6 +16,7 @@ from ...trace.tensor import SymTensor
 from ..core import scalars
 from ..core.checks import Operand, Tile
 from ..core.promotion import compute_dtype
+from ..matmul.product import ACTIVATIONS
 from ..pointwise import engine
 from ..pointwise.dropout import alpha_scale
 from ..reduce import rows
@@ -54,12 +55,12 @@ def _gelu_tanh_slope(x: Tile) -> Tile:
     return scalars.sigmoid(inner) + x * _sigmoid_slope(inner) * (1.5957691216057308 + 0.21406444881780076 * x * x)
 
 
-# Each activation that a product or a gate can end with, and its derivative.
-ACTIVATIONS: dict[str, tuple[Callable[[Tile], Tile], Callable[[Tile], Tile]]] = {
-    "relu": (scalars.relu, lambda x: ntl.where(x <= 0, 0.0, 1.0)),
-    "silu": (scalars.silu, _silu_slope),
-    "gelu": (scalars.gelu, _gelu_slope),
-    "gelu_tanh": (scalars.gelu_by_tanh, _gelu_tanh_slope),
+# The derivative of each of the `ACTIVATIONS` that a product or a gate can end with.
+ACTIVATION_SLOPES: dict[str, Callable[[Tile], Tile]] = {
+    "relu": lambda x: ntl.where(x <= 0, 0.0, 1.0),
+    "silu": _silu_slope,
+    "gelu": _gelu_slope,
+    "gelu_tanh": _gelu_tanh_slope,
 }
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _SLOPES: dict[str, Callable[[Tile], Tile]] = {
@@ -94,7 +95,7 @@ for _name, _slope in _SLOPES.items():
 
 @rule("gelu")
 def _gelu(grad: SymTensor, input: SymTensor, approximate: str) -> SymTensor:
-    return through(ACTIVATIONS[_GELUS[approximate]][1], grad, input)
+    return through(ACTIVATION_SLOPES[_GELUS[approximate]], grad, input)
 
 
 @rule("relu")
@@ -229,7 +230,7 @@ def _alpha_dropout(grad: SymTensor, p: Scalar, training: bool, seed: Operand | N
 
 
 def _gate(activation: str, grad: Tile, gate: Tile, up: Tile, to_gate: Tile, to_up: Tile) -> None:
-    function, slope = ACTIVATIONS[activation]
+    function, slope = ACTIVATIONS[activation], ACTIVATION_SLOPES[activation]
     x, y, outer = gate.to(ntl.float32), up.to(ntl.float32), grad.to(ntl.float32)
     to_gate.store(outer * y * slope(x))
     to_up.store(outer * function(x))

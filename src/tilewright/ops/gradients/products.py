@@ -12,11 +12,12 @@ from ...trace.numbers import Scalar
 from ...trace.tensor import SymTensor
 from ..core import checks
 from ..matmul.operators import check_gate, gated, matmul
+from ..matmul.product import ACTIVATIONS
 from ..matmul.quantized.portable import dequantize
 from ..matmul.quantized.weights import checked_weight
 from ..norm.gradients import norm_backward
 from ..pointwise.engine import apply
-from .pointwise import ACTIVATIONS, through, through_gate
+from .pointwise import ACTIVATION_SLOPES, through, through_gate
 from .table import Gradients, rule
 
 
@@ -111,7 +112,7 @@ def _linear_forward(activation: str | None, residual: SymTensor | None, **others
     if activation not in ACTIVATIONS:
         return ops.linear(activation=activation, residual=residual, **others), None
     before = ops.linear(**others)
-    result = apply(activation, ACTIVATIONS[activation][0], before, out=None)
+    result = apply(activation, ACTIVATIONS[activation], before, out=None)
     if residual is not None:
         checks.tensor("residual", residual, dtypes=(result.element,))
         checks.shape("residual", residual, result.shape)
@@ -130,7 +131,7 @@ def _linear(
     zeros: SymTensor | None,
     allow_tf32: bool,
 ) -> Gradients:
-    inner = grad if saved is None else through(ACTIVATIONS[activation][1], grad, saved)
+    inner = grad if saved is None else through(ACTIVATION_SLOPES[activation], grad, saved)
     gradients = {"input": lambda: _of_input(inner, weight, input, scales, zeros, allow_tf32), "bias": inner}
     of_weight = {"weight": lambda: _of_weight(inner, input, weight, allow_tf32)} if scales is None else {}
     return {**gradients, **of_weight, "residual": grad}

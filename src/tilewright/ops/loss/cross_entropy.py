@@ -86,7 +86,9 @@ class Criterion:
         return replace(self, target=self.target[rows])
 
     def divisor(self) -> Any:
-        """Returns the weight of the samples that count, which the mean divides by."""
+        """Returns the weight of the samples that count, which the mean divides by. Other reductions have None."""
+        if self.reduction != "mean":
+            return None
         counts = ops.ne(self.target.to(int64), self.ignore_index)
         if self.weight is None:
             return ops.sum(counts)
@@ -171,7 +173,7 @@ def cross_entropy(
         return criterion.reduced(ops.neg(ops.sum(terms, 1)).view(samples), math.prod(samples), input.element)
     losses = host.empty(samples, float32)
     criterion.launch(logits, losses)
-    return criterion.reduced(losses, criterion.divisor() if reduction == "mean" else None, input.element)
+    return criterion.reduced(losses, criterion.divisor(), input.element)
 
 
 def of_probabilities(grad: SymTensor, input: SymTensor, target: SymTensor, *options: Any) -> tuple[Any, Any]:
@@ -205,7 +207,5 @@ def cross_entropy_backward(
     if target.is_floating_point():
         return of_probabilities(grad_output, input, target, *options)[0]
     out = host.empty(logits.shape, input.element)
-    criterion.launch(
-        logits, None, criterion.scale(grad_output, criterion.divisor() if reduction == "mean" else None), out
-    )
+    criterion.launch(logits, None, criterion.scale(grad_output, criterion.divisor()), out)
     return out.view(input.shape)

@@ -88,7 +88,7 @@ def loss_and_gradients(
     checks.shape("target", target, input.shape[:-1])
     ignored = -100 if ignore_index is None else ignore_index
     criterion = checked_criterion(linear_weight.shape[0], target, weight, ignored, reduction, label_smoothing)
-    divisor, scale = criterion.divisor() if reduction == "mean" else None, None
+    divisor, scale = criterion.divisor(), None
     if needs:
         scale = criterion.scale(host.empty((), float32).fill_(1) if grad is None else grad, divisor)
     x = input.reshape(target.numel(), input.shape[-1])
