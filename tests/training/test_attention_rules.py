@@ -34,16 +34,24 @@ def test_attention_gives_gradients_to_broadcast_keys_and_to_a_bias(device):
     assert agrees(ops.scaled_dot_product_attention, attention, (tensors, options), slack=4)
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 19, 16), (19, 16)], ids=["batch", "batch and heads"])
+def test_one_query_attends_to_a_batch_of_keys(device, shape):
+    tensors = randn(device, shape, (3, 2, 21, 16), (3, 2, 21, 16))
+    torch.testing.assert_close(ops.scaled_dot_product_attention(*tensors), F.scaled_dot_product_attention(*tensors))
+    assert agrees(ops.scaled_dot_product_attention, F.scaled_dot_product_attention, (tensors, {}), slack=4)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_attention_in_bfloat16():
+@pytest.mark.parametrize("batch", [2, 1], ids=["own queries", "shared queries"])
+def test_attention_in_bfloat16(batch):
     query, key, value = (torch.randn(2, heads, 300, 64, dtype=torch.bfloat16, device="cuda") for heads in (4, 2, 2))
     options = {"is_causal": True, "enable_gqa": True}
-    assert agrees(ops.scaled_dot_product_attention, attention, ((query, key, value), options))
+    assert agrees(ops.scaled_dot_product_attention, attention, ((query[:batch], key, value), options))
 
 
 def test_attention_agrees_on_pytorchs_own_samples(device):
-    row = Row("scaled_dot_product_attention", [], refused=["seed", "does not broadcast"], slack=4)
+    row = Row("scaled_dot_product_attention", [], refused=["seed"], slack=4)
     check_op_info_gradients(row, device)
 
 

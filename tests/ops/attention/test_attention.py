@@ -349,6 +349,7 @@ REFUSALS = {
     "from 1 to 256": lambda: sdpa(*[torch.zeros(1, 257)] * 3),
     "key must be float32": lambda: sdpa(X, X.half(), X),
     "does not broadcast": lambda: sdpa(X, X, X, X),
+    "the batches .* do not broadcast": lambda: sdpa(X, *[torch.zeros(3, 4, 8, 16)] * 2),
     "dropout": lambda: sdpa(X, X, X, dropout_p=0.1),
     "softcap must be": lambda: sdpa(X, X, X, softcap=-1.0),
     "window_size must be": lambda: sdpa(X, X, X, window_size=4),

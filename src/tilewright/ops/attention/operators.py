@@ -22,6 +22,7 @@ from .options import (
     MAX_LENGTH,
     ScoreOptions,
     broadcast_mask,
+    broadcast_query,
     check_indices,
     count_sequences,
     group_size,
@@ -65,7 +66,7 @@ def scaled_dot_product_attention(
     checks.tensor("key", key, range(2, MAX_RANK))
     checks.tensor("value", value, range(2, MAX_RANK))
     size, value_size = head_sizes(query, key, value)
-    dropout = checked_dropout(dropout_p, seed)
+    query, dropout = broadcast_query(query, key, value), checked_dropout(dropout_p, seed)
     to_4d = (None,) * max(4 - query.ndim, 0)
     *batch, heads, length, _ = query[to_4d].shape
     key_heads, keys = key[None].shape[-3:-1]

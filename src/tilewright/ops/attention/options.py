@@ -13,7 +13,7 @@ from ...trace import host
 from ...trace.numbers import Scalar, Size, is_integer, is_number, select, specialize
 from ...trace.tensor import SymTensor
 from ..core import checks
-from ..core.broadcasting import broadcast_argument
+from ..core.broadcasting import all_broadcast, broadcast_argument, broadcast_shapes, broadcast_to
 from .kv_cache import INDEX_DTYPES
 
 LOG2_E = math.log2(math.e)
@@ -98,6 +98,17 @@ def group_size(heads: Size, key_heads: Size, enable_gqa: bool = True) -> Size:
         raise RefusedError(f"the query has {heads} heads and the keys have {key_heads}. Pass enable_gqa=True.")
     at_least_one: Size = host.max(group, 1)
     return at_least_one
+
+
+def broadcast_query(query: SymTensor, key: SymTensor, value: SymTensor) -> SymTensor:
+    """Returns the query expanded to the batch of the keys and the values, and to their heads if it has only one."""
+    own, has_one_head = query.shape[:-2], query[None].shape[-3] == 1
+    others = [(*x.shape[:-3], select(has_one_head, x.shape[-3], 1)) for x in (key, value) if x.ndim > 2]
+    if all_broadcast(others, own):
+        return query
+    batch = broadcast_shapes([x.shape[:-3] for x in (query, key, value)], "the batches")
+    heads = broadcast_shapes([shape[-1:] for shape in (own, *others)], "the heads")
+    return broadcast_to(query, (*batch, *heads, *query.shape[-2:]))
 
 
 def broadcast_mask(mask: SymTensor | None, shape: Sequence[Size]) -> SymTensor | None:

@@ -10,7 +10,7 @@ from ...trace.numbers import Size, guard, select
 from ...trace.tensor import SymTensor
 
 
-def _all_broadcast(shapes: Sequence[Shape], target: Sequence[Size]) -> bool:
+def all_broadcast(shapes: Sequence[Shape], target: Sequence[Size]) -> bool:
     """Returns whether every shape broadcasts to `target`, at the cost of one guard."""
     pairs = (pair for shape in shapes for pair in zip(reversed(shape), reversed(target), strict=False))
     return all(len(shape) <= len(target) for shape in shapes) and guard(
@@ -27,7 +27,7 @@ def broadcast_shapes(shapes: Sequence[Shape], what: str = "the shapes") -> Shape
             a if statically_equal(a, b) or statically_equal(b, 1) else select(a == 1, b, a)
             for a, b in zip(common, other, strict=True)
         )
-    if not _all_broadcast(shapes, common):
+    if not all_broadcast(shapes, common):
         raise RefusedError(f"{what} {list(shapes)} do not broadcast")
     return common
 
@@ -41,6 +41,6 @@ def broadcast_to(tensor: SymTensor, shape: Sequence[Size]) -> SymTensor:
 
 def broadcast_argument(name: str, tensor: SymTensor, shape: Sequence[Size]) -> SymTensor:
     """Returns the argument `name` expanded to `shape`, or refuses the call if it does not broadcast to that."""
-    if not _all_broadcast([tensor.shape], shape):
+    if not all_broadcast([tensor.shape], shape):
         raise RefusedError(f"{name} has the shape {tensor.shape}, which does not broadcast to {tuple(shape)}")
     return broadcast_to(tensor, shape)

@@ -12,6 +12,7 @@ from ... import ops
 from ...errors import RefusedError
 from ...trace.recorder import current
 from ...trace.tensor import SymTensor
+from ..attention.options import broadcast_query
 from ..core.checks import Tile
 from ..indexing.embeddings import rotate
 from .pointwise import chain
@@ -28,7 +29,8 @@ def _saving_lse(name: str) -> Callable[..., Any]:
     return forward
 
 
-def _is_deterministic() -> bool:
+def is_deterministic() -> bool:
+    """Returns whether PyTorch asks for deterministic algorithms, and holds the plan to that answer."""
     torch = sys.modules.get("torch")
     return torch is not None and bool(current().caller.ask(torch.are_deterministic_algorithms_enabled))
 
@@ -65,10 +67,11 @@ def _of_mask(grad: SymTensor, saved: _Saved, query: SymTensor, key: SymTensor, v
 def _attention(
     grad: Any, saved: _Saved, query: SymTensor, key: SymTensor, value: SymTensor, return_lse: bool, **options: Any
 ) -> Gradients:
+    query = broadcast_query(query, key, value)
     grad, heads = _of_output(grad, return_lse), key[None].shape[-3:-2] * (query.ndim > 2)
     key, value = (x.expand(*query.shape[:-3], *heads, *x.shape[-2:]) for x in (key, value))
     gradients = ops.scaled_dot_product_attention_backward(
-        grad, query, key, value, *saved, deterministic=_is_deterministic(), **options
+        grad, query, key, value, *saved, deterministic=is_deterministic(), **options
     )
     named = dict(zip(("query", "key", "value"), gradients, strict=True))
     return {**named, "attn_mask": lambda: _of_mask(grad, saved, query, key, value, options)}
@@ -79,7 +82,7 @@ def _varlen_attn(grad: Any, saved: _Saved, return_lse: bool, max_q: int, max_k: 
     if others.pop("seqused_k") is not None or others.pop("block_table") is not None:
         raise RefusedError("varlen_attn has no gradient with seqused_k or block_table")
     grad = _of_output(grad, return_lse)
-    gradients = ops.varlen_attn_backward(grad, out=saved[0], lse=saved[1], deterministic=_is_deterministic(), **others)
+    gradients = ops.varlen_attn_backward(grad, out=saved[0], lse=saved[1], deterministic=is_deterministic(), **others)
     return dict(zip(("query", "key", "value"), gradients, strict=True))
 
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import ops
-from ...ops.attention.options import MAX_HEAD_SIZE
-from ...ops.core.broadcasting import broadcast_shapes
+from ...ops.attention.options import MAX_HEAD_SIZE, broadcast_query
 from ...ops.core.promotion import boolean, compute_dtype
 from ...plan.dtypes import DataType
 from ...trace import host
@@ -150,8 +149,7 @@ def attention(
     if host.max(query.shape[-1], value.shape[-1]) > MAX_HEAD_SIZE:
         masks = attn_mask, _causal_mask(query, key, 0) if is_causal else None
         return _by_products(query, key, value, masks, options.get("scale"))
-    batches = broadcast_shapes([x.shape[:-3] for x in (query, key, value)], "the batches")
-    query, out = query.expand(*batches, *query.shape[-3:]) if batches else query, None
+    query, out = broadcast_query(query, key, value), None
     if query.ndim == 4:
         batch, heads, length, _ = query.shape
         out = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
