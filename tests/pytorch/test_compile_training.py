@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from tilewright import ops
 from tilewright.torch.graph.layers import LAYERS
 
 pytestmark = pytest.mark.usefixtures("untuned")
@@ -158,6 +159,24 @@ def test_attention_inside_a_module_stays_whole_and_weights_are_not_copied(device
     assert_close(found, gradients(model, x), rtol=1e-4, atol=1e-4)
     assert calls
     assert model.linear1.weight.data_ptr() in [x.data_ptr() for x in saved]
+
+
+def test_attentions_backward_pass_is_deterministic_whenever_pytorch_asks_for_that(monkeypatch):
+    backward, asked = ops.scaled_dot_product_attention_backward, []
+
+    def watched(*args, **options):
+        asked.append(options["deterministic"])
+        return backward(*args, **options)
+
+    monkeypatch.setattr(ops, "scaled_dot_product_attention_backward", watched)
+    x, attend = torch.randn(2, 2, 7, 16), compiled(lambda x: F.scaled_dot_product_attention(x, x, x))
+    gradients(attend, x)
+    torch.use_deterministic_algorithms(True)
+    try:
+        gradients(attend, x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (asked[0], asked[-1]) == (False, True)
 
 
 def test_outputs_that_are_views_show_the_right_elements(device):

@@ -11,7 +11,9 @@ from types import SimpleNamespace as Arguments
 from typing import NamedTuple
 
 from ... import ops
+from ...ops.gradients.attention import is_deterministic
 from ...trace.tensor import SymTensor
+from ..lowering.losses import REDUCTIONS
 
 Tensors = Sequence[SymTensor]
 Gradients = Mapping[str, SymTensor | None]
@@ -42,7 +44,9 @@ def _attention(a: Arguments) -> Tensors:
 
 
 def _attention_backward(grad: SymTensor, a: Arguments, results: Tensors, needs: Collection[str]) -> Gradients:
-    found = ops.scaled_dot_product_attention_backward(grad, a.query, a.key, a.value, *results, **_attention_options(a))
+    found = ops.scaled_dot_product_attention_backward(
+        grad, a.query, a.key, a.value, *results, **_attention_options(a), deterministic=is_deterministic()
+    )
     return dict(zip(("query", "key", "value"), found, strict=True))
 
 
@@ -75,7 +79,7 @@ def _row_norm(name: str) -> Layer:
 
 
 def _cross_entropy(function: Callable[..., SymTensor], a: Arguments, *grad: SymTensor) -> SymTensor:
-    options = {"reduction": ("none", "mean", "sum")[a.reduction], "label_smoothing": a.label_smoothing}
+    options = {"reduction": REDUCTIONS[a.reduction], "label_smoothing": a.label_smoothing}
     return function(*grad, a.self, a.target, a.weight, ignore_index=a.ignore_index, **options)
 
 
