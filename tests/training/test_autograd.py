@@ -68,6 +68,19 @@ def test_the_backward_pass_follows_python_state(monkeypatch):
         assert torch.autograd.grad(double(x).sum(), x)[0].tolist() == [factor] * 3
 
 
+def test_a_captured_tensor_is_watched_without_walking_pythons_state_again(monkeypatch):
+    held, x = {"factors": torch.full((3,), 2.0)}, torch.ones(3, requires_grad=True)
+    (scale := tw.function(lambda x: x * held["factors"])).gradient(lambda grad: grad * held["factors"])
+    scale(x).sum().backward()
+    monkeypatch.setattr("tilewright.trace.state._walk", None)
+    held["factors"] = torch.full((3,), 5.0)
+    scale(x).sum().backward()
+    assert x.grad.tolist() == [7] * 3
+    held["factors"] = torch.ones(3, requires_grad=True)
+    with pytest.raises(tw.ArgumentError, match="factors.*needs a gradient"):
+        scale(x)
+
+
 def test_only_what_a_rule_names_is_kept_and_nothing_outlives_the_backward_pass():
     x = torch.randn(4, 8, requires_grad=True)
     ops.sum(ops.softmax(ops.add(x, 1))).backward()  # tracing leaves cycles

@@ -147,6 +147,11 @@ class Versions:
                 self._release(version)
             return self._publish(Version(self, snapshot, caller))
 
+    def places(self) -> list[Place]:
+        """Returns where a call now would find its captured tensors. It walks Python's state only if that is new."""
+        state = next((state for state in self.states.copy() if state.holds()), None)
+        return state.version.places() if state else snapshot_of(self._body).tensors
+
     def select_for_c(self) -> Version:
         """Returns the version for a caller that passes no Python objects, and gives its plans to calls from C."""
         version = self.select(Caller()).version

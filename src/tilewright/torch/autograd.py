@@ -16,7 +16,6 @@ from ..errors import ArgumentError
 from ..jit.function import Function
 from ..jit.gradient import SHAPE, Rule, leaves, mapped, shapes_of
 from ..ops.indexing.copies import cast
-from ..trace.state import snapshot_of
 
 _TENSOR = object()  # stands for a tensor that autograd holds
 
@@ -123,7 +122,7 @@ class _Passes:
         for (name, *_), tensor, version in zip(call.targets, inputs, versions, strict=False):
             if tensor._version != version:
                 raise ArgumentError(f"{self.rule.name} wrote to {name}, which needs a gradient. Return a new tensor.")
-        for place in snapshot_of(ran._code.body).tensors if ran._declaration.captures else ():
+        for place in ran._versions_of(ran._function.configuration).places() if ran._declaration.captures else ():
             if getattr(place.value(), "requires_grad", False):
                 raise ArgumentError(
                     f"{self.rule.name} can read {place.text}, which needs a gradient and is not an argument. Pass it, "
