@@ -54,7 +54,7 @@ LIMITS = """\
 - Random operators have PyTorch's distributions, but draw other numbers than it would. Each keeps a counter among the
   weights, which every call advances.
 - `_embedding_bag` and the attention kernels refuse to give the results that serve only PyTorch's backward pass.
-- An index that is out of range is no error: it reads 0, and writes nothing."""
+- An index that is out of range is no error: it reads 0, and writes nothing. In `cross_entropy` it gives NaN."""
 
 
 def entry(name):

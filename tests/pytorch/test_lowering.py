@@ -77,6 +77,15 @@ def test_an_expression_gives_pytorchs_results(name, device):
     agrees(EXPRESSIONS[name], x, y, torch.tensor([3, 0, 1, 1, 2], dtype=torch.int32, device=device.name))
 
 
+def test_cross_entropy_is_the_operator_with_pytorchs_dtypes(device):
+    x, labels = torch.randn(4, 6, device=device.name), torch.tensor([5, 0, 1, 1], device=device.name)
+    assert "cross_entropy_rows" in tw.function(lambda x, labels: F.cross_entropy(x, labels)).explain(x, labels)
+    agrees(lambda x, labels: F.cross_entropy(x, labels, x[0].abs(), ignore_index=0, label_smoothing=0.2), x, labels)
+    agrees(lambda x, labels: F.nll_loss(x, labels, x[0].abs(), ignore_index=0), x, labels)
+    soft = tw.function(lambda x, wanted: F.cross_entropy(x, wanted, reduction="none"))(x.bfloat16(), x.softmax(1))
+    torch.testing.assert_close(soft, F.cross_entropy(x.bfloat16().float(), x.softmax(1), reduction="none"))
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
