@@ -40,13 +40,18 @@ class Kind(NamedTuple):
     has_addend: bool = False
 
 
-COMMON = """128x256_by2_elastic 128x256_by2_elastic_swapped 64x128_by1_elastic 64x128_by1_elastic_swapped
-128x128_pingpong 128x256_by2 64x64x256B_by1"""
-OTHERS = """64x256_by1_elastic 64x256_by1_elastic_swapped 64x64_by1_elastic_swapped 128x128_by2_elastic
-128x128_by2_elastic_swapped 128x128_pingpong_elastic 192x192_by3_elastic 192x192_by3_elastic_swapped
-64x16x256B_by1_swapped 64x32x256B_by1_swapped 64x96x256B_by1 64x128_by1 128x128_by2 128x288_by2_swapped 192x128_by3"""
-PROMOTED = """64x128_by1_elastic 64x128_by1_elastic_swapped 128x128_by2_elastic 128x128_by2_elastic_swapped
-128x256_by2_elastic 128x256_by2_elastic_swapped 192x128_by3_elastic 192x128_by3_elastic_swapped
+COMMON = """128x256_by2_elastic 128x256_by2_elastic_2x1 128x256_by2_elastic_swapped 128x256_by2_elastic_swapped_2x1
+128x256_by2_elastic_swapped_1x2 128x128_by2_elastic_swapped 128x128_by2_elastic_swapped_2x1 64x128_by1_elastic
+64x128_by1_elastic_swapped 192x192_by3_elastic_swapped_2x1 128x128_pingpong 128x128_pingpong_elastic_2x1 128x256_by2
+64x64x256B_by1"""
+OTHERS = """64x256_by1_elastic 64x256_by1_elastic_swapped 64x256_by1_elastic_swapped_2x1 64x128_by1_elastic_2x1
+64x128_by1_elastic_swapped_2x1 64x128_by1_elastic_1x2 128x128_by2_elastic_1x2 128x128_by2_elastic_swapped_1x2
+128x256_by2_elastic_1x2 192x192_by3_elastic_swapped 192x192_by3_elastic_swapped_1x2 192x192_by3_elastic_2x1
+256x160_by2_elastic_swapped_1x2 64x16x256B_by1_swapped 64x32x256B_by1_swapped 64x128_by1 128x288_by2_swapped"""
+PROMOTED = """64x128_by1_elastic 64x128_by1_elastic_swapped 64x128_by1_elastic_swapped_2x1 128x128_by2_elastic_swapped
+128x128_by2_elastic_swapped_2x1 128x128_by2_elastic_swapped_1x2 128x128_by2_elastic_2x1 128x256_by2_elastic_2x1
+128x256_by2_elastic_swapped 128x256_by2_elastic_swapped_2x1 128x256_by2_elastic_swapped_1x2 192x128_by3_elastic
+192x128_by3_elastic_1x2 192x128_by3_elastic_swapped 192x128_by3_elastic_swapped_1x2 192x128_by3_elastic_swapped_2x1
 64x16x256B_by1_swapped 64x64x256B_by1 128x32x256B_by2_swapped 128x256_by2"""
 GATHERED = """64x32_by1 64x64_by1 64x128_by1 128x64_joined 128x128_joined 128x128_pingpong 128x192_joined
 128x256_joined 192x128_by3"""
@@ -133,19 +138,21 @@ def build(folder: str, kind: str, label: str) -> str:
     return path
 
 
-def trials(kind: str, label: str, m: int, n: int, k: int, programs: int) -> Iterator[tuple[int, Split, float]]:
+def trials(kind: str, label: str, m: int, n: int, k: int, processors: int) -> Iterator[tuple[int, Split, float]]:
     """Yields the widths and splits that are worth timing, each with a rough guess of its nanoseconds."""
     tiling = Tiling.labelled(label)
     m, n = (n, m) if tiling.swapped else (m, n)
-    counts = {math.ceil(n / width) for width in range(16, tiling.block_n + 1, 16)}
+    counts = {tiling.tiles(m, n, width)[1] * tiling.cluster[1] for width in range(16, tiling.block_n + 1, 16)}
+    programs = tiling.programs(processors)
     for width in {math.ceil(n / count / 16) * 16 for count in counts} if tiling.elastic else [tiling.block_n]:
         yield from ((width, *trial) for trial in splits(kind, replace(tiling, block_n=width), m, n, k, programs))
 
 
 def splits(kind: str, tiling: Tiling, m: int, n: int, k: int, programs: int) -> Iterator[tuple[Split, float]]:
-    tiles, area = math.ceil(m / tiling.block_m) * math.ceil(n / tiling.block_n), tiling.block_m * tiling.block_n
+    tiles, area = math.prod(tiling.tiles(m, n, tiling.block_n)), tiling.block_m * tiling.block_n
     (waves, last), steps = divmod(tiles, programs), math.ceil(k * KINDS[kind].itemsize / tiling.step_bytes)
-    step = max(area / 55, (tiling.block_m + tiling.block_n) * 1.4) * tiling.step_bytes / 128
+    loaded = tiling.block_m / tiling.cluster[1] + tiling.block_n / tiling.cluster[0]
+    step = max(area / 55, (tiling.block_m + tiling.block_n + loaded) * 0.7) * tiling.step_bytes / 128
     memory = (m + n) * steps * tiling.step_bytes / 2800
     yield Split(0, 0), 4000 + max(memory, math.ceil(tiles / programs) * steps * step)
     most = max(

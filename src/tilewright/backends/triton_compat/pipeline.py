@@ -81,7 +81,7 @@ def run(
         threads=facts["num_warps"] * target.warp_size,  # warp specialization adds to those asked for
         shared_bytes=facts["shared"],
         scratch_bytes=facts.get("global_scratch_size") or 0,
-        cluster=facts["num_ctas"],
+        cluster=dict(source.options).get(settings.CLUSTER_OPTION, facts["num_ctas"]),
         cooperative=bool(facts.get("launch_cooperative_grid")),
         dependent=bool(facts.get("launch_pdl")),
     )

@@ -16,6 +16,9 @@ from ...store.files import digest_of
 from ..source import KernelSource
 
 Options = dict[str, object]
+# Our own launch option. As with `num_ctas`, the grid counts clusters, but Triton compiles for one block, and the
+# kernel's inline PTX reaches the others.
+CLUSTER_OPTION = "cluster_blocks"
 
 
 @functools.cache
@@ -94,7 +97,7 @@ def option_names(options: type) -> frozenset[str]:
 def nvidia_options() -> frozenset[str]:
     from triton.backends.nvidia.compiler import CUDAOptions
 
-    return option_names(CUDAOptions)
+    return option_names(CUDAOptions) | {CLUSTER_OPTION}
 
 
 def ptxas_version(target: Target) -> str:

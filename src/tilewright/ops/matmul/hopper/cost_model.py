@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     n: Size
     row_bytes: Size  # along K
     traffic: Size  # bytes, if each tensor is read or written once
-    programs: Size
+    multiprocessors: Size
     itemsize: int
     out_itemsize: int
     has_long_epilogue: bool
@@ -46,7 +46,7 @@ class Problem(NamedTuple):
         return tiling.buffers(self.itemsize, self.out_itemsize, self.has_addend, 2)[0].num_stages
 
 
-def _problem(job: Job, programs: Size) -> Problem:
+def _problem(job: Job, multiprocessors: Size) -> Problem:
     product = job.product
     (batch, m, n, k), has_addend = product.sizes, job.addend is not None
     row_bytes = k * product.left.itemsize
@@ -55,7 +55,7 @@ def _problem(job: Job, programs: Size) -> Problem:
     itemsizes = product.left.itemsize, product.out.itemsize
     transposed, sides = (is_transposed(product.left), is_transposed(product.right)), all_sides(product)
     epilogue, vectors = (job.has_long_epilogue, has_addend), (sides.count("M"), sides.count("N"))
-    return Problem(batch, m, n, row_bytes, traffic, programs, *itemsizes, *epilogue, transposed, vectors)
+    return Problem(batch, m, n, row_bytes, traffic, multiprocessors, *itemsizes, *epilogue, transposed, vectors)
 
 
 def table_of(job: Job) -> Table:
@@ -101,8 +101,9 @@ class Timeline:
 
     def __init__(self, problem: Problem, tiling: Tiling, cost: Cost, width: Size) -> None:
         m, n = (problem.n, problem.m) if tiling.swapped else (problem.m, problem.n)
-        tiles = problem.batch * _cdiv(m, tiling.block_m) * _cdiv(n, _positive(width))
-        self.programs, area = problem.programs, tiling.block_m * width
+        tiles_m, tiles_n = tiling.tiles(m, n, width)
+        tiles, area = problem.batch * tiles_m * tiles_n, tiling.block_m * width
+        self.programs, self.blocks = tiling.programs(problem.multiprocessors), tiling.blocks
         self.steps = _cdiv(problem.row_bytes, tiling.step_bytes)
         self.full_waves = (tiles - 1) // self.programs
         self.last_tiles = tiles - self.full_waves * self.programs
@@ -137,7 +138,7 @@ class Timeline:
 
     def _step(self, busy: Size) -> Size:
         """Returns the time of a step while so many programs work."""
-        arithmetic, traffic = self.alone + self.crowding * busy // 128, self.traffic * busy
+        arithmetic, traffic = self.alone + self.crowding * busy // (128 // self.blocks), self.traffic * busy
         time: Size = host.max(arithmetic, traffic) + host.min(arithmetic, traffic) * costs.UNHIDDEN_128THS // 128
         return time
 
@@ -169,12 +170,13 @@ class Timeline:
 def _widths(problem: Problem, tiling: Tiling) -> tuple[Size, Size]:
     """Returns the width at which an elastic tiling's tiles fill their last wave, and that of its fewest tiles."""
     m, n = (problem.n, problem.m) if tiling.swapped else (problem.m, problem.n)
-    tiles_m, fewest = _positive(problem.batch * _cdiv(m, tiling.block_m)), _positive(_cdiv(n, tiling.block_n))
-    filling = _positive(_cdiv(tiles_m * fewest, problem.programs) * problem.programs // tiles_m)
+    (tiles_m, fewest), programs = tiling.tiles(m, n, tiling.block_n), tiling.programs(problem.multiprocessors)
+    tiles_m, fewest = _positive(problem.batch * tiles_m), _positive(fewest)
+    filling = _positive(_cdiv(tiles_m * fewest, programs) * programs // tiles_m)
 
     def width(tiles_n: Size, step: int) -> Size:
         multiple = _positive(select(problem.batch > 1, max(step, tiling.chunk), step))
-        return _cdiv(_cdiv(n, tiles_n), multiple) * multiple
+        return _cdiv(_cdiv(n, tiles_n * tiling.cluster[1]), multiple) * multiple
 
     return width(filling, WIDTH_STEP), width(fewest, 64 if problem.transposed[not tiling.swapped] else WIDTH_STEP)
 

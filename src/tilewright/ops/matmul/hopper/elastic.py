@@ -2,6 +2,9 @@
 
 The host picks the width at which the tiles fill their waves, and the ring has as many stages as fit at that width. So
 one binary serves where a library has dozens. Each step branches to a wgmma of the tile's width.
+
+In a cluster, the two blocks take turns to load the operand that they share, and TMA multicasts it to both. That spares
+the L2 cache up to a third of its reads. A stage is then empty only when the consumers of both blocks have used it.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
@@ -10,7 +13,7 @@ from __future__ import annotations
 
 from ....backends.triton_compat.gluon import constexpr_function, gl, jit
 from . import ptx
-from .schedule import width_at
+from .schedule import cluster_rank, width_at
 
 
 @constexpr_function
@@ -52,13 +55,22 @@ def ring_address(spec):
 
 
 @jit
-def load_step(base, work, place, k, stage, WARP: gl.constexpr, spec):
+def join_cluster(spec):
+    """Waits until the other block's mbarriers are ready. Every warp of both blocks must call it, once."""
+    if spec.blocks > 1:
+        _run(_printed("join", spec.ring), ())
+
+
+@jit
+def load_step(base, work, place, step, stage, EARLY: gl.constexpr, spec):
+    """EARLY loads come before the partitions start and before `join_cluster`, so they are not shared."""
     batch, right_batch, row, column = place
     box: gl.constexpr = spec.ring.right_boxes[len(spec.ring.right_boxes) - 1]
     loaded = (width_at(work, column, spec) + box - 1) & -box
     into = base + 8 * stage, base + stage * work.stage_bytes
-    source = k, batch * work.left_batch_step, row, right_batch, column, loaded
-    _run(_printed("load", spec.ring, WARP), into + source + (work.left_policy, work.right_policy))
+    has_turn = (step ^ cluster_rank(spec)) & 1
+    source = step * spec.block_k, batch * work.left_batch_step, row, right_batch, column, loaded
+    _run(_printed("load", spec.ring, EARLY), into + source + (work.left_policy, work.right_policy, has_turn))
 
 
 @jit

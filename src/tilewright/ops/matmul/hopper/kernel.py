@@ -29,10 +29,18 @@ from ....backends.triton_compat.gluon import (
     warpgroup_mma_wait,
 )
 from .block_scales import allocate_scales, copy_scales, load_scales
-from .elastic import allocate_ring, finish_products, load_step, multiply_step, ring_address, wait_until_empty
+from .elastic import (
+    allocate_ring,
+    finish_products,
+    join_cluster,
+    load_step,
+    multiply_step,
+    ring_address,
+    wait_until_empty,
+)
 from .gather import copy_rows, expert_of, load_destinations, locate_rows, scatter_results, without_unused_blocks
 from .partial_sums import hand_over, with_helpers_sums
-from .schedule import item_steps, next_item, part_of, tile_origin, width_at
+from .schedule import first_item, item_steps, next_item, part_of, tile_origin, width_at
 from .transfers import (
     allocate_vectors,
     as_matrix,
@@ -98,7 +106,7 @@ def _start_loads(left, rights, ring, work, spec):
     """Loads the first steps before the partitions start, which takes half a microsecond. Returns how many."""
     count = gl.program_id(0) * 0
     if not spec.gathered and not spec.block_scaled:
-        tile, first, end = item_steps(work, gl.program_id(0))
+        tile, first, end = item_steps(work, first_item(spec))
         batch, row, column = tile_origin(work, tile, spec)
         place = batch, batch * work.right_batch_step, row, column
         count = gl.minimum(end - first, gl.minimum(work.stages - 1, 6) if spec.elastic else min(spec.stages - 1, 3))
@@ -106,7 +114,7 @@ def _start_loads(left, rights, ring, work, spec):
         gdc_wait()
         for stage in range(count):
             if spec.elastic:
-                load_step(base, work, place, (first + stage) * spec.block_k, stage, 0, spec)
+                load_step(base, work, place, first + stage, stage, True, spec)
             else:
                 _load_step(left, rights, ring, work, place, (first + stage) * spec.block_k, stage, spec)
     return count
@@ -118,18 +126,19 @@ def _produce(left, rights, ring, work, epilogue, started, spec):
     base = ring_address(spec)
     stage = started
     phase = 1  # a new mbarrier counts as having completed this phase, so the first round does not wait
-    item = gl.program_id(0)
+    item = first_item(spec)
+    join_cluster(spec)
     while item < work.items:
         tile, first, end = item_steps(work, item)
         batch, row, column = tile_origin(work, tile, spec)
         right_batch = expert_of(left.routes, row, spec) if spec.routed else batch * work.right_batch_step
         sources = locate_rows(left, work, row, spec) if spec.gathered else 0
         gdc_wait()
-        for step in range(first + gl.where(item == gl.program_id(0), started, 0), end):
+        for step in range(first + gl.where(item == first_item(spec), started, 0), end):
             k = step * spec.block_k
             if spec.elastic:
                 wait_until_empty(base, stage, phase, spec)
-                load_step(base, work, (batch, right_batch, row, column), k, stage, None, spec)
+                load_step(base, work, (batch, right_batch, row, column), step, stage, False, spec)
             else:
                 mbarrier.wait(empty.index(stage), phase)
                 _load_step(left, rights, ring, work, (batch, right_batch, row, column), k, stage, spec)
@@ -140,7 +149,12 @@ def _produce(left, rights, ring, work, epilogue, started, spec):
                     epilogue.block_scales, scale_stages, work, row, column, step, stage, full.index(stage), spec
                 )
             stage, phase = _advance(work, stage, phase, spec)
-        item = next_item(work, item)
+        item = next_item(work, item, spec)
+    if spec.blocks > 1:
+        # The block must not end while the other one's consumers may still arrive at its mbarriers.
+        for _ in range(work.stages):
+            wait_until_empty(base, stage, phase, spec)
+            stage, phase = _advance(work, stage, phase, spec)
 
 
 @jit
@@ -213,7 +227,7 @@ def _pass_over(work, item, stage, phase, spec):
     _, first, end = item_steps(work, item)
     stage += end - first
     rounds = stage // _stages(work, spec)
-    return next_item(work, item), stage - rounds * _stages(work, spec), phase ^ (rounds & 1)
+    return next_item(work, item, spec), stage - rounds * _stages(work, spec), phase ^ (rounds & 1)
 
 
 @jit
@@ -233,9 +247,10 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
     for _ in gl.static_range(spec.held):
         held += (gl.zeros([spec.rows, spec.chunk], buffers.dtype, layout),)
     held_tile = -1
-    item = gl.program_id(0)
+    item = first_item(spec)
     if spec.ping_pong and INDEX == 1:
         item, stage, phase = _pass_over(work, item, stage, phase, spec)
+    join_cluster(spec)
     gdc_wait()
     gdc_launch_dependents()
     while item < work.items:
@@ -300,7 +315,7 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
             held = store_results(chunks, operands, vectors, outs, buffers, work, epilogue, (batch, row, column), spec)
         item_phase ^= 1
         held_tile = gl.where(first > 0, -1, tile)
-        item = next_item(work, item)
+        item = next_item(work, item, spec)
         if spec.ping_pong:
             item, stage, phase = _pass_over(work, item, stage, phase, spec)
     if spec.held > 0 and held_tile >= 0:
@@ -353,37 +368,17 @@ def wgmma_product(left, rights, out, tiles_of_out, addend, scratch, work, epilog
     if spec.addend is not None:
         fence_async_shared()
 
-    # The numbers are the warps and the registers of each partition but the first, which has the registers left over.
-    producer_warps: gl.constexpr = 4 if spec.gathered else 1
-    if spec.consumers == 1:
-        gl.warp_specialize(
-            [
-                (_consume, (ring, turns, results, memory, work, epilogue, 0, spec)),
-                (_produce, (left, rights, ring, work, epilogue, started, spec)),
-            ],
-            [producer_warps],
-            [spec.producer_registers],
-        )
-    elif spec.consumers == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (ring, turns, results, memory, work, epilogue, 0, spec)),
-                (_consume, (ring, turns, results, memory, work, epilogue, 1, spec)),
-                (_produce, (left, rights, ring, work, epilogue, started, spec)),
-            ],
-            [4, producer_warps],
-            [spec.registers, spec.producer_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (ring, turns, results, memory, work, epilogue, 0, spec)),
-                (_consume, (ring, turns, results, memory, work, epilogue, 1, spec)),
-                (_consume, (ring, turns, results, memory, work, epilogue, 2, spec)),
-                (_produce, (left, rights, ring, work, epilogue, started, spec)),
-            ],
-            [4, 4, producer_warps],
-            [spec.registers, spec.registers, spec.producer_registers],
-        )
+    gl.warp_specialize(
+        [
+            (_consume, (ring, turns, results, memory, work, epilogue, i, spec))
+            if i < spec.consumers
+            else (_produce, (left, rights, ring, work, epilogue, started, spec))
+            if i == spec.consumers
+            else (join_cluster, (spec,))
+            for i in spec.partitions
+        ],
+        spec.worker_warps,
+        spec.worker_registers,
+    )
     if spec.elastic:
         left_stages._keep_alive()

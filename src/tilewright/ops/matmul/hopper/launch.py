@@ -38,9 +38,10 @@ class Spec(NamedTuple):
     block_k: int
     stages: int
     consumers: int
+    partitions: tuple[int, ...]  # 0, 1 and so on, since a comprehension in a kernel cannot take a range
     warps: int
-    registers: int
-    producer_registers: int
+    worker_warps: tuple[int, ...]
+    worker_registers: tuple[int, ...]
     ping_pong: bool
     rows: int
     chunk: int
@@ -61,6 +62,8 @@ class Spec(NamedTuple):
     in_registers: bool  # see `Tiling.left_in_registers`
     addend: str | None  # "bias" or "residual", if that is a whole matrix which TMA loads
     elastic: bool
+    cluster: tuple[int, int]
+    blocks: int
     ring: ptx.Ring | None  # if it is elastic
 
 
@@ -112,7 +115,7 @@ def _ring(product: Product, tiling: Tiling, stage_room: int, has_addend: bool) -
     factors = (_PTX_TYPES[matrix.element.name] for matrix in (product.left, product.right))
     types = ".".join(["s32" if product.left.element is int8 else "f32", *factors])
     sizes = tiling.block_m, tiling.block_n, tiling.rows, tiling.chunk, left_box, boxes, 3 + len(boxes) + has_addend
-    return ptx.Ring(*sizes, *transposed, types, product.precision == "promoted", stage_room)
+    return ptx.Ring(*sizes, *transposed, types, product.precision == "promoted", stage_room, tiling.cluster)
 
 
 def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
@@ -122,6 +125,7 @@ def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
     config, out_buffers = tiling.buffers(
         product.left.itemsize, out.itemsize, addend is not None, sides.count("N"), product.block_scales is not None
     )
+    worker_warps, worker_registers = tiling.workers(gathered is not None)
     routed, ring = job.scattered is not None, None
     if tiling.elastic:
         stage_room, out_buffers = tiling.stage_room(out.itemsize, addend is not None, sides.count("N"))
@@ -130,8 +134,10 @@ def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
         *config[:3],
         config.num_stages,
         tiling.consumers,
+        tuple(range(1 + len(worker_warps))),
         tiling.warps,
-        *tiling.registers(gathered is not None),
+        worker_warps,
+        worker_registers,
         ping_pong=tiling.ping_pong,
         rows=tiling.rows,
         chunk=tiling.chunk,
@@ -151,26 +157,30 @@ def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
         in_registers=tiling.left_in_registers and not promoted and not tiling.elastic,
         addend=addend,
         elastic=tiling.elastic,
+        cluster=tiling.cluster,
+        blocks=tiling.blocks,
         ring=ring,
     )
 
 
-def _split_tiles(product: Product, spec: Spec, split: Split, width: Size) -> Size:
+def _split_tiles(product: Product, tiling: Tiling, split: Split, width: Size) -> Size:
     batch, m, n, _ = product.sizes
-    last_wave = batch * cdiv(m, spec.block_m) * cdiv(n, width) % host.multiprocessors()
+    tiles_m, tiles_n = tiling.tiles(m, n, width)
+    last_wave = batch * tiles_m * tiles_n % tiling.programs(host.multiprocessors())
     count: Size = select(split.helpers > 0, last_wave, 0)
     return count
 
 
 def _work(product: Product, tiling: Tiling, spec: Spec, split: Split, width: Size) -> Work:
     batch, m, n, k = product.sizes
-    tiles_m, tiles_n, steps = cdiv(m, spec.block_m), cdiv(n, width), cdiv(k, spec.block_k)
+    (tiles_m, tiles_n), steps = tiling.tiles(m, n, width), cdiv(k, spec.block_k)
     tiles = batch * tiles_m * tiles_n
-    split_tiles = _split_tiles(product, spec, split, width)
+    split_tiles = _split_tiles(product, tiling, split, width)
     parts = split_tiles * split.helpers
-    helping = host.min(parts, host.multiprocessors() - split_tiles)
+    helping = host.min(parts, tiling.programs(host.multiprocessors()) - split_tiles)
     batch_steps = (select(matrix.stride(0) == 0, 0, 1) for matrix in (product.left, product.right))
-    band = cdiv(tiles_m, cdiv(tiles_m, _BAND_ROWS // spec.block_m))  # a thin last band would share too little
+    bands = cdiv(tiles_m, _BAND_ROWS // (spec.block_m * tiling.cluster[0]))
+    band = cdiv(tiles_m, bands)  # a thin last band would share too little
     sizes = m, n, tiles_m, tiles_n, steps, tiles - split_tiles, split_tiles, *split, helping, tiles + parts
     stages: Size = 0
     stage_bytes: Size = 0
@@ -197,20 +207,21 @@ def launch(job: Job, tiling: Tiling, split: Split, width: Size | None = None) ->
     rest = replace(product, **preloaded)
     spec = _spec(job, rest, tiling)
     work = _work(product, tiling, spec, split, width)
-    is_integer, parts = product.left.element is int8, _split_tiles(product, spec, split, width) * split.helpers
-    sums = host.empty((parts, spec.block_m, spec.block_n), int32 if is_integer else float32)
+    is_integer, parts = product.left.element is int8, _split_tiles(product, tiling, split, width) * split.helpers
+    sums = host.empty((parts * spec.blocks, spec.block_m, spec.block_n), int32 if is_integer else float32)
     boxes = spec.ring.right_boxes if spec.ring else tiling.widths(spec.promoted, is_integer)
-    wgmma_product[(host.min(work.items.value, host.multiprocessors()),)](
+    wgmma_product[(host.min(work.items.value, tiling.programs(host.multiprocessors())),)](
         job.gathered or _describe(product.left, spec.ring.left_box if spec.ring else spec.rows, spec.block_k),
         tuple(_describe(product.right, box, spec.block_k) for box in boxes),
         job.scattered or _describe(product.out, spec.rows, spec.chunk),
         _describe(_whole_tiles_of(product.out, width), spec.rows, spec.chunk) if spec.ring else None,
         _describe(getattr(product, addend), spec.rows, spec.chunk) if addend else None,
-        PartialSums(sums, host.empty((parts, spec.block_m // spec.rows), int64)),
+        PartialSums(sums, host.empty((parts * spec.blocks, spec.block_m // spec.rows), int64)),
         work,
         _epilogue(rest),
         Spec(*map(_constant, spec)),
         num_warps=spec.warps,
         maxnreg=tiling.launch_registers,
         launch_pdl=True,
+        cluster_blocks=spec.blocks,
     )

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from ....backends.triton_compat.gluon import barrier, constexpr_function, gl, jit
 from ....trace.tensor import SymTensor
+from .schedule import cluster_rank
 
 _RAISED = "xor.b64 raised, $1, 0x9E6C63D0876A9A47;"
 _RAISE = gl.constexpr(
@@ -63,6 +64,11 @@ def _unflattened(vector, like):
 
 
 @jit
+def _slot(part, SHARE: gl.constexpr, spec):
+    return (part * spec.blocks + cluster_rank(spec)) * (spec.block_m // spec.rows) + SHARE
+
+
+@jit
 def _pointers(scratch, slot, chunk, spec):
     within = gl.arange(0, chunk.numel, _flattened(chunk).type.layout)
     return scratch.sums + slot * (spec.rows * spec.block_n) + within
@@ -70,7 +76,7 @@ def _pointers(scratch, slot, chunk, spec):
 
 @jit
 def hand_over(chunks, scratch, part, width, SHARE: gl.constexpr, spec):
-    slot = part * (spec.block_m // spec.rows) + SHARE
+    slot = _slot(part, SHARE, spec)
     pointers = _pointers(scratch, slot, chunks[0], spec)
     for i in gl.static_range(len(chunks)):
         gl.store(pointers + i * chunks[0].numel, _flattened(chunks[i]), i * spec.chunk < width)
@@ -82,8 +88,7 @@ def hand_over(chunks, scratch, part, width, SHARE: gl.constexpr, spec):
 @jit
 def with_helpers_sums(chunks, scratch, work, split_tile, width, SHARE: gl.constexpr, spec):
     """Returns the owner's chunks plus those of the tile's helpers."""
-    shares: gl.constexpr = spec.block_m // spec.rows
-    slot, between = split_tile * shares + SHARE, work.split_tiles * shares
+    slot, between = _slot(split_tile, SHARE, spec), work.split_tiles * (spec.blocks * spec.block_m // spec.rows)
     helpers = gl.arange(0, 32 * spec.warps, _by_threads(spec.warps))  # a thread watches each one's flag
     watched = [scratch.flags + slot + helpers * between, (helpers < work.helpers).to(gl.int32)]
     gl.inline_asm_elementwise(_AWAIT_AND_LOWER, "=r,l,r", watched, gl.int32, False, 1)

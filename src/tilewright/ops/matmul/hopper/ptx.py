@@ -21,7 +21,7 @@ BARRIER_BYTES = 1024  # so that what follows the ring is aligned
 _PARAMETERS = 7  # for each descriptor: the tensor map, three sizes and three strides
 _SWIZZLED = 0x4000004000000000  # wgmma's matrix descriptor: a swizzle of 128 bytes, and 1 KiB between groups of 8 rows
 _BETWEEN_BLOCKS = 0x2000000  # 8 KiB, for a column-major matrix
-_COPY = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+_COPY = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _PROMOTED_WIDTH = 128  # the most columns whose sums for one step fit the spare registers
 
 
@@ -41,6 +41,11 @@ class Ring:
     types: str  # of the sums and the factors, such as "f32.bf16.bf16"
     promoted: bool
     stage_room: int  # the bytes for all the stages
+    cluster: tuple[int, int]
+
+    @property
+    def blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1]
 
     @property
     def full(self) -> int:
@@ -93,8 +98,12 @@ def setup(ring: Ring) -> str:
         ".reg .b64 map; .reg .b32 base; mov.u32 base, global_smem;",
         _by_one_thread(barriers(ring.full, 1), 0),
         _by_one_thread(prefetches, 1),
-        _by_one_thread(barriers(ring.empty, 4 * ring.block_m // ring.rows), 2),  # each warp arrives
+        _by_one_thread(barriers(ring.empty, 4 * ring.blocks * ring.block_m // ring.rows), 2),  # each warp arrives
     )
+
+
+def join(_: Ring) -> str:
+    return _statement("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
 def wait(ring: Ring, until: Literal["full", "empty"]) -> str:
@@ -103,26 +112,36 @@ def wait(ring: Ring, until: Literal["full", "empty"]) -> str:
     return _statement(".reg .pred p;", "again:", attempt, "@!p bra.uni again;")
 
 
-def load(ring: Ring, warp: int | None) -> str:
+def load(ring: Ring, early: bool) -> str:
     """Has TMA fill a stage.
 
-    The operands are its slot and address, k, the left batch and row, the right batch, row and height, and two policies.
+    The operands are its slot and address, k, the left batch and row, the right batch, row and height, two policies, and
+    whether it is this block's turn to load what the cluster shares.
     """
+    shares_right, shares_left = (tiles > 1 and not early for tiles in ring.cluster)
 
     def copy(descriptor: int, into: str, batch: str, transposed: bool) -> str:
         place = f"row, $3, {batch}" if transposed else f"$3, row, {batch}"
         policy = "right_policy" if descriptor else "left_policy"
-        return f"{_descriptor(descriptor)} {_COPY} [{into}], [map, {{{place}}}], [full], {policy};"
+        multicast, mask = (
+            (".multicast::cluster", "both, ") if (shares_right if descriptor else shares_left) else ("", "")
+        )
+        operands = f"[{into}], [map, {{{place}}}], [full], {mask}{policy}"
+        return f"{_descriptor(descriptor)} {_COPY}{multicast}.L2::cache_hint {operands};"
 
+    def in_turn(copies: list[str], is_shared: bool) -> list[str]:
+        return [_block("setp.eq.u32 p, $11, 0; @p bra.uni other;", *copies, "other:")] if is_shared else copies
+
+    left, right = [], []
     lines = [
-        ".reg .b32 full, into, row, before; .reg .b64 map, left_policy, right_policy;",
+        ".reg .b32 full, into, row, before; .reg .b64 map, left_policy, right_policy; .reg .b16 both; mov.b16 both, 3;",
         "mov.b64 left_policy, {0, $9}; mov.b64 right_policy, {0, $10};",
         f"add.u32 full, $1, {ring.full};",
         f"mad.lo.u32 at, $8, {ROW_BYTES}, {ring.block_m * ROW_BYTES};",
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [full], at;",
     ]
     for row in range(0, ring.block_m, ring.left_box):
-        lines += [f"add.u32 row, $5, {row};", copy(0, f"$2+{row * ROW_BYTES}", "$4", ring.left_transposed)]
+        left += [f"add.u32 row, $5, {row};", copy(0, f"$2+{row * ROW_BYTES}", "$4", ring.left_transposed)]
     # The largest box is repeated while it fits, and each smaller one is a binary digit of the rest.
     largest, *smaller = ring.right_boxes
     ends = range(largest, ring.block_n + ring.right_boxes[-1], largest)
@@ -132,13 +151,18 @@ def load(ring: Ring, warp: int | None) -> str:
     for descriptor, test in tests:
         placing = f"add.u32 row, $7, before; mad.lo.u32 into, before, {ROW_BYTES}, $2;"
         copying = copy(descriptor, f"into+{ring.block_m * ROW_BYTES}", "$6", ring.right_transposed)
-        lines.append(_block(test, "@!p bra.uni skip;", placing, copying, "skip:"))
-    return _statement(_by_one_thread(lines, warp))
+        right.append(_block(test, "@!p bra.uni skip;", placing, copying, "skip:"))
+    lines += [*in_turn(left, shares_left), *in_turn(right, shares_right)]
+    return _statement(_by_one_thread(lines, 0 if early else None))
 
 
 def _free(ring: Ring, slot: str) -> str:
-    """One thread of each warp arrives, unless `slot` is negative."""
+    """One thread of each warp arrives in each block, unless `slot` is negative."""
     arrival = f"@p mbarrier.arrive.shared::cta.b64 _, [{slot}+{ring.empty}];"
+    if ring.blocks > 1:
+        remote = f"@p mbarrier.arrive.shared::cluster.b64 _, [mapped+{ring.empty}];"
+        arrivals = (f"mapa.shared::cluster.u32 mapped, {slot}, {rank}; {remote}" for rank in range(ring.blocks))
+        arrival = _block(".reg .b32 mapped;", *arrivals)
     return f"elect.sync _|p, -1; setp.ge.and.s32 p, {slot}, 0, p; {arrival}"
 
 

@@ -7,6 +7,8 @@ take the short ends of several. Unlike in stream-K, all owners are at the same s
 
 Owners wait for helpers, which wait for nobody. Helpers are the programs that start first, so this cannot deadlock even
 if the GPU has no room for all programs at once.
+
+A program may be a cluster of two blocks. They take the same items, and each has one half of the item's tile.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
@@ -73,22 +75,50 @@ def quotient(a, b):
 
 
 @jit
+def _read(TEXT: gl.constexpr):
+    """Runs PTX that reads a special register. LLVM would hoist plain arithmetic to where registers are few, and spill."""
+    return gl.inline_asm_elementwise(TEXT, "=r", (), gl.int32, False, 1)
+
+
+@jit
+def first_item(spec):
+    return _read("mov.u32 $0, %ctaid.x; shr.u32 $0, $0, 1;") if spec.blocks > 1 else gl.program_id(0)
+
+
+@jit
+def _programs(spec):
+    return _read("mov.u32 $0, %nctaid.x; shr.u32 $0, $0, 1;") if spec.blocks > 1 else gl.num_programs(0)
+
+
+@jit
+def cluster_rank(spec):
+    return _read("mov.u32 $0, %ctaid.x; and.b32 $0, $0, 1;") if spec.blocks > 1 else 0
+
+
+@jit
 def tile_origin(work, tile, spec):
-    """Returns a tile's matrix in the batch, its first row and its first column."""
+    """Returns a tile's matrix in the batch, and the first row and the first column that this block has of it."""
     batch = quotient(tile, work.tiles_m * work.tiles_n)
     tile -= batch * work.tiles_m * work.tiles_n
     band = quotient(tile, work.band * work.tiles_n)
     tile -= band * work.band * work.tiles_n
     height = gl.minimum(work.tiles_m - band * work.band, work.band)
     column = quotient(tile, height)
-    width = work.width if spec.elastic else spec.block_n
-    return batch, (band * work.band + tile - column * height) * spec.block_m, column * width
+    row = band * work.band + tile - column * height
+    if spec.cluster[0] > 1:
+        row = 2 * row + cluster_rank(spec)
+    if spec.cluster[1] > 1:
+        column = 2 * column + cluster_rank(spec)
+    return batch, row * spec.block_m, column * (work.width if spec.elastic else spec.block_n)
 
 
 @jit
 def width_at(work, column, spec):
     """Returns how many columns are multiplied of the tile that starts at this one."""
-    return gl.minimum(work.width, work.n - column) if spec.elastic else spec.block_n
+    rest = work.n - column
+    if spec.cluster[1] > 1:
+        rest = gl.maximum(rest, 1)  # a block whose tile is past the end must still take part
+    return gl.minimum(work.width, rest) if spec.elastic else spec.block_n
 
 
 @jit
@@ -116,8 +146,8 @@ def item_steps(work, item):
 
 
 @jit
-def next_item(work, item):
+def next_item(work, item, spec):
     """Returns the item that a program takes after this one, which is at least `work.items` if there is none."""
     part = part_of(work, item)
     after_a_split = gl.where(part < 0, work.items, work.whole_tiles + work.split_tiles + part + work.helping)
-    return gl.where(item < work.whole_tiles, item + gl.num_programs(0), after_a_split)
+    return gl.where(item < work.whole_tiles, item + _programs(spec), after_a_split)

@@ -11,6 +11,7 @@ from ...core.tiles import TileConfig
 from . import ptx
 
 _BARRIER_BYTES = 1024  # with what Triton needs to start the partitions and to convert layouts
+_CLUSTER_MARKS = {(1, 1): "", (2, 1): "_2x1", (1, 2): "_1x2"}
 _MOST_STAGES = 8
 _RESULT_BYTES = 32 * 1024  # for the chunks of results, beside an elastic ring
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warp group
@@ -52,6 +53,7 @@ class Tiling:
     Usually each warp group is a consumer, and takes an equal share of every tile's rows. With `ping_pong`, two take
     whole tiles in turn, so that one's epilogue runs beside the other's products. With `joined`, two run in step as one
     consumer, which halves the code. With `elastic`, block_n is only the greatest width, as `elastic.py` explains.
+    An elastic tiling may have a `cluster` of two blocks, whose tiles are neighbours and share the loads of one operand.
     """
 
     block_m: int
@@ -62,12 +64,13 @@ class Tiling:
     step_bytes: int = 128  # of each row, in one step along K
     joined: bool = False
     elastic: bool = False
+    cluster: tuple[int, int] = (1, 1)  # its tiles along block_m and along block_n
 
     @property
     def label(self) -> str:
         """The name by which `configured(tiles=...)` asks for it."""
         sharing = "pingpong" if self.ping_pong else "joined" if self.joined else f"by{self.groups}"
-        marks = "_elastic" * self.elastic + "_swapped" * self.swapped
+        marks = "_elastic" * self.elastic + "_swapped" * self.swapped + _CLUSTER_MARKS[self.cluster]
         return f"{self.block_m}x{self.block_n}x{self.step_bytes}B_{sharing}{marks}"
 
     @staticmethod
@@ -76,7 +79,22 @@ class Tiling:
         block_m, block_n, step_bytes = map(int, sizes.removesuffix("B").split("x"))
         groups = int(sharing.removeprefix("by")) if sharing.startswith("by") else 2
         ping_pong, joined = sharing == "pingpong", sharing == "joined"
-        return Tiling(block_m, block_n, groups, ping_pong, "swapped" in marks, step_bytes, joined, "elastic" in marks)
+        cluster = next((shape for shape, mark in _CLUSTER_MARKS.items() if mark[1:] in marks), (1, 1))
+        swapped, elastic = "swapped" in marks, "elastic" in marks
+        return Tiling(block_m, block_n, groups, ping_pong, swapped, step_bytes, joined, elastic, cluster)
+
+    @property
+    def blocks(self) -> int:
+        """The blocks of one program, each of which has a multiprocessor."""
+        return self.cluster[0] * self.cluster[1]
+
+    def tiles(self, m: Size, n: Size, width: Size) -> tuple[Size, Size]:
+        """Returns how many of a program's tiles cover each side. In a cluster, such a tile is that of both blocks."""
+        rows, columns = self.block_m * self.cluster[0], host.max(width * self.cluster[1], 1)
+        return (m + (rows - 1)) // rows, (n + (columns - 1)) // columns
+
+    def programs(self, multiprocessors: Size) -> Size:
+        return multiprocessors if self.blocks == 1 else host.max(multiprocessors // self.blocks, 1)
 
     @property
     def left_in_registers(self) -> bool:
@@ -115,6 +133,16 @@ class Tiling:
         """Returns the registers of a consumer's threads, and of the producer's."""
         producer = (80 if self.groups == 3 else 72) if gathered else 32 if self.groups == 3 else 40
         return min((self.launch_registers * (self.groups + 1) - producer) // self.groups // 8 * 8, 232), producer
+
+    def workers(self, gathered: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Returns the warps and the registers of each partition but the first consumer, which has what is left over.
+
+        The other consumers come first, and then the producer. In a cluster, two partitions fill up the producer's warp
+        group, since the cluster's barrier waits for every warp.
+        """
+        (consumer, producer), others = self.registers(gathered), self.consumers - 1
+        last_group = (4,) if gathered else (1, 1, 2) if self.blocks > 1 else (1,)
+        return (4,) * others + last_group, (consumer,) * others + (producer,) * len(last_group)
 
     def spare_registers(self, gathered: bool = False) -> int:
         """Returns what each of a consumer's threads has left, beside the accumulators and what it works with."""
