@@ -65,6 +65,7 @@ WITH_SAMPLES = sampled(of_floats([*indexing.WITH_SAMPLES, *sort.WITH_SAMPLES]), 
 
 
 @pytest.mark.parametrize("row", sharded(WITH_SAMPLES, by_dtype=True), ids=str)
+@pytest.mark.filterwarnings("ignore:(cat|stack) keeps making new plans")  # the samples' lists have many lengths
 def test_gradients_agree_on_pytorchs_own_samples(row, device):
     check_op_info_gradients(row, device)
 

@@ -18,7 +18,7 @@ from ..core.promotion import compute_dtype
 from ..indexing.copies import diagonal_of
 from ..indexing.gathers import Indices, with_a_dim
 from ..moe.gradients import expert_weight_gradient
-from .table import Gradients, constant, rule
+from .table import Gradients, constant, rule, saving_indices
 
 constant("argsort searchsorted")
 
@@ -176,9 +176,10 @@ def _put_back(grad: SymTensor, shape: Shape, dim: int, indices: SymTensor) -> Gr
     return {"input": ops.scatter(zeros, dim, indices, grad, out=zeros)}
 
 
-@rule("sort topk")
-def _sort(grad: Pair, input_shape: Shape, dim: int, result: Pair) -> Gradients:
-    return _put_back(grad[0], input_shape, dim, result[1])
+@rule("sort", forward=saving_indices("sort"))
+@rule("topk", forward=saving_indices("topk"))
+def _sort(grad: Pair, input_shape: Shape, dim: int, saved: SymTensor) -> Gradients:
+    return _put_back(grad[0], input_shape, dim, saved)
 
 
 @rule("msort")
@@ -186,12 +187,12 @@ def _msort(grad: SymTensor, input: SymTensor) -> Gradients:
     return _put_back(grad, input.shape, 0, ops.argsort(input, 0))
 
 
-@rule("median")
-def _median(grad: Any, input: SymTensor, dim: int | None, keepdim: bool, result: Any) -> Gradients:
+@rule("median", forward=saving_indices("median"))
+def _median(grad: Any, input: SymTensor, dim: int | None, keepdim: bool, saved: SymTensor) -> Gradients:
     if dim is None:  # as in PyTorch, equal elements share it
-        is_median = ops.bitwise_or(ops.eq(input, result), ops.isnan(input))
+        is_median = ops.bitwise_or(ops.eq(input, saved), ops.isnan(input))
         return {"input": ops.where(is_median, ops.div(grad.to(compute_dtype(grad.element)), ops.sum(is_median)), 0)}
-    values, indices = (one if one.ndim == input.ndim else one.unsqueeze(dim) for one in (grad[0], result[1]))
+    values, indices = (one if one.ndim == input.ndim else one.unsqueeze(dim) for one in (grad[0], saved))
     return _put_back(values, input.shape, dim, indices)
 
 
@@ -245,26 +246,26 @@ def _routing(
     return {"gating_output": ops.sub(by_log, lost), "e_score_correction_bias": None}
 
 
-@rule("topk_softmax")
-def _topk_softmax(grad: Pair, gating_output: SymTensor, renormalize: bool, result: Pair) -> Gradients:
-    return _routing(grad[0], gating_output, result[1], renormalize, "softmax")
+@rule("topk_softmax", forward=saving_indices("topk_softmax"))
+def _topk_softmax(grad: Pair, gating_output: SymTensor, renormalize: bool, saved: SymTensor) -> Gradients:
+    return _routing(grad[0], gating_output, saved, renormalize, "softmax")
 
 
-@rule("topk_sigmoid")
-def _topk_sigmoid(grad: Pair, gating_output: SymTensor, renormalize: bool, result: Pair) -> Gradients:
-    return _routing(grad[0], gating_output, result[1], renormalize, "sigmoid")
+@rule("topk_sigmoid", forward=saving_indices("topk_sigmoid"))
+def _topk_sigmoid(grad: Pair, gating_output: SymTensor, renormalize: bool, saved: SymTensor) -> Gradients:
+    return _routing(grad[0], gating_output, saved, renormalize, "sigmoid")
 
 
-@rule("grouped_topk")
+@rule("grouped_topk", forward=saving_indices("grouped_topk"))
 def _grouped_topk(
     grad: Pair,
     gating_output: SymTensor,
     renormalize: bool,
     scoring_func: str,
     routed_scaling_factor: Scalar,
-    result: Pair,
+    saved: SymTensor,
 ) -> Gradients:
-    return _routing(grad[0], gating_output, result[1], renormalize, scoring_func, routed_scaling_factor)
+    return _routing(grad[0], gating_output, saved, renormalize, scoring_func, routed_scaling_factor)
 
 
 @rule("grouped_matmul")

@@ -22,7 +22,7 @@ from ..pointwise.engine import copy_into
 from ..reduce.reductions import Dims, dimensions
 from . import pointwise
 from .pointwise import chain
-from .table import Gradients, constant, rule
+from .table import Gradients, constant, rule, saving_indices
 
 constant("any all argmax sample moe_align_block_size")
 
@@ -72,28 +72,28 @@ def _extremes(grad: SymTensor, input: SymTensor, result: SymTensor, dim: Dims, k
     return ops.mul(_spread(share, input.shape, dim, keepdim), is_extreme)
 
 
-def _located(name: str, grad: Any, input: SymTensor, result: Any, dim: Any, keepdim: bool) -> Gradients:
+def _located(name: str, grad: Any, input: SymTensor, saved: SymTensor, dim: Any, keepdim: bool) -> Gradients:
     if isinstance(dim, SymTensor):
         gradients = getattr(pointwise, name)(grad, input, dim)
         return {"input": gradients["input"], "dim": gradients["other"]}
     if dim is None:
-        is_extreme = _is_extreme(input, result)
+        is_extreme = _is_extreme(input, saved)
         return {"input": ops.where(is_extreme, ops.div(_wide(grad), ops.sum(is_extreme)), 0)}
     if not input.ndim:
         return {"input": grad[0]}
     dim = normalize_dim(dim, input.ndim)
-    values, indices = (with_dims(tensor, [dim], keepdim) for tensor in (grad[0], result[1]))
+    values, indices = (with_dims(tensor, [dim], keepdim) for tensor in (grad[0], saved))
     return {"input": ops.scatter(host.zeros_like(input), dim, indices, values)}
 
 
-@rule("max")
-def _max(grad: Any, input: SymTensor, result: Any, dim: Any, keepdim: bool) -> Gradients:
-    return _located("maximum", grad, input, result, dim, keepdim)
+@rule("max", forward=saving_indices("max"))
+def _max(grad: Any, input: SymTensor, saved: SymTensor, dim: Any, keepdim: bool) -> Gradients:
+    return _located("maximum", grad, input, saved, dim, keepdim)
 
 
-@rule("min")
-def _min(grad: Any, input: SymTensor, result: Any, dim: Any, keepdim: bool) -> Gradients:
-    return _located("minimum", grad, input, result, dim, keepdim)
+@rule("min", forward=saving_indices("min"))
+def _min(grad: Any, input: SymTensor, saved: SymTensor, dim: Any, keepdim: bool) -> Gradients:
+    return _located("minimum", grad, input, saved, dim, keepdim)
 
 
 @rule("logsumexp")

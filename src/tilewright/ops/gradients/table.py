@@ -12,6 +12,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ... import ops
 from ...jit.gradient import Gradient
 
 _Body = TypeVar("_Body", bound=Callable[..., Any])
@@ -27,6 +28,19 @@ def rule(*names: str, **options: Any) -> Callable[[_Body], _Body]:
         return body
 
     return enter
+
+
+def saving_indices(name: str) -> Callable[..., Any]:
+    """Returns a `forward` that saves only the indices of a result of (values, indices), and any other result whole.
+
+    The caller may then write to the values, as when it normalizes those of `topk` in place.
+    """
+
+    def forward(**arguments: Any) -> tuple[Any, Any]:
+        result = getattr(ops, name)(**arguments)
+        return result, result[1] if isinstance(result, tuple) else result
+
+    return forward
 
 
 def constant(*names: str) -> None:
