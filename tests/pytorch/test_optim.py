@@ -98,6 +98,11 @@ def test_it_updates_the_local_shards_of_dtensors():
         dist.destroy_process_group()
 
 
+def test_a_parameter_that_is_listed_twice_is_refused():
+    with pytest.warns(match="duplicate parameters"), pytest.raises(tw.ArgumentError, match="one parameter twice"):
+        AdamW([torch.ones(3, requires_grad=True)] * 2)
+
+
 def test_mistakes_are_named():
     with pytest.raises(tw.ArgumentError, match="each beta"):
         optimizer(AdamW, "cpu", betas=(0.9, 1.0))

@@ -62,6 +62,13 @@ class AdamW(torch.optim.Optimizer):  # type: ignore[misc]
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**settings, "maximize": maximize, "capturable": capturable, **_PYTORCHS})
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refuses a parameter that is listed twice, since the two updates would race within one launch."""
+        super().add_param_group(param_group)
+        if len(set(params := self.param_groups[-1]["params"])) < len(params):
+            self.param_groups.pop()
+            raise ArgumentError("a group has one parameter twice, such as a tied weight. List it once.")
+
     # A state's "step" is an int. In a capturable group it is a tensor, which the parameters at that step share.
 
     def state_dict(self) -> dict[str, Any]:
