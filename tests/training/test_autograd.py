@@ -8,6 +8,7 @@ import pytest
 from ops.gradients import agrees
 from ops.table import torch
 from processes import run_python
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
@@ -59,6 +60,51 @@ def test_a_forward_pass_of_its_own_saves_more_and_results_may_nest(device):
     torch.testing.assert_close((a.grad, b.grad), (a.detach().exp(), b.detach().exp()))
 
 
+def test_the_gradients_of_a_dict_are_matched_by_key():
+    weigh = tw.function(lambda parts: parts["a"] * 2 + parts["b"][0] * 3 + parts["b"][1] * 4)
+    weigh.gradient(lambda grad: {"parts": {"b": [grad * 3, grad * 4], "a": grad * 2}})
+    a, b, c = (torch.ones(1, requires_grad=True) for _ in range(3))
+    assert torch.autograd.grad(weigh({"a": a, "b": [b, c]}), (a, b, c)) == (2, 3, 4)
+    with torch.no_grad():
+        assert weigh.backward(a, {"a": a, "b": [b, c]}) == {"parts": {"a": 2, "b": [3, 4]}}
+    weigh.gradient(lambda grad: {"parts": {"b": None}})
+    assert torch.autograd.grad(weigh({"a": a.detach(), "b": [b, c]}), b, allow_unused=True) == (None,)
+    with pytest.raises(tw.ArgumentError, match="must give parts a tensor for each"):
+        weigh({"a": a, "b": [b, c]}).backward()
+
+
+def test_a_write_to_memory_that_a_result_shares_is_an_error_and_not_a_wrong_gradient():
+    x = torch.ones(3, requires_grad=True)
+    (head := tw.function(lambda x: x[:1])).gradient(lambda grad: F.pad(grad, (0, 2)))
+    (both := tw.function(lambda x: (y := x * 2, y[:1]))).gradient(lambda grad: 2 * (grad[0] + F.pad(grad[1], (0, 2))))
+    assert torch.autograd.grad(head(x) + both(x)[1], x)[0].tolist() == [3, 0, 0]
+    part = head(whole := x * 1)
+    whole.mul_(2)
+    for write in (lambda: head(x * 1).mul_(2), lambda: both(x)[0].mul_(2), part.sum):
+        with pytest.raises(RuntimeError, match="is a view and .* modified inplace"):
+            write()
+
+
+@pytest.mark.parametrize("pick", [lambda m, x: m.topk(x, 2), lambda m, x: m.max(x, 1)], ids=["topk", "max"])
+def test_values_that_come_with_indices_may_be_written_to(device, pick):
+    ours, theirs = (lambda x, module=module: pick(module, x)[0].mul_(3) for module in (ops, torch))
+    assert agrees(ours, theirs, (leaves(device, (4, 8)), {}))
+
+
+LOSSES = {
+    "lazy zeros": lambda y: y.sgn().sum(),
+    "a lazy negation": lambda y: (torch.complex(torch.ones_like(y), y).conj() * (1 + 2j)).real.sum(),
+    "sparse": lambda y: F.embedding(torch.tensor([1]), y, sparse=True).sum(),
+}
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_gradient_from_pytorch_need_not_be_dense_values_in_memory(kind):
+    x = torch.randn(4, 8, requires_grad=True)
+    ours, theirs = (torch.autograd.grad(LOSSES[kind](sin(x)), x)[0] for sin in (ops.sin, torch.sin))
+    torch.testing.assert_close(ours, theirs.to_dense())
+
+
 def test_the_backward_pass_follows_python_state(monkeypatch):
     double = tw.function(lambda x: x * 2)
     double.gradient(lambda grad: grad * SETTINGS["factor"])
@@ -107,6 +153,7 @@ def test_a_saved_tensor_that_is_overwritten_is_noticed():
         y.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # which PyTorch's forward mode calls
 def test_what_has_no_gradient_says_so():
     x, ints = torch.randn(1, 2, 16, requires_grad=True), torch.zeros(1, 1, dtype=torch.int32)
     cache = torch.zeros(1, 16, 2, 16)
@@ -118,6 +165,12 @@ def test_what_has_no_gradient_says_so():
         ops.exp(x, out=torch.empty(1, 2, 16))
     with pytest.raises(tw.ArgumentError, match="exp has no second derivative"):
         torch.autograd.grad(ops.exp(x).sum(), x, create_graph=True)
+    with pytest.raises(tw.ArgumentError, match="exp has no forward mode"), forward_ad.dual_level():
+        ops.exp(forward_ad.make_dual(x, torch.ones_like(x)))
+    with pytest.raises(tw.ArgumentError, match="does not work under torch.func"):
+        torch.func.grad(lambda x: ops.exp(x).sum())(x)
+    with pytest.raises(tw.ArgumentError, match="library of the first array"):
+        ops.mul(np.ones(16, np.float32), x)
     assert not ops.gt(x, 0).requires_grad
     assert hasattr(ops.gelu, "backward") and not hasattr(ops.gt, "backward")
 
@@ -141,6 +194,7 @@ def test_a_gradient_that_would_be_lost_or_wrong_is_an_error():
         (lambda grad: (grad, grad), r"factors has the shape \(2,\), but its gradient has \(2, 3\)"),
         (lambda grad: {"y": grad}, "no parameter 'y'"),
         (lambda grad: (grad, 1.0), "must give factors a tensor"),
+        (lambda grad: ([grad, grad], None), "must give x a tensor"),
     ]:
         (function := scaled_rows()).gradient(backward)
         with pytest.raises(tw.Error, match=message):
@@ -161,6 +215,15 @@ def test_a_backward_pass_is_bundled_and_runs_without_autograd(tmp_path):
     assert list(found) == ["input", "norm_weight", "weight"]
     for ours, theirs in zip(found.values(), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_backward_pass_takes_a_gradient_of_floats_that_is_nested_as_the_result():
+    x, grad = torch.tensor([1.0, 9, 5]), torch.tensor([2.0, 3])
+    assert ops.topk.backward((grad, None), x, 2)["input"].tolist() == [0, 2, 3]
+    with pytest.raises(tw.RefusedError, match=r"result is \(\(2,\), \(2,\)\) .* its gradient is \(2,\)"):
+        ops.topk.backward(grad, x, 2)
+    with pytest.raises(tw.RefusedError, match="as a tensor of floats"):
+        ops.gelu.backward(x.long(), x)
 
 
 @tw.elementwise

@@ -18,17 +18,30 @@ from ..trace.numbers import is_number
 from ..trace.tensor import SymTensor
 
 SHAPE = "_shape"
-# A tensor that needs a gradient: its parameter, its position among that argument's leaves, its shape and its dtype.
-Target = tuple[str, int, Shape, Any]
+Path = tuple[Any, ...]  # the indices and keys that lead to a leaf of nested tuples, lists and dicts
+# A tensor that needs a gradient: its parameter, its path within that argument, its shape and its dtype.
+Target = tuple[str, Path, Shape, Any]
+
+
+def leaves_with_paths(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yields what nested tuples, lists and dicts hold, each after its path."""
+    if isinstance(value, tuple | list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves_with_paths(item, (*path, key))
+    else:
+        yield path, value
 
 
 def leaves(value: object) -> Iterator[Any]:
-    """Yields what nested tuples, lists and dicts hold."""
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
+    return (leaf for _, leaf in leaves_with_paths(value))
+
+
+def _at(value: Any, path: Path) -> Any:
+    """Returns the part of a value at a path, or () if it has none there. Every part of `None` is `None`."""
+    if value is None or not path:
+        return value
+    items = dict(enumerate(value)) if isinstance(value, tuple | list) else value
+    return _at(items.get(path[0], ()), path[1:]) if isinstance(items, dict) else ()
 
 
 def mapped(function: Callable[[Any], Any], value: object) -> Any:
@@ -106,8 +119,8 @@ class Rule:
             raise ArgumentError(f"the forward= of {self.name} must return a pair: the result, and what to save")
         return pair
 
-    def _gradients(self, grad: object, given: Mapping[str, object], needs: Collection[str]) -> dict[str, list[Any]]:
-        """Returns the leaves of the gradient of each parameter that needs one, if the rule gives it."""
+    def _gradients(self, grad: object, given: Mapping[str, object], needs: Collection[str]) -> dict[str, Any]:
+        """Returns the gradient of each parameter that needs one, if the rule gives it."""
         assert self.gradient.backward
         found = self.gradient.backward(grad, **self._picked(self.reads, given, needs))
         if not isinstance(found, dict):
@@ -118,7 +131,7 @@ class Rule:
         if unknown := [name for name in found if name not in self.parameters]:
             raise ArgumentError(f"{self.name} has no parameter {unknown[0]!r}, for which its gradient returns a value")
         # A lambda spares the work for a gradient that is not needed.
-        return {name: list(leaves(x() if inspect.isfunction(x) else x)) for name, x in found.items() if name in needs}
+        return {name: x() if inspect.isfunction(x) else x for name, x in found.items() if name in needs}
 
     def backward(self, grad: object, given: Mapping[str, object], targets: Sequence[Target]) -> tuple[Any, ...]:
         """Is the host code of the backward pass. It returns a gradient for each target."""
@@ -127,12 +140,13 @@ class Rule:
             raise RefusedError(f"{self.name} has no gradient for {missing[0]}, which needs one. Detach it.")
         return tuple(self._fitted(found, *target) for target in targets)
 
-    def _fitted(self, found: Mapping[str, list[Any]], name: str, position: int, shape: Shape, dtype: object) -> Any:
+    def _fitted(self, found: Mapping[str, Any], name: str, path: Path, shape: Shape, dtype: object) -> Any:
         """Sums a gradient over the dimensions along which its argument was broadcast, and casts it to its dtype."""
-        if all(leaf is None for leaf in found[name]):
-            return None
-        if position >= len(found[name]) or not isinstance(grad := found[name][int(position)], SymTensor | None):
-            raise ArgumentError(f"the gradient of {self.name} must give {name} a tensor for each tensor that it holds")
+        if not isinstance(grad := _at(found[name], path), SymTensor | None):
+            raise ArgumentError(
+                f"the gradient of {self.name} must give {name} a tensor for each tensor that it holds, nested as "
+                "those are. Return the gradients of several parameters in a tuple, or in a dict by name."
+            )
         if grad is None:
             return None
         extra = grad.ndim - len(shape)
@@ -162,22 +176,30 @@ class Rule:
         def is_float(leaf: object) -> bool:
             return isinstance(leaf, SymTensor) and leaf.is_floating_point()
 
+        if not any(map(is_float, leaves(grad))):
+            raise RefusedError(f"{self.name}_backward takes the gradient of the result first, as a tensor of floats")
         floats = [name for name, value in given.items() if any(map(is_float, leaves(value)))]
         needs = floats if asked is None else [asked] if isinstance(asked, str) else list(asked)
         known = {f"{name}{SHAPE}": shapes_of(value) for name, value in given.items()}
         if {"result", "saved"} & {*self.reads} - {*self.parameters}:
             pair = self.forward(given, needs) if self.gradient.forward else (function(**given), None)
             known["result"], known["saved"] = pair
+            for path, leaf in leaves_with_paths(pair[0]):
+                if is_float(leaf) and (part := _at(grad, path)) is not None and shapes_of(part) != leaf.shape:
+                    raise RefusedError(
+                        f"{self.name}_backward: the result is {shapes_of(pair[0])} in shape and nesting, but its "
+                        f"gradient is {shapes_of(grad)}. Pass None for a part that has no gradient."
+                    )
         found = self._gradients(grad, known | given, {*needs} & {*floats})
         if asked is not None and (missing := [name for name in needs if name not in found]):
             raise RefusedError(f"{self.name} has no gradient for {missing[0]}")
 
         def gradient_of(name: str) -> Any:
-            positions = iter(range(len(list(leaves(given[name])))))
+            paths = (path for path, _ in leaves_with_paths(given[name]))
 
             def fitted(leaf: Any) -> Any:
-                position = next(positions)
-                return self._fitted(found, name, position, leaf.shape, leaf.element) if is_float(leaf) else None
+                path = next(paths)
+                return self._fitted(found, name, path, leaf.shape, leaf.element) if is_float(leaf) else None
 
             return mapped(fitted, given[name])
 

@@ -14,7 +14,7 @@ import torch
 from ..dynamo import is_exporting
 from ..errors import ArgumentError
 from ..jit.function import Function
-from ..jit.gradient import SHAPE, Rule, leaves, mapped, shapes_of
+from ..jit.gradient import SHAPE, Rule, Target, leaves, leaves_with_paths, mapped, shapes_of
 from ..ops.indexing.copies import cast
 
 _TENSOR = object()  # stands for a tensor that autograd holds
@@ -37,18 +37,35 @@ def _with_tensors(value: object, tensors: Sequence[object]) -> Any:
     return mapped(lambda leaf: next(rest) if leaf is _TENSOR else leaf, value)
 
 
+def _as_views_if_shared(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Marks as a view each result that shares memory, so that autograd refuses a write which it could not follow."""
+    storages = [tensor.untyped_storage()._cdata for tensor in {*outputs, *inputs}]
+    return [x.view_as(x) if storages.count(x.untyped_storage()._cdata) > 1 else x for x in outputs]
+
+
+def _in_memory(grad: torch.Tensor | None) -> torch.Tensor | None:
+    """Returns a gradient as a kernel can read it. Some of PyTorch's rules give sparse ones, lazy zeros or negations."""
+    if grad is None:
+        return None
+    return grad.to_dense() if grad.is_sparse else grad.clone() if grad._is_zerotensor() or grad.is_neg() else grad
+
+
+def _no_transforms(name: str) -> ArgumentError:
+    return ArgumentError(f"{name} has no forward mode, and does not work under torch.func. Use torch.autograd.grad.")
+
+
 class _Call:
     """One call under autograd. Once its forward pass has run, it holds no tensors."""
 
     def __init__(self, passes: _Passes, given: dict[str, Any]) -> None:
         self.passes, self.given = passes, given
         self.result: Any = None
-        self.targets: list[tuple[str, int, tuple[int, ...], torch.dtype]] = []
+        self.targets: list[Target] = []
         self.inputs: list[torch.Tensor] = []
         for name, value in given.items():
-            for position, leaf in enumerate(leaves(value)):
+            for path, leaf in leaves_with_paths(value):
                 if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
-                    self.targets.append((name, position, tuple(leaf.shape), leaf.dtype))
+                    self.targets.append((name, path, tuple(leaf.shape), leaf.dtype))
                     self.inputs.append(leaf)
 
 
@@ -74,8 +91,15 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         outputs: list[torch.Tensor] = []
         call.result = _without_tensors(result, outputs)
         if not outputs:
-            raise ArgumentError(f"{passes.rule.name} returns no tensor, so the gradient that it needs would be lost")
-        return tuple(outputs)
+            raise ArgumentError(
+                f"{passes.rule.name} returns no tensor of PyTorch's, so a gradient would be lost. Results belong to "
+                "the library of the first array, so pass that one as a tensor."
+            )
+        return tuple(_as_views_if_shared(outputs, inputs) if passes.is_users else outputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        raise _no_transforms(ctx.call.passes.rule.name)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
@@ -84,6 +108,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
             raise ArgumentError(f"{call.passes.rule.name} has no second derivative. Leave out create_graph=True.")
         if all(grad is None for grad in grads):
             return (None,) * (1 + len(call.targets))
+        grads = tuple(map(_in_memory, grads))
         grad = grads[0] if call.result is _TENSOR else _with_tensors(call.result, grads)
         arguments = grad, _with_tensors(call.given, ctx.saved_tensors), call.targets
         if ctx.autocast and (ctx.autocast[2] or torch.is_autocast_enabled(ctx.autocast[0])):
@@ -150,6 +175,8 @@ def _differentiate(function: Function, args: Sequence[object], kwargs: Mapping[s
     if rule.gradient.backward is None:
         with torch.no_grad():
             return function(*args, **kwargs)
+    if torch._C._are_functorch_transforms_active():
+        raise _no_transforms(function.__name__)
     given = _named(function, args, kwargs)
     if not rule.gradient.zeros and given.get("out") is not None:
         raise ArgumentError(f"{function.__name__}: an argument needs gradients, which out= would lose. Leave it out.")
