@@ -51,7 +51,8 @@ def test_attention_in_bfloat16(batch):
 
 
 def test_attention_agrees_on_pytorchs_own_samples(device):
-    row = Row("scaled_dot_product_attention", [], refused=["seed"], slack=4)
+    """They reach 9. Beside keys so large, the rounding of the saved result would swamp the query's gradient."""
+    row = Row("scaled_dot_product_attention", [], refused=["seed"], reorder=lambda *xs: [x / 4 for x in xs], slack=4)
     check_op_info_gradients(row, device)
 
 
