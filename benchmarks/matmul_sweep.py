@@ -26,6 +26,7 @@ from tilewright.ops.core.windows import Window
 from tilewright.ops.matmul import hopper
 from tilewright.ops.matmul.hopper.job import Job
 from tilewright.ops.matmul.hopper.launch import launch
+from tilewright.ops.matmul.hopper.ptx import WIDTH_STEP
 from tilewright.ops.matmul.hopper.schedule import MOST_HELPERS, Split
 from tilewright.ops.matmul.hopper.tiling import Tiling
 from tilewright.ops.matmul.product import Product
@@ -40,18 +41,15 @@ class Kind(NamedTuple):
     has_addend: bool = False
 
 
-COMMON = """128x256_by2_elastic 128x256_by2_elastic_2x1 128x256_by2_elastic_swapped 128x256_by2_elastic_swapped_2x1
-128x256_by2_elastic_swapped_1x2 128x128_by2_elastic_swapped 128x128_by2_elastic_swapped_2x1 64x128_by1_elastic
-64x128_by1_elastic_swapped 192x192_by3_elastic_swapped_2x1 128x128_pingpong 128x128_pingpong_elastic_2x1 128x256_by2
-64x64x256B_by1"""
-OTHERS = """64x256_by1_elastic 64x256_by1_elastic_swapped 64x256_by1_elastic_swapped_2x1 64x128_by1_elastic_2x1
-64x128_by1_elastic_swapped_2x1 64x128_by1_elastic_1x2 128x128_by2_elastic_1x2 128x128_by2_elastic_swapped_1x2
-128x256_by2_elastic_1x2 192x192_by3_elastic_swapped 192x192_by3_elastic_swapped_1x2 192x192_by3_elastic_2x1
-256x160_by2_elastic_swapped_1x2 64x16x256B_by1_swapped 64x32x256B_by1_swapped 64x128_by1 128x288_by2_swapped"""
-PROMOTED = """64x128_by1_elastic 64x128_by1_elastic_swapped 64x128_by1_elastic_swapped_2x1 128x128_by2_elastic_swapped
-128x128_by2_elastic_swapped_2x1 128x128_by2_elastic_swapped_1x2 128x128_by2_elastic_2x1 128x256_by2_elastic_2x1
-128x256_by2_elastic_swapped 128x256_by2_elastic_swapped_2x1 128x256_by2_elastic_swapped_1x2 192x128_by3_elastic
-192x128_by3_elastic_1x2 192x128_by3_elastic_swapped 192x128_by3_elastic_swapped_1x2 192x128_by3_elastic_swapped_2x1
+COMMON = """128x256_by2_elastic 128x256_by2_elastic_2x1 128x256_by2_elastic_swapped 128x256_by2_elastic_swapped_1x2
+128x128_by2_elastic_swapped 64x128_by1_elastic 64x128_by1_elastic_swapped 192x192_by3_elastic_swapped 128x128_pingpong
+128x256_by2 64x64x256B_by1"""
+OTHERS = """64x256_by1_elastic 64x256_by1_elastic_swapped 64x128_by1_elastic_swapped_2x1 128x128_by2_elastic_swapped_1x2
+128x128_by2_elastic_swapped_2x1 128x256_by2_elastic_swapped_2x1 128x128_pingpong_elastic_swapped
+192x192_by3_elastic_swapped_1x2 64x16x256B_by1_swapped 64x32x256B_by1_swapped 64x128_by1 128x288_by2_swapped"""
+PROMOTED = """64x128_by1_elastic 64x128_by1_elastic_swapped 128x128_by2_elastic 128x128_by2_elastic_swapped
+128x128_by2_elastic_swapped_1x2 128x256_by2_elastic 128x256_by2_elastic_swapped 128x256_by2_elastic_swapped_1x2
+192x128_by3_elastic 192x128_by3_elastic_1x2 192x128_by3_elastic_swapped 192x128_by3_elastic_swapped_1x2
 64x16x256B_by1_swapped 64x64x256B_by1 128x32x256B_by2_swapped 128x256_by2"""
 GATHERED = """64x32_by1 64x64_by1 64x128_by1 128x64_joined 128x128_joined 128x128_pingpong 128x192_joined
 128x256_joined 192x128_by3"""
@@ -132,7 +130,7 @@ def build(folder: str, kind: str, label: str) -> str:
     image = size("side", most=64), tw.Dim("images", max=64), size("channels", 8, 512)
     tensors = layouts(kind, m, size("n", 8), k, *image, (size("blocks_n"), size("blocks_k")))
     specs = {name: tw.Spec(*layout, own_memory=True) for name, layout in tensors.items()}
-    numbers = size("width", 16, 512), tw.Dim("helpers", 0, MOST_HELPERS), tw.Dim("steps", 0, 2**14)
+    numbers = size("width", WIDTH_STEP, 512), tw.Dim("helpers", 0, MOST_HELPERS), tw.Dim("steps", 0, 2**14)
     multiply.prepare(specs, *numbers, targets=["cuda:90"])
     tw.save(path := f"{folder}/{kind}-{label}.twb", [multiply])
     return path
@@ -142,9 +140,11 @@ def trials(kind: str, label: str, m: int, n: int, k: int, processors: int) -> It
     """Yields the widths and splits that are worth timing, each with a rough guess of its nanoseconds."""
     tiling = Tiling.labelled(label)
     m, n = (n, m) if tiling.swapped else (m, n)
-    counts = {tiling.tiles(m, n, width)[1] * tiling.cluster[1] for width in range(16, tiling.block_n + 1, 16)}
+    counts = {tiling.tiles(m, n, width)[1] * tiling.cluster[1] for width in range(16, tiling.block_n + 1, WIDTH_STEP)}
     programs = tiling.programs(processors)
-    for width in {math.ceil(n / count / 16) * 16 for count in counts} if tiling.elastic else [tiling.block_n]:
+    for width in (
+        {math.ceil(n / count / WIDTH_STEP) * WIDTH_STEP for count in counts} if tiling.elastic else [tiling.block_n]
+    ):
         yield from ((width, *trial) for trial in splits(kind, replace(tiling, block_n=width), m, n, k, programs))
 
 

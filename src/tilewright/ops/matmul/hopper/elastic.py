@@ -1,7 +1,7 @@
-"""The ring of an elastic tiling, whose tiles have any width up to block_n. `ptx.py` has its instructions.
+"""The ring of an elastic tiling, whose tiles have any width up to block_n. `ptx/` has its instructions.
 
 The host picks the width at which the tiles fill their waves, and the ring has as many stages as fit at that width. So
-one binary serves where a library has dozens. Each step branches to a wgmma of the tile's width.
+one binary serves where a library has dozens. Each tile branches to a loop of wgmmas of its width.
 
 In a cluster, the two blocks take turns to load the operand that they share, and TMA multicasts it to both. That spares
 the L2 cache up to a third of its reads. A stage is then empty only when the consumers of both blocks have used it.
@@ -18,7 +18,7 @@ from .schedule import cluster_rank, width_at
 
 @constexpr_function
 def _printed(name, ring, *arguments):
-    """Calls a function of `ptx.py`. Triton refuses a kernel that refers to a plain function other than by its name."""
+    """Calls a function of `ptx/`. Triton refuses a kernel that refers to a plain function other than by its name."""
     return getattr(ptx, name)(ring, *arguments)
 
 
@@ -62,27 +62,30 @@ def join_cluster(spec):
 
 
 @jit
-def load_step(base, work, place, step, stage, EARLY: gl.constexpr, spec):
+def load_steps(base, work, place, first, count, stage, phase, EARLY: gl.constexpr, spec):
     """EARLY loads come before the partitions start and before `join_cluster`, so they are not shared."""
     batch, right_batch, row, column = place
     box: gl.constexpr = spec.ring.right_boxes[len(spec.ring.right_boxes) - 1]
     loaded = (width_at(work, column, spec) + box - 1) & -box
-    into = base + 8 * stage, base + stage * work.stage_bytes
-    has_turn = (step ^ cluster_rank(spec)) & 1
-    source = step * spec.block_k, batch * work.left_batch_step, row, right_batch, column, loaded
-    _run(_printed("load", spec.ring, EARLY), into + source + (work.left_policy, work.right_policy, has_turn))
+    cursor = base, work.stages, work.stage_bytes, stage, phase, count
+    source = first * spec.block_k, batch * work.left_batch_step, row, right_batch, column, loaded
+    sharing = work.left_policy, work.right_policy, first + cluster_rank(spec)
+    _run(_printed("load", spec.ring, EARLY), cursor + source + sharing)
 
 
 @jit
 def wait_until_empty(base, stage, phase, spec):
-    _run(_printed("wait", spec.ring, "empty"), (base + 8 * stage, phase))
+    _run(_printed("wait_until_empty", spec.ring), (base + 8 * stage, phase))
 
 
 @jit
-def multiply_step(totals, base, work, stage, phase, width, freed, SHARE: gl.constexpr, spec):
-    """Waits for a stage and adds its products to the accumulators. `ptx.multiply` says what it frees."""
-    _run(_printed("wait", spec.ring, "full"), (base + 8 * stage, phase))
-    scalars = base + stage * work.stage_bytes, width, gl.where(freed < 0, -1, base + 8 * freed)
+def multiply_steps(totals, base, work, count, stage, phase, width, running, SHARE: gl.constexpr, spec):
+    """Adds the products of the next stages. `running` is the stage whose products are still under way, or negative.
+
+    Unless the sums are promoted, the last stage's are under way on return.
+    """
+    scalars = base, work.stages, work.stage_bytes, stage, phase, count
+    scalars += (width, gl.where(running < 0, -1, base + 8 * running))
     return _update(_printed("multiply", spec.ring, SHARE), totals, scalars, spec)
 
 

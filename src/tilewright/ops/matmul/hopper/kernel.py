@@ -33,14 +33,14 @@ from .elastic import (
     allocate_ring,
     finish_products,
     join_cluster,
-    load_step,
-    multiply_step,
+    load_steps,
+    multiply_steps,
     ring_address,
     wait_until_empty,
 )
 from .gather import copy_rows, expert_of, load_destinations, locate_rows, scatter_results, without_unused_blocks
 from .partial_sums import hand_over, with_helpers_sums
-from .schedule import first_item, item_steps, next_item, part_of, tile_origin, width_at
+from .schedule import first_item, item_steps, next_item, part_of, quotient, tile_origin, width_at
 from .transfers import (
     allocate_vectors,
     as_matrix,
@@ -112,10 +112,10 @@ def _start_loads(left, rights, ring, work, spec):
         count = gl.minimum(end - first, gl.minimum(work.stages - 1, 6) if spec.elastic else min(spec.stages - 1, 3))
         base = ring_address(spec)
         gdc_wait()
-        for stage in range(count):
-            if spec.elastic:
-                load_step(base, work, place, first + stage, stage, True, spec)
-            else:
+        if spec.elastic:
+            load_steps(base, work, place, first, count, 0, 0, True, spec)
+        else:
+            for stage in range(count):
                 _load_step(left, rights, ring, work, place, (first + stage) * spec.block_k, stage, spec)
     return count
 
@@ -134,21 +134,20 @@ def _produce(left, rights, ring, work, epilogue, started, spec):
         right_batch = expert_of(left.routes, row, spec) if spec.routed else batch * work.right_batch_step
         sources = locate_rows(left, work, row, spec) if spec.gathered else 0
         gdc_wait()
-        for step in range(first + gl.where(item == first_item(spec), started, 0), end):
-            k = step * spec.block_k
-            if spec.elastic:
-                wait_until_empty(base, stage, phase, spec)
-                load_step(base, work, (batch, right_batch, row, column), step, stage, False, spec)
-            else:
+        first += gl.where(item == first_item(spec), started, 0)
+        if spec.elastic:
+            load_steps(base, work, (batch, right_batch, row, column), first, end - first, stage, phase, False, spec)
+            stage, phase = _skip(work, stage, phase, end - first, spec)
+        else:
+            for step in range(first, end):
+                k, arrived = step * spec.block_k, full.index(stage)
                 mbarrier.wait(empty.index(stage), phase)
                 _load_step(left, rights, ring, work, (batch, right_batch, row, column), k, stage, spec)
-            if spec.gathered:
-                copy_rows(left, sources, k, left_stages, stage * (spec.block_m // spec.rows), full.index(stage), spec)
-            if spec.block_scaled:
-                copy_scales(
-                    epilogue.block_scales, scale_stages, work, row, column, step, stage, full.index(stage), spec
-                )
-            stage, phase = _advance(work, stage, phase, spec)
+                if spec.gathered:
+                    copy_rows(left, sources, k, left_stages, stage * (spec.block_m // spec.rows), arrived, spec)
+                if spec.block_scaled:
+                    copy_scales(epilogue.block_scales, scale_stages, work, row, column, step, stage, arrived, spec)
+                stage, phase = _advance(work, stage, phase, spec)
         item = next_item(work, item, spec)
     if spec.blocks > 1:
         # The block must not end while the other one's consumers may still arrive at its mbarriers.
@@ -162,6 +161,12 @@ def _advance(work, stage, phase, spec):
     """Moves along the ring. The phase flips with each round."""
     wraps = stage + 1 == _stages(work, spec)
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@jit
+def _skip(work, stage, phase, count, spec):
+    rounds = quotient(stage + count, work.stages) if spec.elastic else (stage + count) // spec.stages
+    return stage + count - rounds * _stages(work, spec), phase ^ (rounds & 1)
 
 
 @jit
@@ -225,9 +230,8 @@ def _multiply_step(totals, ring, stage, SHARE: gl.constexpr, spec):
 def _pass_over(work, item, stage, phase, spec):
     """Moves past an item that the other consumer takes."""
     _, first, end = item_steps(work, item)
-    stage += end - first
-    rounds = stage // _stages(work, spec)
-    return next_item(work, item, spec), stage - rounds * _stages(work, spec), phase ^ (rounds & 1)
+    stage, phase = _skip(work, stage, phase, end - first, spec)
+    return next_item(work, item, spec), stage, phase
 
 
 @jit
@@ -277,20 +281,32 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
         # By these steps the last tile's results have left the buffers, so waiting for that stalls nothing.
         fetch_step = gl.where(first > 0, -1, gl.where(held_tile >= 0, gl.minimum(3, end - 1), 0))
         drain_step = gl.where(held_tile >= 0, gl.minimum(first + 3, end - 1), -1)
-        for step in range(first, end):
-            if spec.addend is not None and not spec.ping_pong and step == fetch_step:
-                fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, width, spec)
-            if spec.elastic:
-                freed = stage if spec.promoted else gl.where(step > first, _previous(work, stage, spec), -1)
-                totals = multiply_step(totals, base, work, stage, phase, width, freed, share, spec)
-            else:
+        fetches: gl.constexpr = spec.addend is not None and not spec.ping_pong
+        if spec.elastic:
+            # Its PTX takes many steps at once, and pauses for whichever of those there is.
+            pause = fetch_step if fetches else drain_step + 1 if spec.held > 0 else 0
+            step = first
+            while step < end:
+                if fetches and step == pause:
+                    fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, width, spec)
+                count = gl.where(step < pause, pause, end) - step
+                running = gl.where(step > first, _previous(work, stage, spec), -1)
+                totals = multiply_steps(totals, base, work, count, stage, phase, width, running, share, spec)
+                stage, phase = _skip(work, stage, phase, count, spec)
+                step += count
+                if spec.held > 0 and step == pause:
+                    store_held(held, outs, buffers, work, held_tile, share * spec.rows, spec)
+        else:
+            for step in range(first, end):
+                if fetches and step == fetch_step:
+                    fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, width, spec)
                 mbarrier.wait(full.index(stage), phase)
                 totals = _multiply_step(totals, ring, stage, share, spec)
                 if not spec.promoted and not spec.in_registers:
                     mbarrier.arrive(empty.index(_previous(work, stage, spec)), pred=step > first)
-            stage, phase = _advance(work, stage, phase, spec)
-            if spec.held > 0 and step == drain_step:
-                store_held(held, outs, buffers, work, held_tile, share * spec.rows, spec)
+                stage, phase = _advance(work, stage, phase, spec)
+                if spec.held > 0 and step == drain_step:
+                    store_held(held, outs, buffers, work, held_tile, share * spec.rows, spec)
         if spec.ping_pong:
             mbarrier.arrive(turns.index(1 - INDEX))
         share_vectors(operands, vectors, spec)
@@ -329,7 +345,7 @@ def wgmma_product(left, rights, out, tiles_of_out, addend, scratch, work, epilog
     """`rights` has a descriptor of the right matrix for each accumulator, with a block of that one's width.
 
     `left` is a descriptor or a `Gathered`, and `out` a descriptor or a `Scattered`. An elastic tiling has one in
-    `rights` for each of its boxes, and `tiles_of_out`. `ptx.py` counts on the order of the descriptors.
+    `rights` for each of its boxes, and `tiles_of_out`. `ptx/` counts on the order of the descriptors.
     """
     shares: gl.constexpr = spec.block_m // spec.rows
     if spec.elastic:

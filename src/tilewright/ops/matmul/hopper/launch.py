@@ -115,7 +115,8 @@ def _ring(product: Product, tiling: Tiling, stage_room: int, has_addend: bool) -
     factors = (_PTX_TYPES[matrix.element.name] for matrix in (product.left, product.right))
     types = ".".join(["s32" if product.left.element is int8 else "f32", *factors])
     sizes = tiling.block_m, tiling.block_n, tiling.rows, tiling.chunk, left_box, boxes, 3 + len(boxes) + has_addend
-    return ptx.Ring(*sizes, *transposed, types, product.precision == "promoted", stage_room, tiling.cluster)
+    promoted_columns = tiling.promoted_columns if product.precision == "promoted" else 0
+    return ptx.Ring(*sizes, *transposed, types, promoted_columns, stage_room, tiling.cluster)
 
 
 def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
@@ -200,7 +201,7 @@ def _whole_tiles_of(out: SymTensor, width: Size) -> SymTensor:
 
 
 def launch(job: Job, tiling: Tiling, split: Split, width: Size | None = None) -> None:
-    """`width` is that of an elastic tiling's tiles: a multiple of 16, and in a batch a multiple of `tiling.chunk`."""
+    """`width` is that of an elastic tiling's tiles: a multiple of 8, and in a batch a multiple of `tiling.chunk`."""
     width = host.max(width, 1) if tiling.elastic and width is not None else tiling.block_n
     product, addend = job.product.transposed() if tiling.swapped else job.product, job.addend
     preloaded: dict[str, Any] = {addend: None} if addend else {}  # TMA loads it, so the epilogue does not

@@ -75,24 +75,19 @@ def quotient(a, b):
 
 
 @jit
-def _read(TEXT: gl.constexpr):
-    """Runs PTX that reads a special register. LLVM would hoist plain arithmetic to where registers are few, and spill."""
-    return gl.inline_asm_elementwise(TEXT, "=r", (), gl.int32, False, 1)
+def _read(REGISTER: gl.constexpr):
+    """Reads a special register where it is needed. LLVM would hoist that to where registers are few, and they spill."""
+    return gl.inline_asm_elementwise("mov.u32 $0, " + REGISTER + ";", "=r", (), gl.int32, False, 1)
 
 
 @jit
 def first_item(spec):
-    return _read("mov.u32 $0, %ctaid.x; shr.u32 $0, $0, 1;") if spec.blocks > 1 else gl.program_id(0)
-
-
-@jit
-def _programs(spec):
-    return _read("mov.u32 $0, %nctaid.x; shr.u32 $0, $0, 1;") if spec.blocks > 1 else gl.num_programs(0)
+    return _read("%ctaid.x") >> 1 if spec.blocks > 1 else gl.program_id(0)
 
 
 @jit
 def cluster_rank(spec):
-    return _read("mov.u32 $0, %ctaid.x; and.b32 $0, $0, 1;") if spec.blocks > 1 else 0
+    return _read("%ctaid.x") & 1 if spec.blocks > 1 else 0
 
 
 @jit
@@ -150,4 +145,5 @@ def next_item(work, item, spec):
     """Returns the item that a program takes after this one, which is at least `work.items` if there is none."""
     part = part_of(work, item)
     after_a_split = gl.where(part < 0, work.items, work.whole_tiles + work.split_tiles + part + work.helping)
-    return gl.where(item < work.whole_tiles, item + _programs(spec), after_a_split)
+    programs = _read("%nctaid.x") >> 1 if spec.blocks > 1 else gl.num_programs(0)
+    return gl.where(item < work.whole_tiles, item + programs, after_a_split)

@@ -10,7 +10,7 @@ from typing import Any
 from triton import cdiv
 
 from ....trace import host
-from ....trace.layouts import all_of, view_strides
+from ....trace.layouts import view_strides
 from ....trace.numbers import Condition, guard
 from ....trace.recorder import current
 from ....trace.tensor import SymTensor
@@ -24,7 +24,7 @@ from .tiling import Tiling
 
 REQUIREMENTS = (
     "needs 16-bit or 8-bit matrices whose rows or columns are contiguous and aligned to 16 bytes, a batch with one "
-    "stride, and fewer than about 2**31 results. 8-bit factors must be contiguous along K."
+    "stride, K under 2**25 and fewer than about 2**31 results. 8-bit factors must be contiguous along K."
 )
 _RANKS = "best", "second", "third"  # by the cost model
 _TENSORS = "left", "right", "out", "scale_a", "scale_b", "bias", "residual"
@@ -57,10 +57,10 @@ def is_writable(out: SymTensor) -> Condition:
 
 
 def is_countable(product: Product) -> Condition:
-    """Returns whether the kernel can count the product's rows, columns and items with every tiling on offer."""
+    """Returns whether the kernel can count the product's rows, columns, steps and items with every tiling on offer."""
     batch, m, n, k = product.sizes
     most_tiles = batch * cdiv(m, 64) * cdiv(n, 64) * 2
-    countable: Condition = (most_tiles < MOST_ITEMS - 1024) & all_of(size < 2**30 for size in (m, n, k))
+    countable: Condition = (most_tiles < MOST_ITEMS - 1024) & (m < 2**30) & (n < 2**30) & (k < 2**25)
     return countable
 
 

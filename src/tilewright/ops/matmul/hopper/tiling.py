@@ -16,6 +16,7 @@ _MOST_STAGES = 8
 _RESULT_BYTES = 32 * 1024  # for the chunks of results, beside an elastic ring
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warp group
 _WORKING_REGISTERS = 40  # that a consumer needs besides those for results
+_LOOP_REGISTERS = 32  # of those, while it is in the loop of an elastic ring
 
 
 class Cost(NamedTuple):
@@ -148,6 +149,11 @@ class Tiling:
         """Returns what each of a consumer's threads has left, beside the accumulators and what it works with."""
         return self.registers(gathered)[0] - self.rows * self.block_n // (32 * self.warps) - _WORKING_REGISTERS
 
+    @property
+    def promoted_columns(self) -> int:
+        """The columns for which an elastic tiling's consumer has a second set of sums. Its loop needs few registers."""
+        return (self.spare_registers() + _WORKING_REGISTERS - _LOOP_REGISTERS) * 2
+
     def held_chunks(self, out_itemsize: int, out_buffers: int, gathered: bool) -> int:
         """Returns how many of the chunks that find no buffer can wait in registers."""
         if self.ping_pong:  # the other consumer has the next tile
@@ -168,7 +174,7 @@ class Tiling:
     def right_boxes(self, transposed: bool) -> tuple[int, ...]:
         """Returns the rows of the blocks from which an elastic tiling makes up its right operand."""
         largest = 128 if self.block_n > 128 else self.block_n // 2
-        return (64,) if transposed else tuple(largest >> i for i in range(3) if largest >> i >= ptx.WIDTH_STEP)
+        return (64,) if transposed else tuple(largest >> i for i in range(3) if largest >> i >= 16)
 
     def loaded_width(self, width: Size, transposed: bool) -> Size:
         box = self.right_boxes(transposed)[-1]
