@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -41,28 +41,28 @@ class Kind(NamedTuple):
     has_addend: bool = False
 
 
-COMMON = """128x256_by2_elastic 128x256_by2_elastic_2x1 128x256_by2_elastic_swapped 128x256_by2_elastic_swapped_1x2
-128x128_by2_elastic_swapped 64x128_by1_elastic 64x128_by1_elastic_swapped 192x192_by3_elastic_swapped 128x128_pingpong
-128x256_by2 64x64x256B_by1"""
-OTHERS = """64x256_by1_elastic 64x256_by1_elastic_swapped 64x128_by1_elastic_swapped_2x1 128x128_by2_elastic_swapped_1x2
-128x128_by2_elastic_swapped_2x1 128x256_by2_elastic_swapped_2x1 128x128_pingpong_elastic_swapped
-192x192_by3_elastic_swapped_1x2 64x16x256B_by1_swapped 64x32x256B_by1_swapped 64x128_by1 128x288_by2_swapped"""
-PROMOTED = """64x128_by1_elastic 64x128_by1_elastic_swapped 128x128_by2_elastic 128x128_by2_elastic_swapped
-128x128_by2_elastic_swapped_1x2 128x256_by2_elastic 128x256_by2_elastic_swapped 128x256_by2_elastic_swapped_1x2
-192x128_by3_elastic 192x128_by3_elastic_1x2 192x128_by3_elastic_swapped 192x128_by3_elastic_swapped_1x2
-64x16x256B_by1_swapped 64x64x256B_by1 128x32x256B_by2_swapped 128x256_by2"""
+COMMON = """128x256_by2_elastic 128x256_by2_elastic_swapped 128x256_joined_elastic 128x256_joined_elastic_swapped
+128x256_joined_elastic_swapped_1x2 128x128_by2_elastic_swapped 64x256_by1_elastic 64x128_by1_elastic_swapped
+192x192_by3_elastic_swapped 128x128_pingpong 128x256_by2 64x64x256B_by1"""
+OTHERS = """64x128_by1_elastic 64x256_by1_elastic_swapped 128x128_by2_elastic_swapped_1x2 128x128_joined_elastic_swapped
+128x256_by2_elastic_2x1 128x256_by2_elastic_swapped_1x2 128x256_by2_elastic_swapped_2x1 128x128_pingpong_elastic_swapped
+64x16x256B_by1_swapped 64x32x256B_by1_swapped 64x128_by1 128x288_by2_swapped"""
+PROMOTED = """64x128_by1_elastic 64x128_by1_elastic_swapped 128x128_by2_elastic_swapped 128x128_joined_elastic
+128x128_joined_elastic_swapped 128x128_joined_elastic_swapped_1x2 128x256_joined_elastic 128x256_joined_elastic_swapped
+128x256_joined_elastic_swapped_1x2 192x128_by3_elastic 192x128_by3_elastic_1x2 192x128_by3_elastic_swapped
+192x128_by3_elastic_swapped_1x2 64x16x256B_by1_swapped 64x64x256B_by1 128x32x256B_by2_swapped 128x256_by2"""
 GATHERED = """64x32_by1 64x64_by1 64x128_by1 128x64_joined 128x128_joined 128x128_pingpong 128x192_joined
 128x256_joined 192x128_by3"""
 KINDS = {
     "linear": Kind("PLAIN", 7, f"{COMMON} {OTHERS}"),
-    "gradient": Kind("PLAIN", 1, COMMON),
+    "gradient": Kind("PLAIN", 2, COMMON),
     "activated": Kind("PLAIN", 1, COMMON, has_long_epilogue=True),
-    "residual": Kind("PLAIN", 3, COMMON, has_addend=True),
+    "residual": Kind("PLAIN", 2, COMMON, has_addend=True),
     "fused": Kind("PLAIN", 2, COMMON, has_long_epilogue=True, has_addend=True),
     "fast": Kind("PLAIN", 2, COMMON, 1),
     "promoted": Kind("PROMOTED", 3, PROMOTED, 1),
     "blocks": Kind("BLOCK_SCALED", 1, "64x32_by1 64x64_by1 64x128_by1 128x64_by2 128x128_by2 192x128_by3", 1),
-    "convolution": Kind("GATHERED", 1, GATHERED),
+    "convolution": Kind("GATHERED", 2, GATHERED),
 }
 
 
@@ -141,10 +141,8 @@ def trials(kind: str, label: str, m: int, n: int, k: int, processors: int) -> It
     tiling = Tiling.labelled(label)
     m, n = (n, m) if tiling.swapped else (m, n)
     counts = {tiling.tiles(m, n, width)[1] * tiling.cluster[1] for width in range(16, tiling.block_n + 1, WIDTH_STEP)}
-    programs = tiling.programs(processors)
-    for width in (
-        {math.ceil(n / count / WIDTH_STEP) * WIDTH_STEP for count in counts} if tiling.elastic else [tiling.block_n]
-    ):
+    programs, step = tiling.programs(processors), tiling.width_step(kind == "gradient")
+    for width in {math.ceil(n / count / step) * step for count in counts} if tiling.elastic else [tiling.block_n]:
         yield from ((width, *trial) for trial in splits(kind, replace(tiling, block_n=width), m, n, k, programs))
 
 
@@ -166,14 +164,28 @@ def splits(kind: str, tiling: Tiling, m: int, n: int, k: int, programs: int) -> 
             yield Split(helpers, part), 4500 + helpers * area / 25 + max(memory, arithmetic)
 
 
+@cache
+def event(_: int):
+    """Events are used again, since making them would let the GPU catch up with the host, and then wait for it."""
+    import torch
+
+    return torch.cuda.Event(enable_timing=True)
+
+
 def microseconds(works: dict[str, Callable[[], None]], rounds: int) -> dict[str, float]:
-    """Launches the works directly, since capturing a graph for each would take longer than timing it."""
+    """Launches the works directly, since capturing a graph for each would take longer than timing it.
+
+    A launch comes before each timed one. Among so many kernels, its code would otherwise have left the GPU's caches.
+    """
     import torch
 
     ballast = torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
-    events = {name: [] for name in works}
+    events, numbers = {name: [] for name in works}, itertools.count()
+    for _ in range(8):  # so that the host is ahead
+        ballast.zero_()
     for name in (name for _ in range(rounds) for name in random.sample(list(works), len(works))):
-        events[name].append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        events[name].append((event(next(numbers)), event(next(numbers))))
+        works[name]()
         ballast.zero_()
         events[name][-1][0].record()
         works[name]()
@@ -192,7 +204,7 @@ def measure(kind: str, shape: tuple[int, ...], functions: dict[str, Callable]) -
         for name, (sizes, dtype) in layouts(kind, m, n, k, side, m // side**2, k // 9, blocks).items()
     }
     found = {at: sorted(trials(kind, at, m, n, k, device.multi_processor_count), key=itemgetter(2)) for at in functions}
-    limit = 1.4 * min(each[0][2] for each in found.values())
+    limit = 1.35 * min(each[0][2] for each in found.values())
     works = {
         f"{label} {width} {split.helpers} {split.steps}": partial(functions[label], tensors, width, *split)
         for label, each in found.items()
@@ -200,7 +212,7 @@ def measure(kind: str, shape: tuple[int, ...], functions: dict[str, Callable]) -
         if guess < limit
     }
     times = microseconds(works, 1)
-    times |= microseconds({key: work for key, work in works.items() if times[key] < 1.2 * min(times.values())}, 3)
+    times |= microseconds({key: work for key, work in works.items() if times[key] < 1.15 * min(times.values())}, 3)
     return {"device": device.name, "kind": kind, "shape": shape[:4], "times": times}
 
 

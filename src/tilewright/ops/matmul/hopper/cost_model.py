@@ -14,7 +14,6 @@ from ....trace.numbers import Size, guard, select, specialize
 from . import costs
 from .job import Job
 from .launch import STREAMING_ROWS, all_sides, is_transposed
-from .ptx import WIDTH_STEP
 from .schedule import MOST_HELPERS, NO_SPLIT, Split
 from .tiling import Cost, Table, Tiling, stages_in
 
@@ -108,11 +107,20 @@ class Timeline:
         self.full_waves = (tiles - 1) // self.programs
         self.last_tiles = tiles - self.full_waves * self.programs
         self.free = host.max(self.programs - self.last_tiles, 1)  # the programs that have no tile in the last wave
-        self.traffic = problem.traffic * costs.FS_PER_BYTE // 1000 // _positive(tiles * self.steps)  # for one step
+        traffic = problem.traffic
+        if tiling.elastic:
+            is_shared = (problem.batch * problem.m <= STREAMING_ROWS) & ((tiles_n if tiling.swapped else tiles_m) > 1)
+            traffic = traffic + select(is_shared, problem.n * problem.row_bytes * costs.SHARING_PERCENT // 100, 0)
+        self.traffic = traffic * costs.FS_PER_BYTE // 1000 // _positive(tiles * self.steps)  # for one step
         rows = tiling.block_n if tiling.swapped else tiling.block_m
         is_cut_short = tiling.elastic and tiling.swapped
         padding = 0 if is_cut_short else rows - problem.m // _positive(_cdiv(problem.m, rows))  # of the mean tile
         self.arithmetic = cost.step + cost.column_step * width
+        if tiling.elastic:
+            arriving = (tiling.block_m + _loaded(problem, tiling, width)) * (
+                tiling.step_bytes * costs.ARRIVING_FS_PER_BYTE // 1000
+            )
+            self.arithmetic = host.max(self.arithmetic, arriving)
         self.alone = self.arithmetic + padding * (tiling.step_bytes * costs.PADDING_FS_PER_BYTE // 1000)
         past_k = self.steps * tiling.step_bytes - problem.row_bytes  # of each row, in a tile's last step
         zeros = past_k * ((tiling.block_m + width) * costs.PADDING_FS_PER_BYTE // 1000)
@@ -178,7 +186,8 @@ def _widths(problem: Problem, tiling: Tiling) -> tuple[Size, Size]:
         multiple = _positive(select(problem.batch > 1, max(step, tiling.chunk), step))
         return _cdiv(_cdiv(n, tiles_n * tiling.cluster[1]), multiple) * multiple
 
-    return width(filling, WIDTH_STEP), width(fewest, 64 if problem.transposed[not tiling.swapped] else WIDTH_STEP)
+    transposed = problem.transposed[not tiling.swapped]
+    return width(filling, tiling.width_step(transposed)), width(fewest, 64 if transposed else tiling.width_step(False))
 
 
 class Estimate(NamedTuple):

@@ -10,6 +10,8 @@ from .tiling import Cost, Table
 FS_PER_BYTE = 214  # of the device's memory
 LATENCY_PS = 1_200_000  # from when a stage is freed until it is full, on a busy device
 ELASTIC_LATENCY_PS = 804_336  # that a step of an elastic ring loses, over the square of the stages under way
+ARRIVING_FS_PER_BYTE = 7000
+SHARING_PERCENT = 20
 STRADDLING_PERCENT = 83  # more, for loading the rows of a column-major matrix that straddle lines of the cache
 STREAMING_FS_PER_BYTE = 28  # saved where the L2 cache drops a weight first, and so keeps what it held
 STREAMING_PS = 2_500_000  # the most that this saves

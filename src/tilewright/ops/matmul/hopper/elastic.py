@@ -28,6 +28,11 @@ def _run(TEXT: gl.constexpr, operands):
 
 
 @jit
+def _result_of(TEXT: gl.constexpr):
+    return gl.inline_asm_elementwise(TEXT, "=r", (), gl.int32, False, 1)
+
+
+@jit
 def _update(TEXT: gl.constexpr, totals, scalars, spec):
     constraints: gl.constexpr = _printed("constraints", spec.ring, len(scalars))
     dtypes: gl.constexpr = _repeated(totals[0].dtype, len(totals))
@@ -49,9 +54,7 @@ def allocate_ring(spec):
 
 @jit
 def ring_address(spec):
-    return (
-        gl.inline_asm_elementwise(_printed("address", spec.ring), "=r", (), gl.int32, False, 1) if spec.elastic else 0
-    )
+    return _result_of(_printed("address", spec.ring)) if spec.elastic else 0
 
 
 @jit
@@ -85,8 +88,9 @@ def multiply_steps(totals, base, work, count, stage, phase, width, running, SHAR
     Unless the sums are promoted, the last stage's are under way on return.
     """
     scalars = base, work.stages, work.stage_bytes, stage, phase, count
-    scalars += (width, gl.where(running < 0, -1, base + 8 * running))
-    return _update(_printed("multiply", spec.ring, SHARE), totals, scalars, spec)
+    group = _result_of(_printed("warp_group", spec.ring)) if spec.warps > 4 else SHARE
+    scalars += (group * spec.ring.rows, width, gl.where(running < 0, -1, base + 8 * running))
+    return _update(_printed("multiply", spec.ring), totals, scalars, spec)
 
 
 @jit

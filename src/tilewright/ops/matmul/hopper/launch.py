@@ -23,6 +23,8 @@ from .schedule import Split, Work
 from .tiling import Tiling, stages_in
 
 _BAND_ROWS = 2560  # the most in a band of tiles, which makes the tiles of one wave cover about a square
+_THIN_BAND = 4  # tiles
+_CACHED_BYTES = 2**23  # that stay in the L2 cache from one wave to the next
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8": "s8"}
 _EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high words of what `createpolicy` gives
 STREAMING_ROWS = 1024  # With no more, all tiles read a weight at about the same time, so the L2 cache need not keep it.
@@ -114,7 +116,8 @@ def _ring(product: Product, tiling: Tiling, stage_room: int, has_addend: bool) -
     boxes = tiling.right_boxes(transposed[1])
     factors = (_PTX_TYPES[matrix.element.name] for matrix in (product.left, product.right))
     types = ".".join(["s32" if product.left.element is int8 else "f32", *factors])
-    sizes = tiling.block_m, tiling.block_n, tiling.rows, tiling.chunk, left_box, boxes, 3 + len(boxes) + has_addend
+    rows = tiling.rows * 4 // tiling.warps
+    sizes = tiling.block_m, tiling.block_n, rows, tiling.chunk, left_box, boxes, 3 + len(boxes) + has_addend
     promoted_columns = tiling.promoted_columns if product.precision == "promoted" else 0
     return ptx.Ring(*sizes, *transposed, types, promoted_columns, stage_room, tiling.cluster)
 
@@ -172,6 +175,18 @@ def _split_tiles(product: Product, tiling: Tiling, split: Split, width: Size) ->
     return count
 
 
+def _band(product: Product, tiling: Tiling, tiles_m: Size, tiles_n: Size) -> Size:
+    """Returns the tiles along M in a band. Each band reads the whole right matrix.
+
+    Thin bands are best where that costs nothing, since the tiles that share left rows then run side by side.
+    """
+    _, _, n, k = product.sizes
+    is_cheap = (tiles_n <= 2 * _THIN_BAND) | (n * k * product.right.itemsize <= _CACHED_BYTES)
+    bands = cdiv(tiles_m, _BAND_ROWS // (tiling.block_m * tiling.cluster[0]))  # even, lest the last one be thin
+    band: Size = select(is_cheap, _THIN_BAND, cdiv(tiles_m, bands))
+    return band
+
+
 def _work(product: Product, tiling: Tiling, spec: Spec, split: Split, width: Size) -> Work:
     batch, m, n, k = product.sizes
     (tiles_m, tiles_n), steps = tiling.tiles(m, n, width), cdiv(k, spec.block_k)
@@ -180,8 +195,7 @@ def _work(product: Product, tiling: Tiling, spec: Spec, split: Split, width: Siz
     parts = split_tiles * split.helpers
     helping = host.min(parts, tiling.programs(host.multiprocessors()) - split_tiles)
     batch_steps = (select(matrix.stride(0) == 0, 0, 1) for matrix in (product.left, product.right))
-    bands = cdiv(tiles_m, _BAND_ROWS // (spec.block_m * tiling.cluster[0]))
-    band = cdiv(tiles_m, bands)  # a thin last band would share too little
+    band = _band(product, tiling, tiles_m, tiles_n)
     sizes = m, n, tiles_m, tiles_n, steps, tiles - split_tiles, split_tiles, *split, helping, tiles + parts
     stages: Size = 0
     stage_bytes: Size = 0

@@ -171,10 +171,14 @@ class Tiling:
         rest = [1 << bit for bit in range(8, 2, -1) if self.block_n % widest >> bit & 1]
         return (*[widest] * (self.block_n // widest), *rest)
 
+    def width_step(self, transposed: bool) -> int:
+        """Returns what an elastic tiling's width should be a multiple of, so that no tile splits 32 bytes of a row."""
+        return ptx.WIDTH_STEP if self.swapped and not transposed else 16
+
     def right_boxes(self, transposed: bool) -> tuple[int, ...]:
         """Returns the rows of the blocks from which an elastic tiling makes up its right operand."""
         largest = 128 if self.block_n > 128 else self.block_n // 2
-        return (64,) if transposed else tuple(largest >> i for i in range(3) if largest >> i >= 16)
+        return (64,) if transposed else tuple(largest >> i for i in range(4) if largest >> i >= self.width_step(False))
 
     def loaded_width(self, width: Size, transposed: bool) -> Size:
         box = self.right_boxes(transposed)[-1]

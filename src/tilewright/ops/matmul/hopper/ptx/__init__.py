@@ -6,7 +6,7 @@ consumers' loop.
 
 from .loads import load
 from .products import constraints, finish, multiply
-from .ring import BARRIER_BYTES, MOST_STAGES, WIDTH_STEP, Ring, address, join, setup, wait_until_empty
+from .ring import BARRIER_BYTES, MOST_STAGES, WIDTH_STEP, Ring, address, join, setup, wait_until_empty, warp_group
 
 __all__ = [
     "BARRIER_BYTES",
@@ -21,4 +21,5 @@ __all__ = [
     "multiply",
     "setup",
     "wait_until_empty",
+    "warp_group",
 ]

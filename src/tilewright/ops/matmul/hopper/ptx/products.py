@@ -14,7 +14,7 @@ _SWIZZLED = 0x40000040  # the high word of wgmma's matrix descriptor: a swizzle 
 _BETWEEN_BLOCKS = 0x2000000  # 8 KiB, for a column-major matrix
 _WIDEST_PROMOTED = 128
 # `freed` is the slot of the stage whose products are under way, or negative.
-_OPERANDS = *CURSOR, "width", "freed"
+_OPERANDS = *CURSOR, "first_row", "width", "freed"
 _NEXT_STAGE = f"mov.b32 freed, slot; {advance_cursor('origin')}"
 
 
@@ -33,22 +33,25 @@ def _sums(ring: Ring, half: int, columns: range) -> list[str]:
     return [f"${i // each * ring.registers + half * each + i % each}" for i in numbers]
 
 
-def _products(ring: Ring, share: int, targets: Sequence[list[str]], column: int, adds: bool) -> str:
+def _products(ring: Ring, targets: Sequence[list[str]], column: int, adds: bool) -> str:
     """Starts a step's products from this column on, as one group. Each 64 rows have their registers in `targets`."""
     depth, options = 32, "" if ring.types.startswith("s32") else ", 1, 1"
     if ring.types.endswith("f16"):
         depth, options = 16, f", 1, 1, {ring.left_transposed:d}, {ring.right_transposed:d}"
 
     def matrix(name: str, row: int, i: int, transposed: bool, flags: int = 0) -> str:
-        offset = row * ROW_BYTES + i * (2048 if transposed else 32)
-        return f"add.u32 low, place, {flags + (offset >> 4)}; mov.b64 {name}, {{low, {_SWIZZLED}}};"
+        start, offset = "own" if name == "left" else "place", row * ROW_BYTES + i * (2048 if transposed else 32)
+        return f"add.u32 low, {start}, {flags + (offset >> 4)}; mov.b64 {name}, {{low, {_SWIZZLED}}};"
 
-    lines = [".reg .b32 low; .reg .b64 left, right;", "wgmma.fence.sync.aligned;"]
+    lines = [
+        f".reg .b32 low, own; .reg .b64 left, right; mad.lo.u32 own, first_row, {ROW_BYTES >> 4}, place;",
+        "wgmma.fence.sync.aligned;",
+    ]
     for half, sums in enumerate(targets):
         instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k{depth}.{ring.types} {{{','.join(sums)}}}"
         for i in range(4):
             lines += [
-                matrix("left", share * ring.rows + 64 * half, i, ring.left_transposed),
+                matrix("left", 64 * half, i, ring.left_transposed),
                 matrix(
                     "right", ring.block_m + column, i, ring.right_transposed, ring.right_transposed * _BETWEEN_BLOCKS
                 ),
@@ -62,12 +65,12 @@ def _after_a_step(condition: str, label: str) -> str:
     return f"sub.u32 count, count, 1; setp.{condition}.u32 p, count, 0; @p bra.uni {label};"
 
 
-def _plain_loop(ring: Ring, share: int, width: int) -> list[str]:
+def _plain_loop(ring: Ring, width: int) -> list[str]:
     """Frees each stage once the next one's products are under way. It leaves the last one's running."""
     return [
         LOOP,
         wait(f"slot+{ring.full}"),
-        _products(ring, share, [_sums(ring, half, range(width)) for half in range(ring.rows // 64)], 0, True),
+        _products(ring, [_sums(ring, half, range(width)) for half in range(ring.rows // 64)], 0, True),
         "wgmma.wait_group.sync.aligned 1; setp.ge.and.s32 p, freed, 0, elected;",
         _free(ring, "freed", "p"),
         _NEXT_STAGE,
@@ -75,7 +78,7 @@ def _plain_loop(ring: Ring, share: int, width: int) -> list[str]:
     ]
 
 
-def _promoted_loop(ring: Ring, share: int, width: int) -> list[str]:
+def _promoted_loop(ring: Ring, width: int) -> list[str]:
     """The tensor cores keep few bits of a float8 sum, so only one step is summed there, in spare registers.
 
     If two sets of those fit, the tensor cores fill one while the other is added. They then take the steps in turn, or
@@ -91,7 +94,7 @@ def _promoted_loop(ring: Ring, share: int, width: int) -> list[str]:
         return [f"{name}{i}" for i in range(len(columns[name]) // 2)]
 
     def start(name: str) -> str:
-        return _products(ring, share, [registers(name)], columns[name].start, False)
+        return _products(ring, [registers(name)], columns[name].start, False)
 
     def add(name: str, running: int, freed: str | None = None) -> str:
         pairs = zip(_sums(ring, 0, columns[name]), registers(name), strict=True)
@@ -133,7 +136,7 @@ def constraints(ring: Ring, scalars: int) -> str:
     return ",".join([kind] * count + list(map(str, range(count))) + ["r"] * (scalars * ring.registers))
 
 
-def multiply(ring: Ring, share: int) -> str:
+def multiply(ring: Ring) -> str:
     """Adds the products of `count` stages, which are at least one, to the accumulators."""
     loop = _promoted_loop if ring.promoted_columns else _plain_loop
     # A loop serves narrower tiles too. wgmma has only multiples of 16 for integers, and narrow tiles wait for memory.
@@ -145,7 +148,7 @@ def multiply(ring: Ring, share: int) -> str:
         start_cursor("origin"),
         f"loops: .branchtargets {', '.join(f'width{width}' for width in served)};",
         f"sub.u32 width, width, 1; shr.u32 width, width, {WIDTH_STEP.bit_length() - 1}; brx.idx.uni width, loops;",
-        *(f"width{width}: {block(*loop(ring, share, width))} bra.uni done;" for width in dict.fromkeys(served)),
+        *(f"width{width}: {block(*loop(ring, width))} bra.uni done;" for width in dict.fromkeys(served)),
         "done:",
     )
 

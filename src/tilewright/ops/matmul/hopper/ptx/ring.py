@@ -29,7 +29,7 @@ class Ring:
 
     block_m: int
     block_n: int
-    rows: int  # of a tile, that one consumer multiplies
+    rows: int  # of a tile, that one warp group multiplies
     chunk: int  # the columns in each of its accumulators
     left_box: int  # the rows in a block of the left descriptor
     right_boxes: tuple[int, ...]  # and in those of the right ones, each half of the one before
@@ -112,6 +112,11 @@ def advance_cursor(origin: str) -> str:
 def address(_: Ring) -> str:
     """Gives the ring's address. Without the shuffle, ptxas would work it out again at each step, which is slow."""
     return block(".reg .b32 base; mov.u32 base, global_smem; shfl.sync.idx.b32 $0, base, 0, 31, -1;")
+
+
+def warp_group(_: Ring) -> str:
+    """Gives the warp group's number. The shuffle tells ptxas that a warp's threads agree on it."""
+    return block(".reg .b32 at; mov.u32 at, %tid.x; shr.u32 at, at, 7; shfl.sync.idx.b32 $0, at, 0, 31, -1;")
 
 
 def setup(ring: Ring) -> str:
