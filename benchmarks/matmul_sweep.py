@@ -51,7 +51,7 @@ PROMOTED = """64x128_by1_elastic 64x128_by1_elastic_swapped 128x128_by2_elastic_
 128x128_joined_elastic_swapped 128x128_joined_elastic_swapped_1x2 128x256_joined_elastic 128x256_joined_elastic_swapped
 128x256_joined_elastic_swapped_1x2 192x128_by3_elastic 192x128_by3_elastic_1x2 192x128_by3_elastic_swapped
 192x128_by3_elastic_swapped_1x2 64x16x256B_by1_swapped 64x64x256B_by1 128x32x256B_by2_swapped 128x256_by2"""
-GATHERED = """64x32_by1 64x64_by1 64x128_by1 128x64_joined 128x128_joined 128x128_pingpong 128x192_joined
+GATHERED = """64x32_by1 64x64_by1 64x128_by1 128x64_joined 128x128_joined 128x192_joined
 128x256_joined 192x128_by3"""
 KINDS = {
     "linear": Kind("PLAIN", 7, f"{COMMON} {OTHERS}"),

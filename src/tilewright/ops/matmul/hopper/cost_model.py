@@ -116,11 +116,6 @@ class Timeline:
         is_cut_short = tiling.elastic and tiling.swapped
         padding = 0 if is_cut_short else rows - problem.m // _positive(_cdiv(problem.m, rows))  # of the mean tile
         self.arithmetic = cost.step + cost.column_step * width
-        if tiling.elastic:
-            arriving = (tiling.block_m + _loaded(problem, tiling, width)) * (
-                tiling.step_bytes * costs.ARRIVING_FS_PER_BYTE // 1000
-            )
-            self.arithmetic = host.max(self.arithmetic, arriving)
         self.alone = self.arithmetic + padding * (tiling.step_bytes * costs.PADDING_FS_PER_BYTE // 1000)
         past_k = self.steps * tiling.step_bytes - problem.row_bytes  # of each row, in a tile's last step
         zeros = past_k * ((tiling.block_m + width) * costs.PADDING_FS_PER_BYTE // 1000)
