@@ -29,7 +29,6 @@ SHARED = {
     "FS_PER_BYTE": (250, "of the device's memory"),
     "LATENCY_PS": (1_200_000, "from when a stage is freed until it is full, on a busy device"),
     "ELASTIC_LATENCY_PS": (500_000, "that a step of an elastic ring loses, over the square of the stages under way"),
-    "SHARING_PERCENT": (20, "more, for streaming a weight that several programs read"),
     "STRADDLING_PERCENT": (50, "more, for loading the rows of a column-major matrix that straddle lines of the cache"),
     "STREAMING_FS_PER_BYTE": (28, "saved where the L2 cache drops a weight first, and so keeps what it held"),
     "STREAMING_PS": (2_500_000, "the most that this saves"),
@@ -44,12 +43,12 @@ SHARED = {
     "ADDEND_FS_PER_SUM": (20_000, ""),
     "TURNS_PERCENT": (20, "of those two, which a consumer's turn does not hide from the other's"),
 }
-ELASTIC_ONLY = "ELASTIC_LATENCY_PS", "SHARING_PERCENT", "STRADDLING_PERCENT"
+ELASTIC_ONLY = "ELASTIC_LATENCY_PS", "STRADDLING_PERCENT"
 FIELDS = len(Cost._fields)
 # Each table's bands of rows with the most tilings in each, and the most in all. Every tiling on offer costs each call
 # some host time, and every tiling in all is a kernel for `prepare` to compile.
 BUDGETS = {
-    ("PLAIN", "small_weights"): ({32: 1, None: 5}, 5),
+    ("PLAIN", "small_weights"): ({32: 1, None: 6}, 6),
     ("PLAIN", "bands"): ({32: 2, 128: 4, 512: 6, None: 7}, 13),
     ("PROMOTED", "bands"): ({32: 2, 256: 5, None: 5}, 8),
     ("BLOCK_SCALED", "bands"): ({None: 4}, 4),

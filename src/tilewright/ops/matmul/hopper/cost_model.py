@@ -19,6 +19,9 @@ from .tiling import Cost, Table, Tiling, stages_in
 
 SMALL_WEIGHT = 2**22  # elements. Such layers have few tilings on offer, since `prepare` compiles every one.
 _NEVER = 2**62
+# These two are read off a sweep, and not fitted: the fit takes the few shapes where they matter for outliers.
+_SHARED_FS_PER_BYTE = 370  # the least, for a streamed weight that several programs read
+_EMPTY_ROWS_PS = 15_000  # for each byte that K lacks of half of its last step
 
 
 class Problem(NamedTuple):
@@ -107,11 +110,14 @@ class Timeline:
         self.full_waves = (tiles - 1) // self.programs
         self.last_tiles = tiles - self.full_waves * self.programs
         self.free = host.max(self.programs - self.last_tiles, 1)  # the programs that have no tile in the last wave
-        traffic = problem.traffic
-        if tiling.elastic:
-            is_shared = (problem.batch * problem.m <= STREAMING_ROWS) & ((tiles_n if tiling.swapped else tiles_m) > 1)
-            traffic = traffic + select(is_shared, problem.n * problem.row_bytes * costs.SHARING_PERCENT // 100, 0)
-        self.traffic = traffic * costs.FS_PER_BYTE // 1000 // _positive(tiles * self.steps)  # for one step
+        all_steps = _positive(tiles * self.steps)
+        self.traffic = problem.traffic * costs.FS_PER_BYTE // 1000 // all_steps  # for one step
+        # The L2 cache often drops a streamed weight before all the programs that need it have read it.
+        self.rereading: Size = 0
+        if tiling.elastic and tiling.swapped:
+            is_shared = (problem.batch * problem.m <= STREAMING_ROWS) & (tiles_n > 1)
+            rereading = problem.n * problem.row_bytes * _SHARED_FS_PER_BYTE // 1000 // all_steps
+            self.rereading = select(is_shared, rereading, 0)
         rows = tiling.block_n if tiling.swapped else tiling.block_m
         is_cut_short = tiling.elastic and tiling.swapped
         padding = 0 if is_cut_short else rows - problem.m // _positive(_cdiv(problem.m, rows))  # of the mean tile
@@ -134,6 +140,9 @@ class Timeline:
         # With two consumers that take turns, only the last tile's epilogue holds up the products.
         unhidden = epilogue * (costs.TURNS_PERCENT if tiling.ping_pong else 100) // 100_000
         self.each_tile = cost.tile + cost.column_tile * width + zeros + unhidden
+        if tiling.ping_pong and problem.transposed[0]:
+            # Whole rows of zeros are slower still, and these tiles load too much for the other steps to make up for it.
+            self.each_tile += host.max(past_k - tiling.step_bytes // 2, 0) * _EMPTY_ROWS_PS
         self.fixed = cost.fixed + cost.column_fixed * width + zeros + epilogue * (1 + tiling.ping_pong) // 1000
         if tiling.elastic:
             spared = host.min(problem.n * problem.row_bytes * costs.STREAMING_FS_PER_BYTE // 1000, costs.STREAMING_PS)
@@ -142,7 +151,8 @@ class Timeline:
     def _step(self, busy: Size) -> Size:
         """Returns the time of a step while so many programs work."""
         arithmetic, traffic = self.alone + self.crowding * busy // (128 // self.blocks), self.traffic * busy
-        time: Size = host.max(arithmetic, traffic) + host.min(arithmetic, traffic) * costs.UNHIDDEN_128THS // 128
+        both = host.max(arithmetic, traffic) + host.min(arithmetic, traffic) * costs.UNHIDDEN_128THS // 128
+        time: Size = host.max(both, self.rereading * busy)
         return time
 
     def _parts_each(self, helpers: Size) -> Size:

@@ -183,7 +183,7 @@ def _band(product: Product, tiling: Tiling, tiles_m: Size, tiles_n: Size) -> Siz
     _, _, n, k = product.sizes
     is_cheap = (tiles_n <= 2 * _THIN_BAND) | (n * k * product.right.itemsize <= _CACHED_BYTES)
     bands = cdiv(tiles_m, _BAND_ROWS // (tiling.block_m * tiling.cluster[0]))  # even, lest the last one be thin
-    band: Size = select(is_cheap, _THIN_BAND, cdiv(tiles_m, bands))
+    band: Size = select(tiles_n < _THIN_BAND, 1, select(is_cheap, _THIN_BAND, cdiv(tiles_m, bands)))
     return band
 
 
