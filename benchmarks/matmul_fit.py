@@ -48,7 +48,7 @@ FIELDS = len(Cost._fields)
 # Each table's bands of rows with the most tilings in each, and the most in all. Every tiling on offer costs each call
 # some host time, and every tiling in all is a kernel for `prepare` to compile.
 BUDGETS = {
-    ("PLAIN", "small_weights"): ({32: 1, None: 6}, 6),
+    ("PLAIN", "small_weights"): ({32: 1, None: 5}, 5),
     ("PLAIN", "bands"): ({32: 2, 128: 4, 512: 6, None: 7}, 13),
     ("PROMOTED", "bands"): ({32: 2, 256: 5, None: 5}, 8),
     ("BLOCK_SCALED", "bands"): ({None: 4}, 4),

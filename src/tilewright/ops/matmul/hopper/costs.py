@@ -69,7 +69,6 @@ PLAIN = Table(
     small_weights={
         32: ("64x16x256B_by1_swapped",),
         None: (
-            "128x128x128B_joined_elastic_swapped",
             "128x128x128B_pingpong",
             "128x256x128B_joined_elastic_swapped",
             "64x128x128B_by1_elastic_swapped",
