@@ -43,11 +43,18 @@ def _layer(m, n, k, dtype=BF16):
 
 # Each function, with the shape and dtype of its arguments in each call. The sizes reach tilings of every sort.
 CALLS = {
-    linear: [_layer(13, 1000, 8208), _layer(280, 14336, 1040), _layer(4100, 4096, 1040), _layer(9000, 768, 784)],
+    linear: [
+        _layer(13, 1000, 8208),
+        _layer(280, 14336, 1040),
+        _layer(4100, 4096, 1040),
+        _layer(9000, 768, 784),
+        _layer(2900, 8192, 4112),
+    ],
     fused: [[*_layer(m, 2056, 2064), ((2056,), BF16), ((m, 2056), BF16)] for m in (100, 5000)],
     gradient: [[((3001, 2048), BF16), ((3001, 3072), BF16)]],
     float8: [
         [*_layer(2000, 4096, 1056, FP8), ((2000, 1), F32), ((1, 4096), F32)],
+        [*_layer(490, 4096, 4112, FP8), ((490, 1), F32), ((1, 4096), F32)],
         [*_layer(2001, 4096, 1056, FP8), ((2001, 9), F32), ((9, 32), F32)],
     ],
     convolution: [[((images, 14, 14, 256), BF16), ((256, 3, 3, 256), BF16), ((256,), BF16)] for images in (1, 40)],

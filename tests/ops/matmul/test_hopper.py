@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import re
+import subprocess
 from dataclasses import replace
 from unittest import mock
 
@@ -16,6 +17,7 @@ from released.tuned_source import OPERATORS
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.backends.triton_compat.settings import nvdisasm
 from tilewright.cli import main
 from tilewright.ops.conv.convolution import fused_convolution
 from tilewright.ops.matmul.hopper import accept, costs
@@ -120,23 +122,43 @@ def test_a_fused_layer_compiles_with_no_spills(tmp_path, capsys):
     assert [binary["spilled_bytes"] for binary in json.loads(capsys.readouterr().out)["binaries"].values()] == [0]
 
 
-def test_an_elastic_ring_starts_where_shared_memory_does():
-    """Its PTX counts on that. The buffers of the results and the partitions' arguments must lie past it."""
-    stages = []
-
-    def keep(backend, target, compiled):
-        stages.append(compiled.stages["ptx"])
+def compiled_tiling(label, dtype="bfloat16", **fields):
+    found = []
 
     @tw.function
     def multiply(a, b, out):
-        launch(accept(Product(a, b, out)), Tiling.labelled("64x64x128B_by1_elastic"), NO_SPLIT, 48)
+        launch(accept(Product(a, b, out, **fields)), Tiling.labelled(label), NO_SPLIT, 48)
 
-    with mock.patch("tilewright.backends.cuda._Cuda.check", keep), mock.patch("tilewright.store.cache.fetch", uncached):
-        multiply.prepare(*[spec(512, 512)] * 3, targets=["cuda:90"])
-    (ptx,) = stages
+    keep = mock.patch("tilewright.backends.cuda._Cuda.check", lambda backend, target, compiled: found.append(compiled))
+    with keep, mock.patch("tilewright.store.cache.fetch", uncached):
+        multiply.prepare(*[spec(512, 512, dtype=dtype)] * 2, spec(512, 512), targets=["cuda:90"])
+    (compiled,) = found
+    return compiled
+
+
+def test_an_elastic_ring_starts_where_shared_memory_does():
+    """Its PTX counts on that. The buffers of the results and the partitions' arguments must lie past it."""
+    ptx = compiled_tiling("64x64x128B_by1_elastic").stages["ptx"]
     last_barrier = max(map(int, re.findall(r"mbarrier\.init\S+ \[base\+(\d+)\]", ptx)))
     buffers = re.findall(r"add\.s32\s+%r\d+, %r\d+, (\d{6});|\[global_smem\+(\d+)\]", ptx)
     assert min(int("".join(offset)) for offset in buffers) > last_barrier
+
+
+def test_a_cluster_is_launched_as_one_and_each_of_its_warps_has_a_partition():
+    """A warp that only pads a warp group runs none of our code, and the others would wait for it at the barrier."""
+    compiled = compiled_tiling("64x64x128B_by1_elastic_2x1")
+    workers = [int(count) for count in re.findall(r"partition\d+\(.*\) num_warps\((\d+)\)", compiled.stages["ttgir"])]
+    assert compiled.metadata.cluster == 2 and compiled.metadata.threads == 32 * (4 + sum(workers))
+
+
+def test_float8_products_run_while_the_last_steps_sums_are_added(tmp_path):
+    """Where ptxas cannot follow the accumulators, it waits after every wgmma, and only mentions that in its log."""
+    compiled = compiled_tiling("64x64x128B_by1_elastic", "float8_e4m3fn", precision="promoted")
+    (tmp_path / "kernel.cubin").write_bytes(compiled.image)
+    sass = subprocess.run([nvdisasm(), "-c", tmp_path / "kernel.cubin"], capture_output=True, text=True).stdout
+    products = re.findall(r"QGMMA.*", sass)
+    assert len(products) == 4 * sum("gsb0" in line for line in products) > 0  # in groups of one step
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
 
 
 def uncached(kind, key, make):
@@ -178,7 +200,7 @@ def test_every_tiling_is_right_at_every_width_with_its_last_wave_whole_or_split(
         launch(accept(product), tiling, Split(helpers, steps), width)
 
     # Each width of an elastic tiling has its own instructions.
-    widths = range(16, tiling.block_n + 1, 16) if tiling.elastic else [tiling.block_n]
+    widths = range(8, tiling.block_n + 1, 8) if tiling.elastic else [tiling.block_n]
     for width, split in itertools.product(widths, (NO_SPLIT, Split(1, 2), Split(4, 1))):
         multiply(a, b, out.fill_(torch.nan), fields, width, *split)
         assert_close(out, expected, 1e-6 if kind == "int8" else 5e-3)

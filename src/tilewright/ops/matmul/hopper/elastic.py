@@ -87,10 +87,10 @@ def multiply_steps(totals, base, work, count, stage, phase, width, running, SHAR
 
     Unless the sums are promoted, the last stage's are under way on return.
     """
-    scalars = base, work.stages, work.stage_bytes, stage, phase, count
+    cursor = base, work.stages, work.stage_bytes, stage, phase, count
     group = _result_of(_printed("warp_group", spec.ring)) if spec.warps > 4 else SHARE
-    scalars += (group * spec.ring.rows, width, gl.where(running < 0, -1, base + 8 * running))
-    return _update(_printed("multiply", spec.ring), totals, scalars, spec)
+    tile = group * spec.ring.rows, width, gl.where(running < 0, -1, base + 8 * running)
+    return _update(_printed("multiply", spec.ring), totals, cursor + tile, spec)
 
 
 @jit

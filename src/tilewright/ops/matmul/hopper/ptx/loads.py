@@ -1,4 +1,8 @@
-"""The PTX with which the producer has TMA fill the stages of an elastic ring."""
+"""The PTX with which the producer has TMA fill the stages of an elastic ring.
+
+The whole warp runs the loop, and the copies are predicated. That keeps their operands in uniform registers, with no
+branch between them, which matters since a narrow tile's step takes little longer than this loop.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +23,7 @@ from .ring import (
 
 _COPY = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 # `loaded` counts the right rows. `turn` is odd if this block loads what the cluster shares in the first step.
-_OPERANDS = (
-    *CURSOR,
-    "k",
-    "left_batch",
-    "left_row",
-    "right_batch",
-    "right_row",
-    "loaded",
-    "left_hint",
-    "right_hint",
-    "turn",
-)
+_OPERANDS = *CURSOR, *"k left_batch left_row right_batch right_row loaded left_hint right_hint turn".split()
 
 
 def _copy(ring: Ring, index: int, into: str, multicast: bool) -> str:

@@ -39,9 +39,10 @@ def _products(ring: Ring, targets: Sequence[list[str]], column: int, adds: bool)
     if ring.types.endswith("f16"):
         depth, options = 16, f", 1, 1, {ring.left_transposed:d}, {ring.right_transposed:d}"
 
-    def matrix(name: str, row: int, i: int, transposed: bool, flags: int = 0) -> str:
-        start, offset = "own" if name == "left" else "place", row * ROW_BYTES + i * (2048 if transposed else 32)
-        return f"add.u32 low, {start}, {flags + (offset >> 4)}; mov.b64 {name}, {{low, {_SWIZZLED}}};"
+    def matrix(name: str, start: str, row: int, i: int, transposed: bool) -> str:
+        offset = (row * ROW_BYTES + i * (2048 if transposed else 32)) >> 4
+        offset += _BETWEEN_BLOCKS * (transposed and name == "right")
+        return f"add.u32 low, {start}, {offset}; mov.b64 {name}, {{low, {_SWIZZLED}}};"
 
     lines = [
         f".reg .b32 low, own; .reg .b64 left, right; mad.lo.u32 own, first_row, {ROW_BYTES >> 4}, place;",
@@ -50,13 +51,9 @@ def _products(ring: Ring, targets: Sequence[list[str]], column: int, adds: bool)
     for half, sums in enumerate(targets):
         instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k{depth}.{ring.types} {{{','.join(sums)}}}"
         for i in range(4):
-            lines += [
-                matrix("left", 64 * half, i, ring.left_transposed),
-                matrix(
-                    "right", ring.block_m + column, i, ring.right_transposed, ring.right_transposed * _BETWEEN_BLOCKS
-                ),
-                f"{instruction}, left, right, {adds or i > 0:d}{options};",
-            ]
+            lines.append(matrix("left", "own", 64 * half, i, ring.left_transposed))
+            lines.append(matrix("right", "place", ring.block_m + column, i, ring.right_transposed))
+            lines.append(f"{instruction}, left, right, {adds or i > 0:d}{options};")
     return block(*lines, "wgmma.commit_group.sync.aligned;")
 
 
@@ -82,7 +79,7 @@ def _promoted_loop(ring: Ring, width: int) -> list[str]:
     """The tensor cores keep few bits of a float8 sum, so only one step is summed there, in spare registers.
 
     If two sets of those fit, the tensor cores fill one while the other is added. They then take the steps in turn, or
-    the halves of a wide tile.
+    the halves of a wide tile. Halves overlap only within a step, since ptxas would otherwise serialise every wgmma.
     """
     middle = width if width <= _WIDEST_PROMOTED else width // 16 * 8
     first = range(middle)

@@ -93,7 +93,7 @@ def wait(barrier: str, phase: str = "phase") -> str:
 
 
 def start_cursor(origin: str) -> str:
-    """Sets `slot` and `place`, which is `origin` plus the stage's offset. A loop may count that in units of 16 bytes."""
+    """Sets `slot` and `place`, which is `origin` plus the stage's offset, in the units of `stage_bytes`."""
     return (
         ".reg .b32 slot, last_slot, place; mad.lo.u32 slot, stage, 8, base; mad.lo.u32 last_slot, stages, 8, base;"
         f"sub.u32 last_slot, last_slot, 8; mad.lo.u32 place, stage, stage_bytes, {origin};"
