@@ -170,7 +170,8 @@ def choose_tilings(table: str, field: str, own: dict[tuple[str, str], Cost]) -> 
         if kind.table == table:
             shapes = np.array([shape[:4] for shape in itertools.islice(draw_shapes(name, 0), 2000 * kind.share)])
             if table == "PLAIN":
-                shapes = shapes[(shapes[:, 1] * shapes[:, 2] <= SMALL_WEIGHT) == (field == "small_weights")]
+                is_small = (shapes[:, 1] * shapes[:, 2] <= SMALL_WEIGHT) & (name != "gradient")
+                shapes = shapes[is_small == (field == "small_weights")]
             rows.append(shapes[:, 0])
             times.append([estimates(problem_of(name, shapes), Tiling.labelled(at), own[table, at]) for at in labels])
     rows, times = np.concatenate(rows), np.concatenate(times, 1)

@@ -19,6 +19,10 @@ from .tiling import Cost, Table, Tiling, stages_in
 
 SMALL_WEIGHT = 2**22  # elements. Such layers have few tilings on offer, since `prepare` compiles every one.
 _NEVER = 2**62
+# After so long the GPU is at its power limit, which the sweep's single launches do not show. Tiles that take turns are
+# small, and so spend more energy on loads. In a training step they lose 5% or more.
+_THROTTLED_PS = 150_000_000
+_MOST_PARTS = 4  # for one helper. With more, a split promises a few percent, and can lose fifteen.
 # These two are read off a sweep, and not fitted: the fit takes the few shapes where they matter for outliers.
 _SHARED_FS_PER_BYTE = 370  # the least, for a streamed weight that several programs read
 _EMPTY_ROWS_PS = 15_000  # for each byte that K lacks of half of its last step
@@ -75,7 +79,8 @@ def fits(job: Job, tiling: Tiling) -> bool:
 def candidates(job: Job) -> list[Tiling]:
     """Returns the tilings that are on offer for so many rows and so large a weight."""
     (_, m, n, k), table = job.product.sizes, table_of(job)
-    is_small = table.small_weights and guard(n * k <= SMALL_WEIGHT, "a product's right matrix is small")
+    has_weight = table.small_weights and not is_transposed(job.product.left)  # a weight's gradient has none
+    is_small = has_weight and guard(n * k <= SMALL_WEIGHT, "a product's right matrix is small")
     bands = table.small_weights if is_small else table.bands
     most = next(most for most in bands if most is None or guard(m <= most, f"a product has at most {most} rows"))
     return [tiling for tiling in map(Tiling.labelled, bands[most]) if fits(job, tiling)]
@@ -212,9 +217,12 @@ def estimate(problem: Problem, tiling: Tiling, cost: Cost) -> Estimate:
         narrow_time = Timeline(problem, tiling, cost, filling).total(NO_SPLIT)
         time, whole_width = host.min(time, narrow_time), select(narrow_time < time, filling, width)
     split_time = timeline.total(split)
-    pays = (split.steps > 0) & (split_time < time)
+    pays = (split.steps > 0) & (split_time < time) & (timeline.last_tiles <= _MOST_PARTS * timeline.free)
     width = width if filling is None else select(pays, width, whole_width)
-    return Estimate(host.min(time, split_time), width, Split(select(pays, split.helpers, 0), split.steps))
+    time = select(pays, split_time, time)
+    if tiling.ping_pong:
+        time = time + host.max(time - _THROTTLED_PS, 0) // 20
+    return Estimate(time, width, Split(select(pays, split.helpers, 0), split.steps))
 
 
 def ranked(job: Job, offered: list[Tiling], rank: int) -> Tiling:

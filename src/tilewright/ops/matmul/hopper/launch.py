@@ -238,5 +238,5 @@ def launch(job: Job, tiling: Tiling, split: Split, width: Size | None = None) ->
         num_warps=spec.warps,
         maxnreg=tiling.launch_registers,
         launch_pdl=True,
-        cluster_blocks=spec.blocks,
+        cluster_blocks=spec.blocks if spec.blocks > 1 else None,
     )
