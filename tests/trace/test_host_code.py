@@ -32,6 +32,20 @@ def test_temporaries_share_the_workspace_once_their_lives_have_ended(device):
     assert workspace_of(chain, device.put(ramp(1024))) == 2 * 4096
 
 
+def test_large_temporaries_share_with_each_other_and_not_with_small_ones(device):
+    @tw.function
+    def layers(x):
+        for widening in (3, 4):
+            wide = tw.empty((widening, x.shape[0]), x.dtype)
+            wide.copy_(x)
+            x = affine(affine(wide[-1], 1, 1), 1, 1)
+        return affine(x, 1, 1)
+
+    x = device.put(ramp(1024))
+    assert np.array_equal(device.get(layers(x)), ramp(1024) + 5)
+    assert workspace_of(layers, x) == (4 + 2) * 4096
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_temporaries_that_are_alive_together_never_overlap(seed, device):
     def program(x, step):

@@ -19,10 +19,10 @@ from ..plan.values import Form, Layout
 from ..store.identity import identity
 from .launches import Request
 from .oracle import Needs
+from .placement import place_temporaries
 from .record import Trace, with_callees
 from .tracer import Tracer
 
-_ALIGNMENT = 256  # of each temporary in the workspace, in bytes
 Pending = list[tuple[Needs, Future[Binary]]]  # the specializations of one launch, while they compile
 
 
@@ -69,39 +69,6 @@ def _starts_early(request: Request, launch: Launch) -> bool:
     return dependent and not getattr(python_function(request.source.kernel), "waits_first", False)
 
 
-def _place_temporaries(
-    sizes: dict[int, Expr], uses: Sequence[Sequence[int]], overlaps: Sequence[bool], may_share: bool
-) -> tuple[dict[int, Expr], Expr]:
-    """Returns each temporary's offset in the workspace, and the workspace's size.
-
-    For each launch or call in order, `uses` has its memories and `overlaps` whether it starts early. Temporaries whose
-    lifetimes do not overlap share a slot.
-    """
-    lifetimes: dict[int, list[int]] = {}
-    for index, memories in enumerate(uses):
-        for memory in memories:
-            if memory in sizes:
-                lifetimes.setdefault(memory, [index, index])[1] = index
-    slots: list[list[int]] = []
-    for memory, lifetime in lifetimes.items():
-        while lifetime[1] + 1 < len(uses) and overlaps[lifetime[1] + 1]:
-            lifetime[1] += 1
-        free = [slot for slot in slots if may_share and lifetimes[slot[-1]][1] < lifetime[0]]
-        # A slot that already has this size does not grow.
-        free.sort(key=lambda slot: all(sizes[other] is not sizes[memory] for other in slot))
-        free[0].append(memory) if free else slots.append([memory])
-
-    offsets: dict[int, Expr] = {}
-    total = ZERO
-    for slot in slots:
-        offsets |= dict.fromkeys(slot, total)
-        size = functools.reduce(lambda a, b: build("max", a, b), dict.fromkeys(sizes[memory] for memory in slot))
-        total = build(
-            "add", total, build("bit_and", build("add", size, constant(_ALIGNMENT - 1)), constant(-_ALIGNMENT))
-        )
-    return offsets, total
-
-
 def _lower(trace: Trace, launches: Sequence[Launch], provisional: bool, exclusive_callee: bool) -> Path:
     """Returns the path for a trace and its compiled launches. It ends in a plan, or in the trace's refusal."""
     tracer = trace.tracer
@@ -121,7 +88,7 @@ def _lower(trace: Trace, launches: Sequence[Launch], provisional: bool, exclusiv
     for call in reversed(trace.nested):
         uses.insert(call.position, list(call.memories))
         overlaps.insert(call.position, False)
-    offsets, workspace = _place_temporaries(temporaries, uses, overlaps, not (indirect or exclusive))
+    offsets, workspace = place_temporaries(temporaries, uses, overlaps, not (indirect or exclusive))
 
     def moved(operand: Operand) -> Operand:
         if operand.kind != "pointer":
