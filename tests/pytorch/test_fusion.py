@@ -54,6 +54,7 @@ TEXT = {
     "a spelled RMS norm": (lambda m, x: m.a.bias * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6), 1),
     "a chain into a sum": (lambda m, x: (x * x.sigmoid()).sum(1), 1),
     "an epilogue": (lambda m, x: x + spelled_gelu(m.a(x)), 1),
+    "a residual past a reshape": (lambda m, x: x + m.a(heads(x).transpose(1, 2).reshape(-1, 32)).view_as(x), 1),
     "almost an activation": (lambda m, x: spelled_gelu(m.a(x), 0.4), 2),
     "a product that is used twice": (twice_used, 3),
     "a shared input": (lambda m, x: functional.silu(m.a(x)) * m.b(x), 2),

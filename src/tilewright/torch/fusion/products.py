@@ -37,7 +37,7 @@ def _is_linear(node: Node) -> bool:
 
 
 def as_linear(model: Model) -> None:
-    """Turns each product with one matrix into `linear`, on the shape that its rows had before they were flattened."""
+    """Turns each product with one matrix into `linear`, on the shape that its rows have when not flattened."""
     for node in model.calls():
         name = name_of(node)
         if name not in ("addmm", "mm", "matmul") or node.target._overloadname != "default" or node.kwargs:
@@ -47,13 +47,27 @@ def as_linear(model: Model) -> None:
         if len(type_of(right).shape) == 2 and has_plain_bias:
             model.replace(node, model.add(node, aten.linear.default, left, _transposed(model, node, right), *bias))
     for node in filter(_is_linear, model.calls()):
-        flat, (shape, dtype) = node.args[0], type_of(node)
-        if name_of(flat) == "reshape" and model.has_known_shape(node) and model.has_known_shape(flat.args[0]):
-            before = type_of(flat.args[0]).shape
-            if len(before) > len(shape) and before[-1] == type_of(flat).shape[-1]:
-                wide = TensorType((*before[:-1], shape[-1]), dtype)
-                made = model.add(node, node.target, flat.args[0], *node.args[1:], type=wide, **node.kwargs)
-                model.replace(node, model.reshaped(node, made, shape))
+        if rows := _unflattened_rows(model, node):
+            flat, (shape, dtype) = node.args[0], type_of(node)
+            source = model.reshaped(node, flat, (*rows, type_of(flat).shape[-1]))
+            wide = TensorType((*rows, shape[-1]), dtype)
+            made = model.add(node, node.target, source, *node.args[1:], type=wide, **node.kwargs)
+            model.replace(node, model.reshaped(node, made, shape))
+
+
+def _unflattened_rows(model: Model, node: Node) -> tuple[Any, ...]:
+    """Returns the sizes that a linear layer's rows have before a reshape of its input, or after one of its result."""
+    flat, user = node.args[0], only_user(node)
+    neighbours = [(flat.args[0], flat)] if name_of(flat) == "reshape" else []
+    # A shared input keeps its shape, or its products could not be joined.
+    if user is not None and name_of(user) == "reshape" and only_user(flat) is node and len(type_of(node).shape) == 2:
+        neighbours.append((user, node))
+    for wide, narrow in neighbours:
+        if model.has_known_shape(wide) and model.has_known_shape(node):
+            shape, flat_shape = type_of(wide).shape, type_of(narrow).shape
+            if len(shape) > len(flat_shape) and shape[-1] == flat_shape[-1]:
+                return tuple(shape[:-1])
+    return ()
 
 
 def join_shared_inputs(model: Model) -> None:
