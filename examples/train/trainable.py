@@ -57,9 +57,9 @@ def attend_backward(
 ) -> Any:
     qkv, out, lse = saved
     grad, out = (tensor.unflatten(2, (heads[0], -1)) for tensor in (grad, out))
-    by_heads = [part.transpose(1, 2) for part in (grad, *split(qkv, heads), out)]
-    parts = ops.scaled_dot_product_attention_backward(*by_heads, lse, **CAUSAL)
-    of_qkv = ops.cat([part.transpose(1, 2) for part in parts], 2).flatten(2)
+    of_qkv = tw.empty(qkv.shape, qkv.dtype)
+    by_heads = [part.transpose(1, 2) for part in (grad, *split(qkv, heads), out, *split(of_qkv, heads))]
+    ops.scaled_dot_product_attention_backward(*by_heads[:5], lse, **CAUSAL, grads=by_heads[5:])
     rotate(of_qkv, heads, positions, angles[1])
     found = ops.norm_linear.backward(of_qkv, x, gain, weight.to(x.dtype), eps=eps)
     return found["input"], found["norm_weight"], found["weight"]

@@ -66,6 +66,15 @@ def test_a_query_that_sees_no_key_adds_no_gradient(normal, is_bias):
     assert not found[0][..., 5, :].any()
 
 
+def test_gradients_are_written_to_the_parts_of_one_tensor(normal):
+    qkv, grad = normal(2, 70, 8, 64, dtype=BF16), normal(2, 4, 70, 64, dtype=BF16)
+    of_qkv = torch.full_like(qkv, NAN)
+    (q, k, v), parts = ([part.transpose(1, 2) for part in whole.split((4, 2, 2), 2)] for whole in (qkv, of_qkv))
+    found = backward(grad, q, k, v, *sdpa(q, k, v, enable_gqa=True, return_lse=True), enable_gqa=True, grads=parts)
+    assert [tensor.data_ptr() for tensor in found] == [part.data_ptr() for part in parts]
+    close_gradients(parts, reference_gradients(reference, grad, q, k, v))
+
+
 def test_no_queries_or_no_keys_give_zeros(normal):
     x = normal(1, 2, 70, 16)
     for q, k in [(x, x[:, :, :0]), (x[:, :, :0], x)]:
@@ -130,6 +139,8 @@ REFUSALS = {
     "lse must have the shape": lambda: backward(X, X, X, X, X, X[..., 0, :]),
     "grad_out must have the shape": lambda: backward(X[:1], X, X, X, X, X[..., 0]),
     "Expand the key": lambda: backward(X, X, X[:1], X[:1], X, X[..., 0]),
+    "grads must be three": lambda: backward(X, X, X, X, X, X[..., 0], grads=[X.clone()]),
+    r"grads\[2\] overlaps": lambda: backward(X, X, X, X, X, X[..., 0], grads=[X.clone(), *[X.clone()] * 2]),
     "dropout needs seed": lambda: backward(X, X, X, X, X, X[..., 0], dropout_p=0.1),
     "dropout_p must be": lambda: sdpa(X, X, X, dropout_p=1.5, seed=0),
     "cu_seq_k must have the shape": lambda: ops.varlen_attn_backward(

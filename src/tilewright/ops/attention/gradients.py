@@ -32,6 +32,15 @@ def _check_results(grad_out: SymTensor, query: SymTensor, key: SymTensor, value:
     return size
 
 
+def _check_destinations(grads: Gradients, inputs: Gradients, others: tuple[SymTensor | None, ...]) -> None:
+    if not isinstance(grads, tuple | list) or len(grads) != 3:
+        raise RefusedError("grads must be three tensors: for the query, the key and the value")
+    for at, (grad, tensor) in enumerate(zip(grads, inputs, strict=True)):
+        checks.tensor(f"grads[{at}]", grad, range(2, 5), (tensor.element,))
+        checks.shape(f"grads[{at}]", grad, tensor.shape)
+        checks.writable(f"grads[{at}]", grad, (*inputs, *others, *grads[:at]))
+
+
 def _launch(call: Backward, deterministic: bool) -> None:
     host.require(host.max(call.query.shape[2], call.key.shape[2]) <= MAX_LENGTH, "there may be at most 2**30 positions")
     config = hopper.backward_config(call)
@@ -64,11 +73,13 @@ def scaled_dot_product_attention_backward(
     softcap: float | None = None,
     seed: Operand | None = None,
     deterministic: bool = False,
+    grads: Gradients | None = None,
 ) -> Gradients:
     """Returns the gradients of the query, the key and the value, each laid out as that tensor is. A mask gets none.
 
     `out` and `lse` are what `scaled_dot_product_attention` returned for the same arguments. Keys and values must have
     the query's batch dimensions. Unless `deterministic`, the last bits of the query's gradient may vary on Hopper.
+    `grads` are three tensors of up to 4 dimensions to write them to, such as the parts of a fused projection's.
     """
     checks.tensor("query", query, range(2, MAX_RANK))
     checks.tensor("key", key, query.ndim)
@@ -88,8 +99,10 @@ def scaled_dot_product_attention_backward(
     has_bias = mask is not None and mask.is_floating_point()
     options = score_options(size, scale, softcap, window_size, is_causal=is_causal, has_bias=has_bias)
     dropout = checked_dropout(dropout_p, seed)
+    if grads is not None:
+        _check_destinations(grads, (query, key, value), (grad_out, out, lse, mask))
     if (query.numel() == 0) | (key.numel() == 0):
-        return _zeros(query, key, value)
+        return _zeros(query, key, value) if grads is None else (grads[0].zero_(), grads[1].zero_(), grads[2].zero_())
 
     def as_4d(tensor: SymTensor) -> SymTensor:
         if tensor.ndim <= 4:
@@ -99,7 +112,7 @@ def scaled_dot_product_attention_backward(
     def gradient_of(tensor: SymTensor) -> SymTensor:  # several batch dimensions merge for certain only if row-major
         return host.empty_like(tensor) if tensor.ndim <= 4 else host.empty(tensor.shape, tensor.element)
 
-    gradients = gradient_of(query), gradient_of(key), gradient_of(value)
+    gradients = (gradient_of(query), gradient_of(key), gradient_of(value)) if grads is None else (*grads,)
     tensors = *map(as_4d, (grad_out, query, key, value, out)), as_4d(lse[..., None])[..., 0], *map(as_4d, gradients)
     _launch(
         Backward._make((*tensors, None if mask is None else as_4d(mask), None, None, dropout, options)), deterministic
