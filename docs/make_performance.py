@@ -79,7 +79,7 @@ def model_headline() -> tuple[str, str, Report]:
     result = (
         f"Speed-up over AOTInductor: {min(plain):.1f}× to {max(plain):.1f}× for a plain call at batch 1, "
         f"{min(graphs):.1f}× to {max(graphs):.1f}× in a CUDA graph, "
-        f"and {min(builds):.0f}× to {max(builds):.0f}× to build"
+        f"and {min(builds):.1f}× to {max(builds):.1f}× to build"
     )
     return "BERT, ViT, ResNet-50 and GPT-2, exported", result, models
 
