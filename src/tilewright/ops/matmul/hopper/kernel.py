@@ -199,9 +199,6 @@ def _multiply_step(totals, ring, stage, SHARE: gl.constexpr, spec):
     """Adds a stage's products to the accumulators. It frees the stage, unless they are still under way on return."""
     left_stages, right_stages, scale_stages, _, empty = ring
     left = as_matrix(left_stages.index(stage * (spec.block_m // spec.rows) + SHARE), spec.left_transposed)
-    k_width: gl.constexpr = 32 // left.dtype.primitive_bitwidth
-    if spec.in_registers:
-        left = left.load(gl.DotOperandLayout(0, totals[0].type.layout, k_width))
     updated = ()
     for i in gl.static_range(len(totals)):
         right = as_matrix(right_stages[i].index(stage), not spec.right_transposed)
@@ -213,15 +210,9 @@ def _multiply_step(totals, ring, stage, SHARE: gl.constexpr, spec):
             if i == len(totals) - 1:
                 mbarrier.arrive(empty.index(stage))
             updated += (totals[i] + product * scales,)
-        elif spec.in_registers:
-            own = gl.convert_layout(left, gl.DotOperandLayout(0, totals[i].type.layout, k_width), assert_trivial=True)
-            updated += (warpgroup_mma(own, right, totals[i], is_async=True),)
         else:
             updated += (warpgroup_mma(left, right, totals[i], is_async=True),)
-    if spec.in_registers:
-        updated = _wait_for_products(updated, 0)
-        mbarrier.arrive(empty.index(stage))
-    elif not spec.promoted:
+    if not spec.promoted:
         updated = _wait_for_products(updated, len(totals))
     return updated
 
@@ -302,7 +293,7 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
                     fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, width, spec)
                 mbarrier.wait(full.index(stage), phase)
                 totals = _multiply_step(totals, ring, stage, share, spec)
-                if not spec.promoted and not spec.in_registers:
+                if not spec.promoted:
                     mbarrier.arrive(empty.index(_previous(work, stage, spec)), pred=step > first)
                 stage, phase = _advance(work, stage, phase, spec)
                 if spec.held > 0 and step == drain_step:
@@ -312,7 +303,7 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
         share_vectors(operands, vectors, spec)
         if spec.elastic and not spec.promoted:
             totals = finish_products(totals, base, _previous(work, stage, spec), spec)
-        elif not spec.promoted and not spec.in_registers:
+        elif not spec.promoted:
             totals = _wait_for_products(totals, 0)
             mbarrier.arrive(empty.index(_previous(work, stage, spec)))
 

@@ -61,7 +61,6 @@ class Spec(NamedTuple):
     sides: Sides
     activation: str | None
     residual_first: bool
-    in_registers: bool  # see `Tiling.left_in_registers`
     addend: str | None  # "bias" or "residual", if that is a whole matrix which TMA loads
     elastic: bool
     cluster: tuple[int, int]
@@ -158,7 +157,6 @@ def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
         sides=sides,
         activation=product.activation,
         residual_first=job.residual_first,
-        in_registers=tiling.left_in_registers and not promoted and not tiling.elastic,
         addend=addend,
         elastic=tiling.elastic,
         cluster=tiling.cluster,

@@ -98,15 +98,6 @@ class Tiling:
         return multiprocessors if self.blocks == 1 else host.max(multiprocessors // self.blocks, 1)
 
     @property
-    def left_in_registers(self) -> bool:
-        """Whether consumers load the left operand into registers once, for all their accumulators.
-
-        Otherwise each instruction reads it from shared memory, which takes longer than a narrow one's arithmetic. Such
-        a consumer waits for its products at every step, so another must keep the tensor cores busy.
-        """
-        return self.block_n % 64 > 0 and self.block_n > 64 and self.consumers > 1 and not self.ping_pong
-
-    @property
     def consumers(self) -> int:
         return 1 if self.joined else self.groups
 
