@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ..errors import LimitError
-from ..plan.expr import ZERO, Expr, Number, apply, build, constant, postorder
+from ..plan.expr import ZERO, Evaluator, Expr, build, constant
 
 _ALIGNMENT = 256  # of each temporary, in bytes
-_TYPICAL_SIZE = 64
+_TYPICAL_SIZE = 64  # that stands for every unknown number, which is enough to tell large temporaries from small
 
 
-def _typical_values(sizes: Iterable[Expr]) -> dict[Expr, Number]:
-    """Returns what each expression is if every unknown number is the same. That is enough to tell large from small."""
-    values: dict[Expr, Number] = {}
-    for expr in postorder(sizes):
-        if not expr.operands:
-            values[expr] = expr.value if expr.op == "constant" else _TYPICAL_SIZE
-            continue
-        try:
-            values[expr] = apply(expr.op, *(values[operand] for operand in expr.operands))
-        except LimitError:  # such as a division by the difference of two sizes
-            values[expr] = _TYPICAL_SIZE
-    return values
+def _typical(evaluate: Evaluator, size: Expr) -> int:
+    try:
+        return int(evaluate(size))
+    except LimitError:  # such as a division by the difference of two sizes
+        return _TYPICAL_SIZE
 
 
 def _lifetimes(temporaries: Iterable[int], uses: Sequence[Sequence[int]], overlaps: Sequence[bool]) -> dict[int, int]:
@@ -47,10 +42,12 @@ def place_temporaries(
     For each launch or call in order, `uses` has its memories and `overlaps` whether it starts early. Temporaries whose
     lifetimes do not overlap share a slot. The largest are placed first, so that the small ones fill their gaps.
     """
-    lifetimes, typical = _lifetimes(sizes, uses, overlaps), _typical_values(sizes.values())
+    lifetimes = _lifetimes(sizes, uses, overlaps)
+    registers: Any = defaultdict(lambda: _TYPICAL_SIZE)
+    evaluate = Evaluator(registers)
     slots: list[list[int]] = []
     taken: list[int] = []  # the lifetimes in each slot, together
-    for memory in sorted(lifetimes, key=lambda memory: -typical[sizes[memory]]):
+    for memory in sorted(lifetimes, key=lambda memory: -_typical(evaluate, sizes[memory])):
         free = [at for at, busy in enumerate(taken) if may_share and not busy & lifetimes[memory]]
         # A slot that already has this size does not grow, whatever the sizes are at a call.
         free.sort(key=lambda at: all(sizes[other] is not sizes[memory] for other in slots[at]))
