@@ -66,6 +66,19 @@ def test_a_query_that_sees_no_key_adds_no_gradient(normal, is_bias):
     assert not found[0][..., 5, :].any()
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("is_bias", [False, True])
+@pytest.mark.sampled(1)
+def test_a_mask_with_one_row_serves_every_query_in_both_passes(normal, is_bias):
+    (grad, q), (k, v) = normal(2, 2, 4, 131, 16, dtype=F16), normal(2, 2, 2, 150, 16, dtype=F16)
+    masks = normal(2, 4, 1, 300, dtype=F16)
+    masks[0, 1] = -1  # a head that sees nothing
+    masks = masks.masked_fill(masks < 0, -INF) if is_bias else masks > 0
+    for mask in (masks[:, :1, :, :150], masks[..., ::2], masks[1, 0, 0, 150:].expand(131, 150), masks[..., :1]):
+        close(sdpa(q, k, v, mask, enable_gqa=True), reference(q, k, v, mask))
+        close_gradients(gradients(grad, q, k, v, mask), reference_gradients(reference, grad, q, k, v, mask=mask))
+
+
 def test_gradients_are_written_to_the_parts_of_one_tensor(normal):
     qkv, grad = normal(2, 70, 8, 64, dtype=BF16), normal(2, 4, 70, 64, dtype=BF16)
     of_qkv = torch.full_like(qkv, NAN)

@@ -23,6 +23,7 @@ from ..core.tiles import TileConfig
 from .dropout import Dropout, dropout_factors
 from .online_softmax import MASKED, apply_mask, end_of_visible, first_visible
 from .options import LOG2_E, ScoreOptions
+from .padding import without_repeated_rows
 from .ragged import head_columns, locate_keys, locate_queries
 from .tiles import backward_configs
 
@@ -117,6 +118,10 @@ def _load_lse(lse: Tile, batch: Tile, head: Tile, rows: Tile, used: Tile) -> Til
     return ntl.where(used & (found != MASKED), found, -MASKED)
 
 
+def _load_mask(mask: Tile, batch: Tile, head: Tile, rows: Tile, columns: Tile) -> Tile:
+    return mask.source[batch, head, columns] if mask.source.ndim == 3 else mask.source[batch, head, rows, columns]
+
+
 def _is_visible(positions: Tile, keys: Tile, length: Tile, options: Tile) -> Tile:
     before_end = keys < end_of_visible(positions, length, options)
     return before_end if options[2] is None else before_end & (keys >= positions - options[2])
@@ -164,7 +169,7 @@ def _query_application(
                 row_lse[:, None],
                 delta[:, None],
                 _is_visible(shift + rows[:, None], columns[None, :], length, options),
-                None if mask is None else (mask.source[batch, head, rows[:, None], columns[None, :]], is_bias),
+                None if mask is None else (_load_mask(mask, batch, head, rows[:, None], columns[None, :]), is_bias),
                 None
                 if seed is None
                 else dropout_factors(seed, threshold, kept_scale, sequence, head, rows, first_key, block_n),
@@ -218,7 +223,7 @@ def _key_application(
                     _load_lse(lse, *at)[None, :],
                     deltas.source[batch, head, start + rows].load(where=rows < count)[None, :],
                     _is_visible(shift + rows[None, :], columns[:, None], length, options),
-                    None if mask is None else (mask.source[batch, head, rows[None, :], columns[:, None]], is_bias),
+                    None if mask is None else (_load_mask(mask, batch, head, rows[None, :], columns[:, None]), is_bias),
                     None
                     if seed is None
                     else ntl.trans(
@@ -268,19 +273,19 @@ def _launch(call: Backward, deltas: SymTensor, of_keys: bool) -> None:
     else:
         name, application, others = "query", _query_application, (call.out, call.grad_query)
         tiled, tiles = call.query, count_tiles(call.query, call.query_starts, config.block_m)
-    starts = call.query_starts, call.key_starts
+    starts, mask = (call.query_starts, call.key_starts), without_repeated_rows(call.mask)
     declared = [
         *declare_rows("query", call.query),
         *declare_rows("key", call.key, call.value),
         *declare_rows("query", call.grad_out),
         *declare_rows(name, *others),
         *(Tensor(shape=("batch", "query_heads", "query_rows")) for _ in (call.lse, deltas)),
-        None if call.mask is None else Tensor(shape=("batch", "query_heads", "query_rows", "key_rows")),
+        None if mask is None else Tensor(shape=("batch", "query_heads", *["query_rows"] * (mask.ndim - 3), "key_rows")),
         *(None if indices is None else Tensor(1, other=-1) for indices in starts),
         *call.dropout.parameters(),
         *call.options.parameters(),
     ]
-    tensors = call.query, call.key, call.value, call.grad_out, *others, call.lse, deltas, call.mask, *starts
+    tensors = call.query, call.key, call.value, call.grad_out, *others, call.lse, deltas, mask, *starts
     launch_tiles(
         f"attention_{name}_gradients",
         functools.partial(application, config, is_bias),

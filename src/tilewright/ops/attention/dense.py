@@ -17,6 +17,7 @@ from ..core.tiles import TileConfig
 from .dropout import Dropout, dropout_factors
 from .online_softmax import apply_mask, attend, compute_scores, log_sum_exp, normalize
 from .options import ScoreOptions, group_size, head_sizes
+from .padding import without_repeated_rows
 from .tiles import padded_head
 
 _L2_BYTES = 2**24  # of keys and values, that can be expected to stay in the L2 cache
@@ -60,7 +61,13 @@ def _arrangement(
         lines = looped_over(tiled(tensor, config.block_n, padded_head(tensor.size(-1))), 2).squeeze(2)
         return in_launch_order(lines[:, :, None, None].expand((-1, -1, _GROUP, query_tiles)).flatten(1, 3))
 
-    masks = mask and in_launch_order(looped_over(tiled(mask, config.block_m, config.block_n), 3))
+    def like_scores(tensor: Tensor) -> Tensor:
+        if tensor.ndim == query.ndim:
+            return in_launch_order(looped_over(tiled(tensor, config.block_m, config.block_n), 3))
+        rows = looped_over(tiled(tensor[..., None, :], 1, config.block_n), 3)
+        return in_launch_order(rows.expand((-1, -1, query_tiles)))
+
+    masks = mask and like_scores(mask)
     lses = lse and in_launch_order(tiled(lse, config.block_m, 1).squeeze(3))
     return like_queries(query), like_keys(key), like_keys(value), like_queries(out), lses, masks, *options
 
@@ -118,7 +125,8 @@ def launch_dense(
     """Launches the kernel on tensors that have the same batch dimensions, and at least one."""
     size, value_size = head_sizes(query, key, value)
     batch = [f"batch_{dim}" for dim in range(query.ndim - 3)]
-    key_heads = Symbol("key_heads")
+    key_heads, mask = Symbol("key_heads"), without_repeated_rows(mask)
+    mask_rows = ["queries"] * (mask is not None and mask.ndim == query.ndim)
     kernel = make(
         functools.partial(_arrangement, config),
         functools.partial(_application, config, mask is not None and mask.is_floating_point(), len(batch)),
@@ -128,7 +136,7 @@ def launch_dense(
             Tensor(shape=(*batch, key_heads, "keys", value_size)),
             Tensor(shape=(*batch, key_heads * _GROUP, "queries", value_size)),
             None if lse is None else Tensor(shape=(*batch, key_heads * _GROUP, "queries", 1)),
-            None if mask is None else Tensor(shape=(*batch, key_heads * _GROUP, "queries", "keys")),
+            None if mask is None else Tensor(shape=(*batch, key_heads * _GROUP, *mask_rows, "keys")),
             *dropout.parameters(),
             *options.parameters(),
         ),

@@ -11,7 +11,7 @@ from ... import language as ntl
 from ...arrange.frontend.tensor import Tensor
 from ...arrange.host.kernel import make
 from ...trace import host
-from ...trace.numbers import guard
+from ...trace.numbers import Condition, guard
 from ...trace.tensor import SymTensor
 from ..core.checks import Tile
 from .online_softmax import LOWEST, MASKED
@@ -21,10 +21,21 @@ _BLOCK = 1024
 _NEGLIGIBLE = 1e38  # a key whose bias is this far below another's has no weight
 
 
+def _has_equal_rows(mask: SymTensor) -> Condition:
+    equal: Condition = (mask.stride(-2) == 0) | (mask.shape[-2] == 1)
+    return equal
+
+
+def without_repeated_rows(mask: SymTensor | None) -> SymTensor | None:
+    """Drops the dimension of the queries if they all have the same row. A kernel then loads a row, and not a tile."""
+    if mask is None or not guard(_has_equal_rows(mask), "the mask is the same for all queries"):
+        return mask
+    return mask._with((*mask.shape[:-2], mask.shape[-1]), (*mask.stride()[:-2], mask.stride(-1)))
+
+
 def is_padding(mask: SymTensor) -> bool:
     """Returns whether a mask of (batch, heads, queries, keys) has one contiguous row for all of its queries."""
-    same_rows = (mask.stride(-2) == 0) | (mask.shape[-2] == 1)
-    return mask.ndim == 4 and guard(same_rows & (mask.stride(-1) == 1), "the mask is the same for all queries")
+    return mask.ndim == 4 and guard(_has_equal_rows(mask) & (mask.stride(-1) == 1), "the mask is for padding")
 
 
 def _arrangement(mask: Tensor, spans: Tensor, counter: Tensor) -> tuple[Tensor, ...]:
