@@ -99,8 +99,10 @@ def _application(
         return dropout_factors(seed, threshold, kept_scale, sequence, head, rows, i * config.block_n, config.block_n)
 
     def read(i: Tile, _: Tile) -> Tile:
+        # The product hides this load's wait. If the load came after it, Triton would do the softmax in its layout.
+        loaded = None if mask is None else mask[i].load()
         scores = compute_scores(queries, key[i], options)
-        return scores if mask is None else apply_mask(scores, mask[i], is_bias), value[i], factors(i)
+        return scores if mask is None else apply_mask(scores, loaded, is_bias), value[i], factors(i)
 
     length = ntl.cast(key.source.shape[-2], ntl.int32)
     last = first + config.block_m - 1
