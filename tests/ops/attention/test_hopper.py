@@ -1,5 +1,8 @@
 """The Gluon kernels for Hopper. They are compiled anywhere, and checked against float64 where there is such a GPU."""
 
+import re
+from unittest import mock
+
 import pytest
 import torch
 from devices import HAS_GPU
@@ -58,6 +61,18 @@ def spec(*shape, dtype="bfloat16"):
 def test_the_widest_heads_compile_within_shared_memory():
     tensors = *[spec(2, 4, 300, 256)] * 3, spec(2, 1, 1, 300, dtype="bool")
     tw.function(lambda q, k, v, mask: sdpa(q, k, v, mask, is_causal=True)).prepare(*tensors, targets=["cuda:90"])
+
+
+def test_a_mask_of_any_length_leaves_the_portable_kernels_scores_in_their_registers():
+    """Triton can move each tile of scores to the layout of the mask's load, which takes three times as long."""
+    attend, found = tw.function(lambda *tensors: ops.scaled_dot_product_attention(*tensors)), []
+    keep = mock.patch("tilewright.backends.cuda._Cuda.check", lambda backend, target, compiled: found.append(compiled))
+    with keep, mock.patch("tilewright.store.cache.fetch", lambda kind, key, make: make()):
+        attend.prepare(*[spec(2, 4, 101, 128)] * 3, spec(2, 1, 101, 101, dtype="bool"), targets=["cuda:90"])
+    converted = {
+        kind for each in found for kind in re.findall(r"convert_layout \S+ : tensor<(\w+)", each.stages["ttgir"])
+    }
+    assert "64x64xi8" in converted and "64x64xf32" not in converted
 
 
 def test_long_sequences_with_narrow_heads_compile():
@@ -155,6 +170,21 @@ def test_whole_masks_broadcast_over_batches_or_heads(normal, size, dtype):
         kept[..., 5, :], kept[..., 6, :300] = False, False
         mask = kept if dtype is torch.bool else normal(*kept.shape, dtype=dtype).masked_fill(~kept, -INF)
         close(sdpa(q, k, v, mask), reference(q, k, v, mask))
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.bool), (1, BF16), (101, torch.bool), (101, BF16)])
+def test_the_portable_kernels_take_masks_of_odd_lengths(normal, size, rows, dtype):
+    (grad, q), (k, v), kept = normal(2, 2, 3, 101, size), normal(2, 2, 3, 197, size), normal(2, 1, rows, 197) > 0
+    mask = kept if dtype is torch.bool else normal(*kept.shape).masked_fill(~kept, -INF)
+    out, lse = ops.scaled_dot_product_attention(q, k, v, mask, return_lse=True)
+    close(out, reference(q, k, v, mask))
+    found = ops.scaled_dot_product_attention_backward.configured(implementation="generic")(
+        grad, q, k, v, out, lse, mask
+    )
+    close_gradients(found, reference_gradients(reference, grad, q, k, v, mask=mask))
 
 
 @pytest.mark.gpu
