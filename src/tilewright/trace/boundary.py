@@ -50,6 +50,7 @@ class _Tensor:
     # The first tensor of a memory describes it: an argument's has an address, and a result's may view a buffer.
     address: Pattern | None = None
     own: bool = False
+    frozen: bool = False
     buffer: _Tensor | None = None
 
 
@@ -129,7 +130,8 @@ class Packer:
                 about["buffer"] = self._tensor(base)
             elif memory.address is not None:
                 self.addresses.add(len(self.exprs))
-                about = {"address": self._register(memory.address), "own": memory.own}
+                address = self._register(memory.address)
+                about = {"address": address, "own": memory.own, "frozen": memory in self._tracer.frozen}
         offset: Pattern = self._static(0)
         # An offset is no constant, or else each layer's slice of the weights would need a tree.
         if not (tensor.whole or (self._buffers is None and expr_of(tensor.offset) is ZERO)):
@@ -188,6 +190,7 @@ class Unpacker:
                 address = self.unpack(pattern.address, f"{name}.data_ptr()") if pattern.address else None
                 self.memories.append(Memory(pattern.memory, name, tracer, address, pattern.own))
                 tracer.addresses.append(ZERO if address is None else address._expr)
+                tracer.frozen.update(self.memories[-1:] * pattern.frozen)
             offset = self.unpack(pattern.offset, f"the offset of {name}")
             memory = self.memories[pattern.memory]
             tensor = tracer.tensor_type(memory, pattern.dtype, sizes, strides, offset, pattern.whole)

@@ -91,6 +91,8 @@ class Tracer(Recorder):
         self.watches_torch = tensor_type is not SymTensor
         self.tensors: list[SymTensor] = []  # each memory as it was passed or allocated
         self.addresses: list[Expr] = []  # of the arguments
+        # Arguments that no running kernel can be writing, so that a dependent launch may read them before it waits.
+        self.frozen: set[Memory] = set()
         self.requests: list[Request] = []
         self.scopes: list[Scope] = []  # in the order in which they ended
         self.first_with: dict[TuningKey, Scope] = {}  # the scope that a trial for each key would try

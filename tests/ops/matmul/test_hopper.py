@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 from dataclasses import replace
+from operator import itemgetter
 from unittest import mock
 
 import pytest
@@ -25,6 +26,8 @@ from tilewright.ops.matmul.hopper.launch import launch
 from tilewright.ops.matmul.hopper.schedule import NO_SPLIT, Split
 from tilewright.ops.matmul.hopper.tiling import Tiling
 from tilewright.ops.matmul.product import Product
+from tilewright.torch import from_export
+from tilewright.trace.recorder import current
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 on_hopper = pytest.mark.skipif(
@@ -165,7 +168,30 @@ def uncached(kind, key, make):
     return make()
 
 
-KINDS = {"transposed": costs.PLAIN, "fused": costs.PLAIN, "int8": costs.PLAIN}
+def test_an_exported_models_weights_are_loaded_early_only_while_nothing_can_be_writing_them():
+    """The kernel before the model's first might, and so might the host code that calls the model."""
+    layers = torch.nn.Sequential(*(torch.nn.Linear(128, 128, dtype=BF16) for _ in range(3))).requires_grad_(False)
+    program = torch.export.export(layers, (torch.zeros(256, 128, dtype=BF16),))
+
+    def loads_early(fuse):
+        model, weight, stop = from_export(program, fuse=fuse), layers[2].weight, mock.Mock(side_effect=InterruptedError)
+        outer = tw.function(lambda x: ops.linear(model(x), weight))
+        with mock.patch("tilewright.jit.function.compile_all", stop), contextlib.suppress(InterruptedError):
+            outer.prepare(spec(256, 128), targets=["cuda:90"])
+        specs = (request.source.arguments[-1] for request in in_order(stop.call_args.args[0][-1]))
+        return [each.frozen.value is not None for each in specs]
+
+    def in_order(trace):
+        """The launches, along the path of each callee that has the most."""
+        calls = [(call.position, max(map(in_order, call.traces), key=len)) for call in trace.nested]
+        steps = sorted([*calls, *((at, [request]) for at, request in enumerate(trace.requests))], key=itemgetter(0))
+        return [request for _, requests in steps for request in requests if request.source.name == "wgmma_product"]
+
+    assert loads_early(fuse=True) == [False, True, True, False]
+    assert loads_early(fuse=False) == [False] * 4
+
+
+KINDS = {"transposed": costs.PLAIN, "fused": costs.PLAIN, "frozen": costs.PLAIN, "int8": costs.PLAIN}
 KINDS |= {"promoted": costs.PROMOTED, "blocks": costs.BLOCK_SCALED}
 
 
@@ -175,12 +201,12 @@ KINDS |= {"promoted": costs.PROMOTED, "blocks": costs.BLOCK_SCALED}
 @pytest.mark.parametrize(("kind", "label"), [(kind, label) for kind, table in KINDS.items() for label in table.costs])
 def test_every_tiling_is_right_at_every_width_with_its_last_wave_whole_or_split(kind, label):
     m, n, k, fields, tiling = 4104, 4376, 1040, {}, Tiling.labelled(label)
-    if kind in ("transposed", "fused"):
+    if kind in ("transposed", "fused", "frozen"):
         a, b = (normal(k, rows).T if kind == "transposed" else normal(rows, k) / 8 for rows in (m, n))
     else:
         a, b = ((normal(rows, k) * 20).clamp(-128, 127).to(torch.int8 if kind == "int8" else FP8) for rows in (m, n))
     out = normal(n, m).T if kind == "transposed" else normal(m, n, dtype=torch.float32 if kind == "int8" else BF16)
-    if kind == "transposed":
+    if kind in ("transposed", "frozen"):
         expected = a.double() @ b.double().T
     elif kind == "fused":
         fields = {"bias": normal(n), "residual": normal(m, n)}
@@ -195,6 +221,7 @@ def test_every_tiling_is_right_at_every_width_with_its_last_wave_whole_or_split(
 
     @tw.function
     def multiply(a, b, out, fields, width, helpers, steps):
+        current().frozen.update([b.memory] * (kind == "frozen"))
         product = Product(a, b, out, activation="gelu" if kind == "fused" else None, **fields)
         product = replace(product, precision="promoted" if kind in ("promoted", "blocks") else "full")
         launch(accept(product), tiling, Split(helpers, steps), width)

@@ -55,7 +55,7 @@ tma_store_wait = tma.store_wait  # until shared memory has been read, and not un
 
 
 def waits_first(kernel: Any) -> Any:
-    """Marks a kernel that calls `gdc_wait` before it touches memory, so that temporaries can be reused around it."""
+    """Marks a kernel that calls `gdc_wait` before it touches any temporary, so that those can be reused around it."""
     kernel.fn.waits_first = True
     return kernel
 

@@ -16,7 +16,7 @@ from ...trace.layouts import all_of, statically_equal
 from ...trace.numbers import Condition, Size, expr_of, is_integer
 from ...trace.recorder import current
 from ...trace.tensor import SymTensor
-from .model import Model, is_tensor, type_of
+from .model import Model, is_tensor, type_of, value_of
 from .operators import function_for
 from .sizes import Sizes
 
@@ -114,10 +114,28 @@ def results_of(
             yield node, values[node]
 
 
+def _count_launches() -> int:
+    """Returns how many launches, and calls that have some, the host code has made."""
+    tracer = current()
+    return len(tracer.requests) + sum(any(trace.requests for trace in call.traces) for call in tracer.nested)
+
+
 def run(model: Model, weights: Mapping[str, Any], inputs: Sequence[Any], sizes: Sizes | None = None) -> Any:
-    """Returns the graph's outputs for traced inputs."""
-    *_, (_, outputs) = results_of(model, weights, inputs, sizes)
-    return outputs
+    """Returns the graph's outputs for traced inputs.
+
+    The graph never writes the weights whose values it knows, but the kernel before it might. Its first launch waits
+    for that kernel, so they count as frozen from then on.
+    """
+    tracer, before = current(), _count_launches()
+    known = (node.target for node in model.graph.find_nodes(op="get_attr") if value_of(node) is not None)
+    outer, unmarked = tracer.frozen, {tracer.own(weights[name]).memory for name in known}
+    try:
+        for _, result in results_of(model, weights, inputs, sizes):  # noqa: B007 (the last is the output)
+            if unmarked and _count_launches() > before:
+                tracer.frozen, unmarked = outer | unmarked, set()
+    finally:
+        tracer.frozen = outer
+    return result
 
 
 def separate(results: Sequence[Any]) -> list[Any]:

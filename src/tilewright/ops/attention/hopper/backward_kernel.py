@@ -30,6 +30,7 @@ from ....backends.triton_compat.gluon import (
     warpgroup_mma_wait,
 )
 from ...core.checks import Tile
+from ...core.mbarriers import make_barriers
 from .pipeline import (
     ROWS,
     Ring,
@@ -37,7 +38,6 @@ from .pipeline import (
     allocate_tiles,
     coordinates,
     end_basic_block,
-    make_barriers,
     make_ring,
     product_layout,
     read_record,

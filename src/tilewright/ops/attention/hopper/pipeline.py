@@ -18,6 +18,7 @@ from ....backends.triton_compat.gluon import (
     tma_store_wait,
 )
 from ...core.checks import Tile
+from ...core.mbarriers import make_barriers
 
 ROWS = gl.constexpr(64)  # of a consumer's tile, which is the height of a wgmma
 SLAB = gl.constexpr(64)  # the columns of a 16-bit tile that lie together in shared memory, under the widest swizzle
@@ -47,14 +48,6 @@ def _matrix_layout(layout):
 @jit
 def allocate_tiles(descriptor, count: gl.constexpr, rows: gl.constexpr, columns: gl.constexpr):
     return gl.allocate_shared_memory(descriptor.dtype, [count, rows, columns], _matrix_layout(descriptor.layout))
-
-
-@jit
-def make_barriers(count: gl.constexpr, arrivals: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(count):
-        mbarrier.init(barriers.index(index), count=arrivals)
-    return barriers
 
 
 @jit

@@ -65,15 +65,15 @@ def join_cluster(spec):
 
 
 @jit
-def load_steps(base, work, place, first, count, stage, phase, EARLY: gl.constexpr, spec):
-    """EARLY loads come before the partitions start and before `join_cluster`, so they are not shared."""
+def load_steps(base, work, place, first, count, stage, phase, EARLY: gl.constexpr, ONLY: gl.constexpr, spec):
+    """EARLY loads are those of `start_loads`. They come before `join_cluster`, so they are not shared."""
     batch, right_batch, row, column = place
     box: gl.constexpr = spec.ring.right_boxes[len(spec.ring.right_boxes) - 1]
     loaded = (width_at(work, column, spec) + box - 1) & -box
     cursor = base, work.stages, work.stage_bytes, stage, phase, count
     source = first * spec.block_k, batch * work.left_batch_step, row, right_batch, column, loaded
     sharing = work.left_policy, work.right_policy, first + cluster_rank(spec)
-    _run(_printed("load", spec.ring, EARLY), cursor + source + sharing)
+    _run(_printed("load", spec.ring, EARLY, ONLY, spec.frozen), cursor + source + sharing)
 
 
 @jit

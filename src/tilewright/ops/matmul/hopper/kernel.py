@@ -1,7 +1,7 @@
 """The Hopper kernel for matrix products, in Gluon.
 
-There is one program on each multiprocessor, and it loops over the items of `schedule.py`. One warp, the producer, has
-TMA load each step's operands into a ring of stages in shared memory. Warp groups, the consumers, multiply them with
+There is one program on each multiprocessor, and it loops over the items of `schedule.py`. One warp, in `producer.py`,
+has TMA load each step's operands into a ring of stages in shared memory. Warp groups, the consumers, multiply them with
 wgmma. Each stage has two mbarriers: `full` says that its operands have arrived, and `empty` that they have been used.
 The producer runs ahead into the next tile while the consumers finish this one, which they store through TMA.
 If the left matrix is gathered, as `gather.py` describes, the producer is a warp group that copies its rows.
@@ -28,25 +28,25 @@ from ....backends.triton_compat.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from .block_scales import allocate_scales, copy_scales, load_scales
+from ...core.mbarriers import advance, make_barriers
+from .block_scales import allocate_scales, load_scales
 from .elastic import (
     allocate_ring,
     finish_products,
     join_cluster,
-    load_steps,
     multiply_steps,
     ring_address,
-    wait_until_empty,
 )
-from .gather import copy_rows, expert_of, load_destinations, locate_rows, scatter_results, without_unused_blocks
+from .gather import load_destinations, scatter_results, without_unused_blocks
 from .partial_sums import hand_over, with_helpers_sums
-from .schedule import first_item, item_steps, next_item, part_of, quotient, tile_origin, width_at
+from .producer import produce, start_loads
+from .schedule import first_item, item_steps, next_item, part_of, tile_origin, width_at
+from .stages import previous_stage, skip_stages, stage_count
 from .transfers import (
     allocate_vectors,
     as_matrix,
     cut_into_chunks,
     fetch_addend,
-    load_block,
     preload_operands,
     share_vectors,
     store_held,
@@ -69,115 +69,6 @@ def _allocate(descriptor, COUNT: gl.constexpr):
 def _allocate_plain(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr):
     """Allocates blocks of 64 columns of 16 bits, which no descriptor describes."""
     return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, 64], gl.NVMMASharedLayout(128, 16))
-
-
-@jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    if COUNT == 0:
-        return 0
-    else:
-        barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-        for i in gl.static_range(COUNT):
-            mbarrier.init(barriers.index(i), count=ARRIVALS)
-        return barriers
-
-
-@jit
-def _load_step(left, rights, ring, work, place, k, stage, spec):
-    """Has TMA load one step's operands into a stage."""
-    left_stages, right_stages, _, full, _ = ring
-    batch, right_batch, row, column = place
-    shares: gl.constexpr = spec.block_m // spec.rows
-    loaded_rows: gl.constexpr = spec.block_n + (0 if spec.gathered else spec.block_m)
-    arrived = full.index(stage)
-    mbarrier.expect(arrived, loaded_rows * spec.block_k * left_stages.dtype.primitive_bitwidth // 8)
-    if not spec.gathered:
-        for i in gl.static_range(shares):
-            into = left_stages.index(stage * shares + i)
-            load_block(left, batch * work.left_batch_step, row + i * spec.rows, k, arrived, into, spec.left_transposed)
-    for i in gl.static_range(len(rights)):
-        into = right_stages[i].index(stage)
-        load_block(rights[i], right_batch, column, k, arrived, into, spec.right_transposed)
-        column += as_matrix(into, spec.right_transposed).shape[0]
-
-
-@jit
-def _start_loads(left, rights, ring, work, spec):
-    """Loads the first steps before the partitions start, which takes half a microsecond. Returns how many."""
-    count = gl.program_id(0) * 0
-    if not spec.gathered and not spec.block_scaled:
-        tile, first, end = item_steps(work, first_item(spec))
-        batch, row, column = tile_origin(work, tile, spec)
-        place = batch, batch * work.right_batch_step, row, column
-        count = gl.minimum(end - first, gl.minimum(work.stages - 1, 6) if spec.elastic else min(spec.stages - 1, 3))
-        base = ring_address(spec)
-        gdc_wait()
-        if spec.elastic:
-            load_steps(base, work, place, first, count, 0, 0, True, spec)
-        else:
-            for stage in range(count):
-                _load_step(left, rights, ring, work, place, (first + stage) * spec.block_k, stage, spec)
-    return count
-
-
-@jit
-def _produce(left, rights, ring, work, epilogue, started, spec):
-    left_stages, _, scale_stages, full, empty = ring
-    base = ring_address(spec)
-    stage = started
-    phase = 1  # a new mbarrier counts as having completed this phase, so the first round does not wait
-    item = first_item(spec)
-    join_cluster(spec)
-    while item < work.items:
-        tile, first, end = item_steps(work, item)
-        batch, row, column = tile_origin(work, tile, spec)
-        right_batch = expert_of(left.routes, row, spec) if spec.routed else batch * work.right_batch_step
-        sources = locate_rows(left, work, row, spec) if spec.gathered else 0
-        gdc_wait()
-        first += gl.where(item == first_item(spec), started, 0)
-        if spec.elastic:
-            load_steps(base, work, (batch, right_batch, row, column), first, end - first, stage, phase, False, spec)
-            stage, phase = _skip(work, stage, phase, end - first, spec)
-        else:
-            for step in range(first, end):
-                k, arrived = step * spec.block_k, full.index(stage)
-                mbarrier.wait(empty.index(stage), phase)
-                _load_step(left, rights, ring, work, (batch, right_batch, row, column), k, stage, spec)
-                if spec.gathered:
-                    copy_rows(left, sources, k, left_stages, stage * (spec.block_m // spec.rows), arrived, spec)
-                if spec.block_scaled:
-                    copy_scales(epilogue.block_scales, scale_stages, work, row, column, step, stage, arrived, spec)
-                stage, phase = _advance(work, stage, phase, spec)
-        item = next_item(work, item, spec)
-    if spec.blocks > 1:
-        # The block must not end while the other one's consumers may still arrive at its mbarriers.
-        for _ in range(work.stages):
-            wait_until_empty(base, stage, phase, spec)
-            stage, phase = _advance(work, stage, phase, spec)
-
-
-@jit
-def _advance(work, stage, phase, spec):
-    """Moves along the ring. The phase flips with each round."""
-    wraps = stage + 1 == _stages(work, spec)
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@jit
-def _skip(work, stage, phase, count, spec):
-    rounds = quotient(stage + count, work.stages) if spec.elastic else (stage + count) // spec.stages
-    return stage + count - rounds * _stages(work, spec), phase ^ (rounds & 1)
-
-
-@jit
-def _stages(work, spec):
-    return work.stages if spec.elastic else spec.stages
-
-
-@jit
-def _previous(work, stage, spec):
-    # A loop cannot keep this in a variable: Triton 3.6 takes `previous = stage` for no change, and does not carry it.
-    return gl.where(stage == 0, _stages(work, spec), stage) - 1
 
 
 @jit
@@ -221,7 +112,7 @@ def _multiply_step(totals, ring, stage, SHARE: gl.constexpr, spec):
 def _pass_over(work, item, stage, phase, spec):
     """Moves past an item that the other consumer takes."""
     _, first, end = item_steps(work, item)
-    stage, phase = _skip(work, stage, phase, end - first, spec)
+    stage, phase = skip_stages(work, stage, phase, end - first, spec)
     return next_item(work, item, spec), stage, phase
 
 
@@ -281,9 +172,9 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
                 if fetches and step == pause:
                     fetch_addend(addend, buffers, addend_arrived.index(INDEX), batch, row, column, width, spec)
                 count = gl.where(step < pause, pause, end) - step
-                running = gl.where(step > first, _previous(work, stage, spec), -1)
+                running = gl.where(step > first, previous_stage(work, stage, spec), -1)
                 totals = multiply_steps(totals, base, work, count, stage, phase, width, running, share, spec)
-                stage, phase = _skip(work, stage, phase, count, spec)
+                stage, phase = skip_stages(work, stage, phase, count, spec)
                 step += count
                 if spec.held > 0 and step == pause:
                     store_held(held, outs, buffers, work, held_tile, share * spec.rows, spec)
@@ -294,18 +185,18 @@ def _consume(ring, turns, results, memory, work, epilogue, INDEX: gl.constexpr, 
                 mbarrier.wait(full.index(stage), phase)
                 totals = _multiply_step(totals, ring, stage, share, spec)
                 if not spec.promoted:
-                    mbarrier.arrive(empty.index(_previous(work, stage, spec)), pred=step > first)
-                stage, phase = _advance(work, stage, phase, spec)
+                    mbarrier.arrive(empty.index(previous_stage(work, stage, spec)), pred=step > first)
+                stage, phase = advance(stage, phase, stage_count(work, spec))
                 if spec.held > 0 and step == drain_step:
                     store_held(held, outs, buffers, work, held_tile, share * spec.rows, spec)
         if spec.ping_pong:
             mbarrier.arrive(turns.index(1 - INDEX))
         share_vectors(operands, vectors, spec)
         if spec.elastic and not spec.promoted:
-            totals = finish_products(totals, base, _previous(work, stage, spec), spec)
+            totals = finish_products(totals, base, previous_stage(work, stage, spec), spec)
         elif not spec.promoted:
             totals = _wait_for_products(totals, 0)
-            mbarrier.arrive(empty.index(_previous(work, stage, spec)))
+            mbarrier.arrive(empty.index(previous_stage(work, stage, spec)))
 
         chunks = ()
         for i in gl.static_range(len(totals)):
@@ -357,19 +248,19 @@ def wgmma_product(left, rights, out, tiles_of_out, addend, scratch, work, epilog
         memory += ((buffers, allocate_vectors(spec)),)
     # A stage is full once TMA's bytes have come, and those of every thread that copies.
     barriers: gl.constexpr = 0 if spec.elastic else spec.stages
-    full = _barriers(barriers, 1 + 128 * spec.gathered + 32 * spec.block_scaled)
+    full = make_barriers(barriers, 1 + 128 * spec.gathered + 32 * spec.block_scaled)
     if not spec.elastic:
         fence_async_shared()
     if spec.routed:
         gdc_wait()
         work = without_unused_blocks(work, left.routes, spec)
-    started = _start_loads(left, rights, (left_stages, right_stages, 0, full, 0), work, spec)
-    ring = left_stages, right_stages, allocate_scales(spec), full, _barriers(barriers, shares)
-    turns = _barriers(2 * spec.ping_pong, 1)
+    started = start_loads(left, rights, (left_stages, right_stages, 0, full, 0), work, spec.frozen, spec)
+    ring = left_stages, right_stages, allocate_scales(spec), full, make_barriers(barriers, shares)
+    turns = make_barriers(2 * spec.ping_pong, 1)
     results = (
         (out, tiles_of_out if spec.elastic else 0),
         addend,
-        _barriers(0 if spec.addend is None else spec.consumers, 1),
+        make_barriers(0 if spec.addend is None else spec.consumers, 1),
         scratch,
     )
     if spec.addend is not None:
@@ -379,7 +270,7 @@ def wgmma_product(left, rights, out, tiles_of_out, addend, scratch, work, epilog
         [
             (_consume, (ring, turns, results, memory, work, epilogue, i, spec))
             if i < spec.consumers
-            else (_produce, (left, rights, ring, work, epilogue, started, spec))
+            else (produce, (left, rights, ring, work, epilogue, started, spec))
             if i == spec.consumers
             else (join_cluster, (spec,))
             for i in spec.partitions

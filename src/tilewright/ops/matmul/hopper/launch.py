@@ -12,6 +12,7 @@ from ....plan.dtypes import float32, int8, int32, int64
 from ....trace import host
 from ....trace.launches import Typed
 from ....trace.numbers import Size, select
+from ....trace.recorder import current
 from ....trace.tensor import SymTensor
 from ..product import Product
 from . import ptx
@@ -25,6 +26,7 @@ from .tiling import Tiling, stages_in
 _BAND_ROWS = 2560  # the most in a band of tiles, which makes the tiles of one wave cover about a square
 _THIN_BAND = 4  # tiles
 _CACHED_BYTES = 2**23  # that stay in the L2 cache from one wave to the next
+_FROZEN_BYTES = 96 * 1024  # More would hold up the other matrix when there is no earlier kernel to wait for.
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8": "s8"}
 _EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high words of what `createpolicy` gives
 STREAMING_ROWS = 1024  # With no more, all tiles read a weight at about the same time, so the L2 cache need not keep it.
@@ -66,6 +68,8 @@ class Spec(NamedTuple):
     cluster: tuple[int, int]
     blocks: int
     ring: ptx.Ring | None  # if it is elastic
+    frozen: str | None  # "left" or "right", if that matrix is loaded while the kernel before this one still runs
+    frozen_steps: int  # the most that are loaded so
 
 
 def is_transposed(matrix: SymTensor) -> bool:
@@ -121,6 +125,12 @@ def _ring(product: Product, tiling: Tiling, stage_room: int, has_addend: bool) -
     return ptx.Ring(*sizes, *transposed, types, promoted_columns, stage_room, tiling.cluster)
 
 
+def _frozen_side(job: Job, product: Product) -> str | None:
+    if job.gathered or product.block_scales:  # their stages are filled by more than TMA
+        return None
+    return next((side for side in ("right", "left") if getattr(product, side).memory in current().frozen), None)
+
+
 def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
     """Returns the constants for the job's product once it is swapped, and no longer has its addend."""
     addend, gathered, rolled = job.addend, job.gathered, job.has_long_epilogue
@@ -129,7 +139,7 @@ def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
         product.left.itemsize, out.itemsize, addend is not None, sides.count("N"), product.block_scales is not None
     )
     worker_warps, worker_registers = tiling.workers(gathered is not None)
-    routed, ring = job.scattered is not None, None
+    routed, ring, frozen = job.scattered is not None, None, _frozen_side(job, product)
     if tiling.elastic:
         stage_room, out_buffers = tiling.stage_room(out.itemsize, addend is not None, sides.count("N"))
         ring = _ring(product, tiling, stage_room, addend is not None)
@@ -162,6 +172,8 @@ def _spec(job: Job, product: Product, tiling: Tiling) -> Spec:
         cluster=tiling.cluster,
         blocks=tiling.blocks,
         ring=ring,
+        frozen=frozen,
+        frozen_steps=_FROZEN_BYTES // (tiling.step_bytes * (tiling.block_m if frozen == "left" else tiling.block_n)),
     )
 
 

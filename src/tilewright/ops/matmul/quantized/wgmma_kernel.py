@@ -25,6 +25,7 @@ from ....backends.triton_compat.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from ...core.mbarriers import advance, make_barriers
 from .results import bases, matrix_rows, store_tile
 from .unpacking import from_lane, load_groups, shortfall, stored_offsets, unpack_byte
 
@@ -34,12 +35,6 @@ def _bytes_layout():
     """Returns the layout of a step's (rows, words, bytes) in which a thread has the pairs that wgmma wants of it."""
     registers, lanes = bases(3, 1, 1, 16) + bases(3, 0, 8, 16), bases(3, 2, 1, 4) + bases(3, 0, 1, 8)
     return gl.DistributedLinearLayout(registers, lanes, bases(3, 0, 16, 64), [], [64, 16, 4])
-
-
-@jit
-def _advance(stage, phase, spec):
-    wraps = stage == spec.stages - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
 @jit
@@ -61,7 +56,7 @@ def _produce(x, levels, ring, width, depth, spec):
                     levels, [(gl.program_id(0) * tiles + i) * rows + half * width, k // 8], full.index(stage), into
                 )
         tma_load(x, [gl.program_id(1) * spec.block_m, k], full.index(stage), tokens.index(stage))
-        stage, phase = _advance(stage, phase, spec)
+        stage, phase = advance(stage, phase, spec.stages)
 
 
 @jit
@@ -123,7 +118,7 @@ def _consume(ring, tensors, count, width, depth, INDEX: gl.constexpr, spec):
         for lane in range(gl.minimum(4, gl.cdiv(depth - first, 128))):
             mbarrier.wait(full.index(stage), phase)
             totals = _multiply_step(totals, ring, stage, factors, offsets, lane, INDEX, spec)
-            stage, phase = _advance(stage, phase, spec)
+            stage, phase = advance(stage, phase, spec.stages)
     for i in gl.static_range(spec.tiles):
         store_tile(totals[i], tile + i, out, bias, residual, count, width, spec)
 
@@ -134,13 +129,8 @@ def quantized_wgmma_product(x, levels, tensors, count, width, depth, REGISTERS: 
     """`x` and `levels` are descriptors. `tensors` are the scales, the zeros, the result, the bias and the residual."""
     words = gl.allocate_shared_memory(gl.int32, [spec.stages * 2 * spec.tiles, 64, 16], levels.layout)
     tokens = gl.allocate_shared_memory(x.dtype, [spec.stages, spec.block_m, 128], x.layout)
-    full = gl.allocate_shared_memory(gl.int64, [spec.stages, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [spec.stages, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(spec.stages):
-        mbarrier.init(full.index(i), count=1)
-        mbarrier.init(empty.index(i), count=2)
+    ring = words, tokens, make_barriers(spec.stages, 1), make_barriers(spec.stages, 2)
     fence_async_shared()
-    ring = words, tokens, full, empty
     gl.warp_specialize(
         [
             (_consume, (ring, tensors, count, width, depth, 0, spec)),

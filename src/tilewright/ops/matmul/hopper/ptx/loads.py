@@ -59,8 +59,12 @@ def _in_turn(copies: list[str], is_shared: bool) -> list[str]:
     return [block(skip, *copies, "other:")] if is_shared else copies
 
 
-def load(ring: Ring, early: bool) -> str:
-    """Fills `count` stages, which may be none. `early` loads fill the first stages, and so wait for nothing."""
+def load(ring: Ring, early: bool, only: str | None, frozen: str | None) -> str:
+    """Fills `count` stages, which may be none. `early` loads fill the first stages, and so wait for nothing.
+
+    They may take `only` the "left" or the "right" operand: the `frozen` one first, and the other in the producer.
+    """
+    is_first_half = only in (None, frozen)
     shares_right, shares_left = (tiles > 1 and not early for tiles in ring.cluster)
     step = ROW_BYTES // (2 if ring.types.endswith("f16") else 1)
     loop = block(
@@ -73,12 +77,12 @@ def load(ring: Ring, early: bool) -> str:
         LOOP,
         "" if early else wait(f"slot+{ring.empty}"),
         "elect.sync _|chosen, -1;",
-        f"@chosen mbarrier.arrive.expect_tx.shared::cta.b64 _, [slot+{ring.full}], bytes;",
-        *_in_turn(_left_copies(ring, shares_left), shares_left),
-        *_in_turn(_right_copies(ring, shares_right), shares_right),
+        f"@chosen mbarrier.arrive.expect_tx.shared::cta.b64 _, [slot+{ring.full}], bytes;" * is_first_half,
+        *_in_turn(_left_copies(ring, shares_left), shares_left) * (only != "right"),
+        *_in_turn(_right_copies(ring, shares_right), shares_right) * (only != "left"),
         advance_cursor("base"),
         f"add.u32 k, k, {step}; add.u32 turn, turn, 1; sub.u32 count, count, 1;",
         "setp.gt.s32 p, count, 0; @p bra.uni next;",
         "done:",
     )
-    return statement(by_one_warp(0, loop) if early else loop)
+    return statement(by_one_warp(0, loop) if early and is_first_half else loop)
