@@ -134,7 +134,9 @@ def cases_of(parts: list[str]) -> Iterator[Case]:
         yield from (forward((batch, heads // 2, length, 256), causal) for batch, heads, length in SIZES[::2])
         yield from (forward(shape, causal, group=4) for shape in GROUPED * causal)
     if "padding" in parts:
-        yield from map(padded, [(32, 12, 512, 64), (8, 16, 2048, 128)])
+        yield from map(
+            padded, [(1, 12, 77, 64), (8, 12, 100, 64), (4, 8, 197, 128), (32, 12, 512, 64), (8, 16, 2048, 128)]
+        )
     for causal in (False, True) * ("backward" in parts):
         yield from (backward((*sizes, size), causal) for size in (64, 128) for sizes in (*SIZES[:2], *SIZES[2::2]))
         yield from (backward(shape, causal, group=4) for shape in GROUPED * causal)

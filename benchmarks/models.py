@@ -30,7 +30,7 @@ METHOD = (
     "padding mask or on images of 224×224. Each is exported once, for batches to 64 and lengths to 512, and both tools "
     f"build that program with their defaults. A plain call is the mean of {CALLS} in a row, with one wait after them; "
     "ours is from C. Our error against float32 is at most twice eager PyTorch's. All the builds run at once, from cold "
-    "caches. Memory is what loading takes, and the peak of a call."
+    "caches. Memory is what loading takes, and the peak of what a call asks PyTorch's allocator for."
 )
 
 
@@ -79,10 +79,11 @@ def opened(name: str, tool: str, folder: Path, inputs: Inputs) -> tuple[Any, Cal
 
 
 def peak_of(work: Callable[[], object]) -> int:
+    """Counts the bytes asked for. The blocks given can be up to 1 MiB larger, by what was freed before the call."""
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     work()
-    return torch.cuda.max_memory_allocated() - before
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 def plain_sampler(work: Callable[[], object]) -> Callable[[], float]:
