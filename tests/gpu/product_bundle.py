@@ -9,11 +9,17 @@ import sys
 import tilewright as tw
 from tilewright import ops
 from tilewright.ops.conv.convolution import fused_convolution
+from tilewright.trace.recorder import current
 
 BF16, FP8, F32 = "bfloat16", "float8_e4m3fn", "float32"
 
 
 def linear(x, weight):
+    return ops.linear(x, weight)
+
+
+def frozen(x, weight):
+    current().frozen.add(weight.memory)  # as an exported model does
     return ops.linear(x, weight)
 
 
@@ -50,6 +56,7 @@ CALLS = {
         _layer(9000, 768, 784),
         _layer(2900, 8192, 4112),
     ],
+    frozen: [_layer(13, 1000, 8208), _layer(128, 2304, 784), _layer(200, 768, 3088), _layer(4100, 4096, 1040)],
     fused: [[*_layer(m, 2056, 2064), ((2056,), BF16), ((m, 2056), BF16)] for m in (100, 5000)],
     gradient: [[((3001, 2048), BF16), ((3001, 3072), BF16)]],
     float8: [

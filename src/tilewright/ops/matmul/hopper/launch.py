@@ -26,7 +26,7 @@ from .tiling import Tiling, stages_in
 _BAND_ROWS = 2560  # the most in a band of tiles, which makes the tiles of one wave cover about a square
 _THIN_BAND = 4  # tiles
 _CACHED_BYTES = 2**23  # that stay in the L2 cache from one wave to the next
-_FROZEN_BYTES = 96 * 1024  # More would hold up the other matrix when there is no earlier kernel to wait for.
+_FROZEN_BYTES = 96 * 1024  # that are loaded early. More gain nothing, and hold up the other matrix's first steps.
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8": "s8"}
 _EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high words of what `createpolicy` gives
 STREAMING_ROWS = 1024  # With no more, all tiles read a weight at about the same time, so the L2 cache need not keep it.
