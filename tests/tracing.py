@@ -48,13 +48,27 @@ def saved_plans(folder, function):
     return [path["plan"] for path in paths if "plan" in path]
 
 
-def prepared_choices(function, *specs, **settings):
-    """The name and choices of each function that takes a winner in `prepare`, which is stopped before it compiles."""
+def prepared_traces(function, *specs, **settings):
+    """The traces of `prepare`, with callees first. It is stopped before it compiles."""
     stop = mock.Mock(side_effect=InterruptedError)
     with mock.patch("tilewright.jit.function.compile_all", stop), contextlib.suppress(InterruptedError):
         function.prepare(*specs, **settings)
+    return stop.call_args.args[0]
+
+
+def compiled_for_hopper(function, *specs):
+    """What Triton makes of each kernel in `prepare`, with its stages. The disk cache, which lacks those, is unused."""
     found = []
-    for scope in (scope for trace in stop.call_args.args[0] for scope in trace.tracer.scopes):
+    keep = mock.patch("tilewright.backends.cuda._Cuda.check", lambda backend, target, compiled: found.append(compiled))
+    with keep, mock.patch("tilewright.store.cache.fetch", lambda kind, key, make: make()):
+        function.prepare(*specs, targets=["cuda:90"])
+    return found
+
+
+def prepared_choices(function, *specs, **settings):
+    """The name and choices of each function that takes a winner in `prepare`."""
+    found = []
+    for scope in (scope for trace in prepared_traces(function, *specs, **settings) for scope in trace.tracer.scopes):
         if scope.preference and scope.preference.labels:
             taken = {name: choice.taken for name, choice in scope.choices.items()}
             if taken.items() <= dict(scope.preference.labels).items() and (scope.subject().name, taken) not in found:

@@ -1,7 +1,6 @@
 """The Gluon kernels for Hopper. They are compiled anywhere, and checked against float64 where there is such a GPU."""
 
 import re
-from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +23,7 @@ from ops.attention.references import (
     starts,
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from tracing import compiled_for_hopper
 
 import tilewright as tw
 from tilewright import ops
@@ -65,10 +65,8 @@ def test_the_widest_heads_compile_within_shared_memory():
 
 def test_a_mask_of_any_length_leaves_the_portable_kernels_scores_in_their_registers():
     """Triton can move each tile of scores to the layout of the mask's load, which takes three times as long."""
-    attend, found = tw.function(lambda *tensors: ops.scaled_dot_product_attention(*tensors)), []
-    keep = mock.patch("tilewright.backends.cuda._Cuda.check", lambda backend, target, compiled: found.append(compiled))
-    with keep, mock.patch("tilewright.store.cache.fetch", lambda kind, key, make: make()):
-        attend.prepare(*[spec(2, 4, 101, 128)] * 3, spec(2, 1, 101, 101, dtype="bool"), targets=["cuda:90"])
+    attend = tw.function(lambda *tensors: ops.scaled_dot_product_attention(*tensors))
+    found = compiled_for_hopper(attend, *[spec(2, 4, 101, 128)] * 3, spec(2, 1, 101, 101, dtype="bool"))
     converted = {
         kind for each in found for kind in re.findall(r"convert_layout \S+ : tensor<(\w+)", each.stages["ttgir"])
     }

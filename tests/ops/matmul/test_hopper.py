@@ -1,13 +1,11 @@
 """Hopper's own kernel for products. It is compiled everywhere, and compared with PyTorch where there is a Hopper."""
 
-import contextlib
 import itertools
 import json
 import re
 import subprocess
 from dataclasses import replace
 from operator import itemgetter
-from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ import torch.nn.functional as F
 from devices import HAS_GPU
 from released.test_exported_tuning import EXPORTED
 from released.tuned_source import OPERATORS
+from tracing import compiled_for_hopper, prepared_traces
 
 import tilewright as tw
 from tilewright import ops
@@ -67,10 +66,8 @@ def test_asking_for_it_where_it_cannot_run_says_what_it_needs():
 
 def traced_launches(function, *specs, **settings):
     """The names of the kernels in each plan that launches any. `prepare` is stopped before it compiles."""
-    stop = mock.Mock(side_effect=InterruptedError)
-    with mock.patch("tilewright.jit.function.compile_all", stop), contextlib.suppress(InterruptedError):
-        function.prepare(*specs, targets=["cuda:90"], **settings)
-    plans = ([request.source.name for request in trace.tracer.requests] for trace in stop.call_args.args[0])
+    traces = prepared_traces(function, *specs, targets=["cuda:90"], **settings)
+    plans = ([request.source.name for request in trace.tracer.requests] for trace in traces)
     return list(filter(None, plans))
 
 
@@ -126,16 +123,11 @@ def test_a_fused_layer_compiles_with_no_spills(tmp_path, capsys):
 
 
 def compiled_tiling(label, dtype="bfloat16", **fields):
-    found = []
-
     @tw.function
     def multiply(a, b, out):
         launch(accept(Product(a, b, out, **fields)), Tiling.labelled(label), NO_SPLIT, 48)
 
-    keep = mock.patch("tilewright.backends.cuda._Cuda.check", lambda backend, target, compiled: found.append(compiled))
-    with keep, mock.patch("tilewright.store.cache.fetch", uncached):
-        multiply.prepare(*[spec(512, 512, dtype=dtype)] * 2, spec(512, 512), targets=["cuda:90"])
-    (compiled,) = found
+    (compiled,) = compiled_for_hopper(multiply, *[spec(512, 512, dtype=dtype)] * 2, spec(512, 512))
     return compiled
 
 
@@ -164,21 +156,16 @@ def test_float8_products_run_while_the_last_steps_sums_are_added(tmp_path):
     assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
 
 
-def uncached(kind, key, make):
-    return make()
-
-
 def test_an_exported_models_weights_are_loaded_early_only_while_nothing_can_be_writing_them():
     """The kernel before the model's first might, and so might the host code that calls the model."""
     layers = torch.nn.Sequential(*(torch.nn.Linear(128, 128, dtype=BF16) for _ in range(3))).requires_grad_(False)
     program = torch.export.export(layers, (torch.zeros(256, 128, dtype=BF16),))
 
     def loads_early(fuse):
-        model, weight, stop = from_export(program, fuse=fuse), layers[2].weight, mock.Mock(side_effect=InterruptedError)
+        model, weight = from_export(program, fuse=fuse), layers[2].weight
         outer = tw.function(lambda x: ops.linear(model(x), weight))
-        with mock.patch("tilewright.jit.function.compile_all", stop), contextlib.suppress(InterruptedError):
-            outer.prepare(spec(256, 128), targets=["cuda:90"])
-        specs = (request.source.arguments[-1] for request in in_order(stop.call_args.args[0][-1]))
+        trace = prepared_traces(outer, spec(256, 128), targets=["cuda:90"])[-1]
+        specs = (request.source.arguments[-1] for request in in_order(trace))
         return [each.frozen.value is not None for each in specs]
 
     def in_order(trace):
